@@ -1,0 +1,1 @@
+"""Specs, layouts, policies, evaluation, rendering and errors: what every other layer shares."""

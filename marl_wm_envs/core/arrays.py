@@ -1,0 +1,103 @@
+"""Between PettingZoo's dicts and padded [agents, ...] arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_wm_envs.core.errors import ActionError, DataError
+from marl_wm_envs.core.spaces import MASK_KEY, flatten, unflatten
+from marl_wm_envs.core.spec import TaskSpec
+
+
+def pack_observations(
+    spec: TaskSpec, observations: Mapping[str, Any], infos: Mapping[str, Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Observations [agents, features] and masks [agents, actions]. An absent agent has zeros and a full mask."""
+    packed = np.zeros((spec.n_agents, max(spec.observation_sizes)), np.float32)
+    masks = spec.full_masks.copy()
+    for index, agent in enumerate(spec.agents):
+        if agent not in observations:
+            continue
+        observation, space = observations[agent], spec.observation_spaces[agent]
+        holder = observation if isinstance(observation, Mapping) and MASK_KEY in observation else infos.get(agent, {})
+        try:
+            packed[index, : spec.observation_sizes[index]] = flatten(space, observation)
+            if (count := spec.action_counts[index]) and holder.get(MASK_KEY) is not None:
+                masks[index, :count] = np.reshape(holder[MASK_KEY], count)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise DataError(f"the observation or mask of {agent} does not fit its space {space}: {error}") from error
+    return packed, masks
+
+
+def unpack_observations(
+    spec: TaskSpec, observations: np.ndarray, masks: np.ndarray, shown: Sequence[bool] | np.ndarray
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """New observation and info dicts for the `shown` [agents], from [agents, features] and [agents, actions]."""
+    unpacked, infos = {}, {}
+    for index, agent in enumerate(spec.agents):
+        if shown[index]:
+            mask = masks[index, : spec.action_counts[index]].astype(np.int8) if spec.action_counts[index] else None
+            unpacked[agent] = unflatten(spec.observation_spaces[agent], observations[index], mask)
+            infos[agent] = {} if mask is None else {MASK_KEY: mask}
+    return unpacked, infos
+
+
+def pack_actions(
+    spec: TaskSpec, actions: Mapping[str, Any], alive: np.ndarray, masks: np.ndarray, where: str
+) -> np.ndarray:
+    """The checked joint action of the `alive` [agents]. Actions of agents that have left are ignored."""
+    if not isinstance(actions, Mapping):
+        raise ActionError(f"{where}: actions must be a dict by agent, not {type(actions).__name__}")
+    if unknown := [agent for agent in actions if agent not in spec.action_spaces]:
+        raise ActionError(f"{where}: got actions for the unknown agents {unknown}")
+    packed = np.zeros((spec.n_agents, max(spec.action_sizes)))
+    for index in np.flatnonzero(alive):
+        agent, size = spec.agents[index], spec.action_sizes[index]
+        if actions.get(agent) is None:
+            raise ActionError(f"{where}: the action of {agent} is missing")
+        try:
+            packed[index, :size] = np.asarray(actions[agent], np.float64).reshape(size)
+        except (ValueError, TypeError) as error:
+            raise ActionError(
+                f"{where}: the action {actions[agent]!r} of {agent} does not fit {spec.action_spaces[agent]}"
+            ) from error
+    check_actions(spec, packed[None], alive[None], masks[None], lambda _: where)
+    return packed.reshape(spec.action_shape).astype(spec.action_dtype)
+
+
+def unpack_actions(spec: TaskSpec, actions: np.ndarray, acting: Sequence[bool] | np.ndarray) -> dict[str, Any]:
+    rows = actions.reshape(spec.n_agents, -1)
+    return {agent: unflatten(spec.action_spaces[agent], rows[i]) for i, agent in enumerate(spec.agents) if acting[i]}
+
+
+def check_actions(
+    spec: TaskSpec,
+    actions: np.ndarray,
+    alive: np.ndarray,
+    masks: np.ndarray,
+    where: Callable[[int], str],
+    error: type[Exception] = ActionError,
+) -> None:
+    """Raise for the first bad action of a live agent in `actions` [rows, agents, ...]; `where` names its row."""
+    actions = actions.reshape(len(actions), spec.n_agents, -1)
+    low, high = spec.action_bounds
+    discrete = np.array(spec.action_counts) > 0
+    used = np.arange(actions.shape[2]) < np.array(spec.action_sizes)[:, None]
+    slack = 1e-6 * np.maximum(1, np.maximum(abs(low), abs(high)))  # float32 bounds against float64 actions
+
+    def refuse(bad: np.ndarray, cause: str) -> None:
+        if (bad & alive).any():
+            row, index = np.argwhere(bad & alive)[0]
+            agent, value = spec.agents[index], actions[row, index, : spec.action_sizes[index]]
+            shown = f"{value[0]:g}" if discrete[index] else value
+            cause = cause.format(space=spec.action_spaces[agent], mask=masks[row, index].astype(int))
+            raise error(f"{where(row)}: the action {shown} of {agent} is {cause}")
+
+    refuse((~np.isfinite(actions) & used).any(-1), "NaN or infinite")
+    refuse(discrete & (actions[..., 0] != np.round(actions[..., 0])), "not a whole number")
+    refuse((((actions < low - slack) | (actions > high + slack)) & used).any(-1), "out of range for {space}")
+    if discrete.any():
+        chosen = np.where(alive & discrete, actions[..., 0] - low[:, 0], 0).astype(np.int64)
+        legal = np.take_along_axis(masks, chosen[..., None], -1)[..., 0].astype(bool)
+        refuse(discrete & ~legal, "illegal under the mask {mask}")

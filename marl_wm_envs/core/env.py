@@ -1,0 +1,56 @@
+"""What all of our ParallelEnvs share."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marl_wm_envs.core.errors import ConfigError, ResetNeededError
+from marl_wm_envs.core.spec import TaskSpec
+
+Observations = dict[str, Any]
+Infos = dict[str, dict[str, Any]]
+StepResult = tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]
+
+
+class SpecEnv(ParallelEnv):
+    """A ParallelEnv whose agents and spaces come from its `task_spec`."""
+
+    def __init__(self, spec: TaskSpec, render_mode: str | None) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise ConfigError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
+        self.task_spec = spec
+        self.render_mode = render_mode
+        self.metadata = {"name": spec.name, "render_modes": ["rgb_array"], "render_fps": 5, "is_parallelizable": True}
+        self.possible_agents = list(spec.agents)
+        self.agents: list[str] = []
+        own = TaskSpec.from_dict(spec.to_dict())  # a space holds a random generator, so none is shared
+        self.observation_spaces = dict(own.observation_spaces)
+        self.action_spaces = dict(own.action_spaces)
+        self.state_space = own.state_space
+        self._episode = -1
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.action_spaces[agent]
+
+    def render(self) -> np.ndarray | None:
+        if self.render_mode is None:
+            return None
+        self._require_reset("render")
+        return self._draw()
+
+    def _draw(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _require_reset(self, call: str) -> None:
+        if self._episode < 0:
+            raise ResetNeededError(f"{call}() was called before reset()")
+
+    def _require_running(self) -> None:
+        self._require_reset("step")
+        if not self.agents:
+            raise ResetNeededError(f"episode {self._episode} has ended: call reset() before step()")

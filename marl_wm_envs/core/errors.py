@@ -1,0 +1,45 @@
+"""The errors that this library raises, and the argument checks that raise them."""
+
+import math
+from numbers import Integral, Real
+
+
+class MarlWmError(Exception):
+    """Base of every error that names a fault in what the library was given."""
+
+
+class ConfigError(MarlWmError, ValueError):
+    """An argument, a task's name or a Layout is wrong."""
+
+
+class SpaceError(MarlWmError, ValueError):
+    """A space is unsupported."""
+
+
+class DataError(MarlWmError, ValueError):
+    """Logs are malformed, or do not fit their task."""
+
+
+class FileFormatError(DataError):
+    """A file is damaged, foreign, too new or too large."""
+
+
+class ActionError(MarlWmError, ValueError):
+    """An action is missing, illegal or out of range."""
+
+
+class ResetNeededError(MarlWmError, RuntimeError):
+    """An environment was used with no episode running."""
+
+
+def check_counts(minimum: int = 1, /, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Integral) or int(value) < minimum:
+            raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def check_range(low: float, high: float = math.inf, /, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+            allowed = f"of at least {low}" if math.isinf(high) else f"from {low} to {high}"
+            raise ConfigError(f"{name} must be a finite number {allowed}, not {value!r}")

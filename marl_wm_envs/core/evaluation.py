@@ -1,0 +1,71 @@
+"""Plays a policy in any ParallelEnv."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pettingzoo import ParallelEnv
+
+from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
+from marl_wm_envs.core.policy import Policy, episode_seeds, reset_policy
+from marl_wm_envs.core.progress import counted
+
+MAX_EPISODE_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The team's undiscounted return and the number of steps, one per episode."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def standard_error(self) -> float:
+        return float(self.returns.std(ddof=1) / np.sqrt(len(self.returns))) if len(self.returns) > 1 else 0.0
+
+
+def check_parallel(env: Any) -> None:
+    if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
+        raise ConfigError(f"expected a PettingZoo ParallelEnv with possible_agents, not {type(env).__name__}")
+
+
+def check_episode_ends(episode: int, step: int) -> None:
+    if step >= MAX_EPISODE_STEPS:
+        raise DataError(f"episode {episode} has not ended after {MAX_EPISODE_STEPS} steps: pass max_steps")
+
+
+def ask(policy: Policy, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
+    """The policy's actions, having shown it the live agents only."""
+    return policy({a: observations[a] for a in env.agents}, {a: infos.get(a, {}) for a in env.agents})
+
+
+def evaluate(
+    env: ParallelEnv,
+    policy: Policy,
+    episodes: int = 32,
+    seed: int | None = 0,
+    *,
+    max_steps: int | None = None,
+    progress: bool = False,
+) -> Evaluation:
+    """Play `episodes` episodes. The team's reward at a step is the mean over the agents that acted."""
+    check_parallel(env)
+    check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)
+    seeds = episode_seeds(seed, episodes)
+    returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+    for episode in counted(episodes, "Evaluating", progress):
+        observations, infos = env.reset(seed=seeds[episode][0])
+        reset_policy(policy, seeds[episode][1])
+        while env.agents and lengths[episode] != max_steps:
+            if max_steps is None:
+                check_episode_ends(episode, lengths[episode])
+            acting = list(env.agents)
+            observations, rewards, _, _, infos = env.step(ask(policy, env, observations, infos))
+            returns[episode] += np.mean([rewards.get(agent, 0.0) for agent in acting])
+            lengths[episode] += 1
+    return Evaluation(returns, lengths)

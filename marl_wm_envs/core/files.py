@@ -1,0 +1,71 @@
+"""What dataset files and checkpoints share: atomic writes, versions, checksums and the memory limit."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from marl_wm_envs.core.errors import FileFormatError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block finishes."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def existing_file(path: PathLike) -> Path:
+    if Path(path).is_dir():
+        raise FileFormatError(f"{path} is a folder, not a file")
+    if not Path(path).exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    return Path(path)
+
+
+def check_version(path: PathLike, found: int, supported: int) -> None:
+    if found > supported:
+        raise FileFormatError(
+            f"{path} has format version {found}, newer than the {supported} that this release reads: "
+            "upgrade marl-wm-envs"
+        )
+
+
+def memory_bytes() -> int:
+    """Physical memory, or the container's limit where that is lower."""
+    if not hasattr(os, "sysconf"):  # Windows refuses an oversized allocation by itself
+        return 2**63
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else "max"
+    return physical if limit == "max" else min(physical, int(limit))
+
+
+def check_fits_memory(path: PathLike, claimed: int) -> None:
+    if claimed > memory_bytes():
+        raise FileFormatError(
+            f"{path} claims {claimed / 2**30:,.1f} GiB of arrays, more than the "
+            f"{memory_bytes() / 2**30:,.1f} GiB of memory here"
+        )
+
+
+def checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

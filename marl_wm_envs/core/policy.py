@@ -1,0 +1,78 @@
+"""The policy protocol, and policies that act on whole batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from marl_wm_envs.core.arrays import pack_observations, unpack_actions
+from marl_wm_envs.core.errors import check_range
+from marl_wm_envs.core.spec import TaskSpec
+
+Policy = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
+"""(observations, infos) -> actions over the live agents. `reset(seed)`, if it exists, is called before an episode."""
+
+
+def reset_policy(policy: Policy, seed: int) -> None:
+    if hasattr(policy, "reset"):
+        policy.reset(seed)
+
+
+def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
+    """An (environment, policy) pair of seeds per episode. Runs with different seeds share no episodes."""
+    return np.random.SeedSequence(seed).generate_state(2 * episodes).reshape(-1, 2).tolist()
+
+
+class BatchPolicy(ABC):
+    """A memoryless policy that acts on arrays, and through them on PettingZoo's dicts."""
+
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
+        self.rng = np.random.default_rng()
+
+    def reset(self, seed: int | None = None) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    @abstractmethod
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """Observations [batch, agents, features] and masks [batch, agents, actions] to actions [batch, agents, ...]."""
+
+    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
+        packed, masks = pack_observations(self.spec, observations, infos or {})
+        actions = self.act_batch(packed[None], masks[None])[0]
+        return unpack_actions(self.spec, actions, [agent in observations for agent in self.spec.agents])
+
+
+class RandomPolicy(BatchPolicy):
+    """Uniform over legal actions; standard normal along an unbounded axis."""
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        spec, (low, high) = self.spec, self.spec.action_bounds
+        shape, bounded = (len(observations), *low.shape), np.isfinite(low) & np.isfinite(high)
+        uniform = self.rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
+        actions = np.where(bounded, uniform, np.clip(self.rng.normal(size=shape), low, high))
+        if any(spec.action_counts):
+            chosen = (self.rng.random(masks.shape) * masks).argmax(-1) + low[:, 0]
+            actions[..., 0] = np.where(spec.action_counts, chosen, actions[..., 0])
+        return actions.reshape(-1, *spec.action_shape).astype(spec.action_dtype)
+
+
+class NoisyPolicy(RandomPolicy):
+    """Each agent, on its own at each step, acts at random with probability `noise` and follows `base` otherwise."""
+
+    def __init__(self, base: BatchPolicy, noise: float) -> None:
+        check_range(0, 1, noise=noise)
+        super().__init__(base.spec)
+        self.base, self.noise = base, noise
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        self.base.reset(int(self.rng.integers(2**32)))
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        actions = super().act_batch(observations, masks)
+        follows = self.rng.random(actions.shape[:2]) >= self.noise
+        if follows.any():
+            actions[follows] = self.base.act_batch(observations, masks)[follows]
+        return actions

@@ -1,0 +1,156 @@
+"""All that anyone needs to know about a task without its simulator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wm_envs.core import spaces as flat
+from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
+from marl_wm_envs.core.layout import Layout, Slot
+
+MAX_AGENTS = 128
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task's agents, spaces, horizon, Layout and origin. It travels inside every dataset and checkpoint.
+
+    `state_is_observations` says that the state is the agents' observations joined.
+    """
+
+    agents: Sequence[str]
+    observation_spaces: Mapping[str, spaces.Space]
+    action_spaces: Mapping[str, spaces.Space]
+    state_space: spaces.Space
+    horizon: int
+    layout: Layout | None = None
+    name: str = "unnamed"
+    simulator: str | None = None
+    simulator_version: str | None = None
+    state_is_observations: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "agents", tuple(self.agents))
+        check_counts(horizon=self.horizon)
+        object.__setattr__(self, "horizon", int(self.horizon))
+        if not 0 < len(self.agents) <= MAX_AGENTS:
+            raise ConfigError(f"a task needs 1 to {MAX_AGENTS} agents, not {len(self.agents)}")
+        if len(set(self.agents)) < len(self.agents) or not all(isinstance(a, str | int) for a in self.agents):
+            raise ConfigError(f"agents need distinct names, strings or integers, not {self.agents}")
+        for agent in self.agents:
+            if agent not in self.observation_spaces or agent not in self.action_spaces:
+                raise SpaceError(f"{agent} lacks an observation space or an action space")
+            flat.check_observation_space(self.observation_spaces[agent], f"the observation of {agent}")
+            flat.check_action_space(self.action_spaces[agent], f"the action of {agent}")
+        flat.check_observation_space(self.state_space, "the state")
+        if self.layout is not None:
+            self._check_layout(self.layout)
+
+    def _check_layout(self, layout: Layout) -> None:
+        def check_width(slots: Sequence[Slot], size: int, what: str) -> None:
+            if (width := sum(len(slot.features) for slot in slots)) != size:
+                raise ConfigError(f"the Layout covers {width} columns of {what}, which has {size}")
+
+        if set(layout.observations) != set(self.agents) or set(layout.targets) - set(self.agents):
+            named = list(dict.fromkeys([*layout.observations, *layout.targets]))
+            raise ConfigError(f"the Layout describes the agents {named}, but the task has {list(self.agents)}")
+        for agent, size, n_actions in zip(self.agents, self.observation_sizes, self.action_counts, strict=True):
+            check_width(layout.observations[agent], size, f"the observation of {agent}")
+            if any(not 0 <= action < n_actions for action in layout.targets.get(agent, {})):
+                raise ConfigError(f"the Layout aims an action that {agent}, with {n_actions} discrete ones, lacks")
+        if layout.state:
+            check_width(layout.state, self.state_size, "the state")
+
+    @property
+    def n_agents(self) -> int:
+        return len(self.agents)
+
+    @cached_property
+    def state_size(self) -> int:
+        return flat.flat_size(self.state_space)
+
+    @cached_property
+    def observation_sizes(self) -> tuple[int, ...]:
+        return tuple(flat.flat_size(self.observation_spaces[agent]) for agent in self.agents)
+
+    @cached_property
+    def action_counts(self) -> tuple[int, ...]:
+        """Each agent's number of discrete actions; 0 for a Box."""
+        return tuple(int(getattr(self.action_spaces[agent], "n", 0)) for agent in self.agents)
+
+    @cached_property
+    def action_sizes(self) -> tuple[int, ...]:
+        return tuple(flat.flat_size(self.action_spaces[agent]) for agent in self.agents)
+
+    @cached_property
+    def action_shape(self) -> tuple[int, ...]:
+        """A joint action's shape: [agents] if all are discrete, else [agents, widest action]."""
+        return (self.n_agents,) if all(self.action_counts) else (self.n_agents, max(self.action_sizes))
+
+    @property
+    def action_dtype(self) -> type:
+        return np.int64 if all(self.action_counts) else np.float32
+
+    @cached_property
+    def action_bounds(self) -> np.ndarray:
+        """[2, agents, widest action], zero in the padding."""
+        return padded([flat.flat_bounds(self.action_spaces[agent]) for agent in self.agents])
+
+    @cached_property
+    def observation_bounds(self) -> np.ndarray:
+        """[2, agents, widest observation], zero in the padding."""
+        return padded([flat.flat_bounds(self.observation_spaces[agent]) for agent in self.agents])
+
+    @cached_property
+    def full_masks(self) -> np.ndarray:
+        """[agents, most actions]: true for each discrete action that exists."""
+        return np.arange(max(self.action_counts)) < np.array(self.action_counts)[:, None]
+
+    def join(self, observations: np.ndarray) -> np.ndarray:
+        """[..., agents, widest observation] to [..., all features], without the padding."""
+        return np.concatenate([observations[..., i, :size] for i, size in enumerate(self.observation_sizes)], axis=-1)
+
+    def describe_shapes(self) -> str:
+        """Equal for two specs exactly when the arrays of one fit the other."""
+        actions = [n or f"Box({size})" for n, size in zip(self.action_counts, self.action_sizes, strict=True)]
+        return f"observations {list(self.observation_sizes)}, actions {actions}, state {self.state_size}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{field.name: getattr(self, field.name) for field in fields(self)},
+            "observation_spaces": [flat.to_plain(self.observation_spaces[agent]) for agent in self.agents],
+            "action_spaces": [flat.to_plain(self.action_spaces[agent]) for agent in self.agents],
+            "state_space": flat.to_plain(self.state_space),
+            "layout": self.layout and self.layout.to_dict(),
+        }
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "TaskSpec":
+        restored = dict(plain)
+        for key in ("observation_spaces", "action_spaces"):
+            restored[key] = dict(zip(plain["agents"], map(flat.from_plain, plain[key]), strict=True))
+        restored["state_space"] = flat.from_plain(plain["state_space"])
+        restored["layout"] = plain["layout"] and Layout.from_dict(plain["layout"])
+        return cls(**restored)
+
+
+def padded(per_agent: Sequence[np.ndarray]) -> np.ndarray:
+    """One [rows, width] array per agent to [rows, agents, widest], padded with zeros."""
+    result = np.zeros((len(per_agent[0]), len(per_agent), max(a.shape[1] for a in per_agent)), per_agent[0].dtype)
+    for index, array in enumerate(per_agent):
+        result[:, index, : array.shape[1]] = array
+    return result
+
+
+def joined_state_space(observation_spaces: Sequence[spaces.Space]) -> spaces.Box:
+    """The space of these observations joined, where an absent agent's are zeros."""
+    low, high = np.concatenate([flat.flat_bounds(space) for space in observation_spaces], axis=1)
+    return spaces.Box(np.minimum(low, 0), np.maximum(high, 0), dtype=np.float32)
+
+
+def default_agents(count: int) -> list[str]:
+    return [f"agent_{index}" for index in range(count)]

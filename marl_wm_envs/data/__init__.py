@@ -1,0 +1,1 @@
+"""The dataset, recording, and one reader per format."""

@@ -1,0 +1,142 @@
+"""Logged play."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.layout import Layout
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data import storage
+from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
+from marl_wm_envs.tasks.registry import task_spec
+
+
+class LoggedStep(NamedTuple):
+    """A moment in the logs from which a world model can start. `Dataset.at` makes one."""
+
+    dataset: "Dataset"
+    episode: int
+    step: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset(Episodes):
+    """Checked episodes with their TaskSpec. Get one from `record`, `from_arrays` or `load`."""
+
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Free notes that JSON can hold, saved with the data."""
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        observations: PerAgent,
+        actions: PerAgent,
+        rewards: PerAgent,
+        episode_ids: ArrayLike | None = None,
+        terminated: PerAgent | None = None,
+        truncated: PerAgent | None = None,
+        states: ArrayLike | None = None,
+        action_masks: PerAgent | None = None,
+        alive: PerAgent | None = None,
+        next_observations: PerAgent | None = None,
+        next_states: ArrayLike | None = None,
+        next_action_masks: PerAgent | None = None,
+        horizon: int | None = None,
+        action_space: spaces.Space | Mapping[str, spaces.Space] | None = None,
+        layout: Layout | None = None,
+        task: str | TaskSpec | None = None,
+    ) -> "Dataset":
+        """Logs with one row per step, as [steps, agents, ...] arrays or as dicts of one array per agent.
+
+        Rewards and ending flags may also be the team's, [steps]. An episode ends where `episode_ids` changes or all
+        agents are flagged; one without a `terminated` flag was cut short. Runs longer than `horizon` are cut into
+        episodes and held out in blocks of time. docs/data.md has the details.
+
+        >>> data = Dataset.from_arrays(
+        ...     observations=np.zeros((5, 2, 3)), actions=np.ones((5, 2)), rewards=[1, 1, 2, 2, 2],
+        ...     episode_ids=[0, 0, 1, 1, 1])
+        >>> data.returns.tolist()
+        [2.0, 6.0]
+        """
+        given = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "terminated": terminated,
+            "truncated": truncated,
+            "states": states,
+            "action_masks": action_masks,
+            "alive": alive,
+            "next_observations": next_observations,
+            "next_states": next_states,
+            "next_action_masks": next_action_masks,
+        }
+        present = {name: value for name, value in given.items() if value is not None}
+        data = cls(**read_plain_arrays(present, episode_ids, horizon, action_space, _spec_of(task)))
+        return data if layout is None else data.with_layout(layout)
+
+    @classmethod
+    def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":
+        """Read our format or PyMARL's. `task` supplies the spec, and with it the Layout, that PyMARL's files lack."""
+        content = storage.read(path, _spec_of(task))
+        try:
+            return cls(**content)
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from None
+
+    def save(self, path: PathLike) -> None:
+        """Write one HDF5 file. An interrupted save leaves what was at `path` whole."""
+        storage.write(path, self, self.metadata)
+
+    def with_layout(self, layout: Layout | None) -> "Dataset":
+        return replace(self, spec=replace(self.spec, layout=layout))
+
+    def select(self, episodes: Sequence[int] | np.ndarray) -> "Dataset":
+        """The episodes with these indices, or those where a boolean array is true."""
+        chosen = np.arange(self.n_episodes)[np.asarray(episodes)] if len(episodes) else []
+        return Dataset(self.spec, metadata=self.metadata, **self._rows_of(chosen))
+
+    def split(self, held_out: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole."""
+        check_range(0, 1, held_out=held_out)
+        blocks = np.unique(self.blocks)
+        if len(blocks) < 2:
+            raise DataError("one episode cannot be split: log more, or cut it with from_arrays(..., horizon=...)")
+        count = int(np.clip(round(held_out * len(blocks)), 1, len(blocks) - 1))
+        held = np.isin(self.blocks, np.random.default_rng(seed).choice(blocks, count, replace=False))
+        return self.select(~held), self.select(held)
+
+    def at(self, episode: int, step: int = 0) -> LoggedStep:
+        check_counts(0, episode=episode, step=step)
+        if episode >= self.n_episodes:
+            raise ConfigError(f"there is no episode {episode}: the dataset has {self.n_episodes}")
+        if step >= self.lengths[episode]:
+            raise ConfigError(f"there is no step {step} in episode {episode}, which has {self.lengths[episode]}")
+        return LoggedStep(self, episode, step)
+
+    def fingerprints(self) -> np.ndarray:
+        """[episodes]: a hash of each one's content, by which a model knows what it was fitted on."""
+        digests = [
+            hashlib.blake2b(self.states[frame : frame + n].tobytes() + self.actions[step : step + n].tobytes())
+            for frame, step, n in zip(self.first_frames, self.first_steps, self.lengths, strict=True)
+        ]
+        return np.frombuffer(b"".join(digest.digest()[:8] for digest in digests), "<i8").copy()
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({self.spec.name}: {self.n_episodes} episodes, {self.n_transitions} transitions, "
+            f"mean return {self.returns.mean():.3f})"
+        )
+
+
+def _spec_of(task: str | TaskSpec | None) -> TaskSpec | None:
+    return task_spec(task) if isinstance(task, str) else task

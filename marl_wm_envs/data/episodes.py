@@ -1,0 +1,176 @@
+"""The arrays of a dataset, and the checks that they pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from marl_wm_envs.core.arrays import check_actions
+from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.spaces import flat_bounds
+from marl_wm_envs.core.spec import TaskSpec
+
+PER_FRAME = ("observations", "states", "masks", "alive")
+PER_STEP = ("actions", "rewards", "terminated", "truncated")
+PER_EPISODE = ("lengths", "has_final", "blocks")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episodes:
+    """Episodes laid end to end. One of T steps has T + 1 frames. Agents that differ are padded with zeros."""
+
+    spec: TaskSpec
+    observations: np.ndarray
+    """[frames, agents, features]"""
+    states: np.ndarray
+    """[frames, features]"""
+    masks: np.ndarray
+    """[frames, agents, actions]: which discrete actions are legal."""
+    alive: np.ndarray
+    """[frames, agents]: who acts from this frame, or would if the episode went on."""
+    actions: np.ndarray
+    """[steps, agents] if all are discrete, else [steps, agents, width]"""
+    rewards: np.ndarray
+    """[steps, agents]"""
+    terminated: np.ndarray
+    """[steps, agents]"""
+    truncated: np.ndarray
+    """[steps, agents]"""
+    lengths: np.ndarray
+    """[episodes]: steps in each."""
+    has_final: np.ndarray
+    """[episodes]: false where the last frame was not logged. It then holds zeros, and nothing learns from it."""
+    blocks: np.ndarray
+    """[episodes]: episodes with one number are held out together."""
+
+    def __post_init__(self) -> None:
+        lengths = np.asarray(self.lengths)
+        if lengths.size == 0:
+            raise DataError("the dataset is empty: it has no episodes")
+        if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or lengths.min() < 1:
+            raise DataError("every episode needs a whole number of steps, at least one")
+        object.__setattr__(self, "lengths", lengths.astype(np.int64))
+        forms = self._forms()
+        for name, (shape, _) in forms.items():
+            if np.shape(getattr(self, name)) != shape:
+                raise DataError(f"{name} has shape {np.shape(getattr(self, name))}, but {self.spec.name} needs {shape}")
+        logged_actions = np.asarray(self.actions)
+        for name, (_, dtype) in forms.items():
+            with np.errstate(invalid="ignore", over="ignore"):  # the checks below name such values
+                object.__setattr__(self, name, np.ascontiguousarray(getattr(self, name), dtype))
+        self._check_values(logged_actions)
+
+    def _forms(self) -> dict[str, tuple[tuple[int, ...], type]]:
+        spec, steps, agents = self.spec, self.n_transitions, self.spec.n_agents
+        frames = steps + self.n_episodes
+        return {
+            "observations": ((frames, agents, max(spec.observation_sizes)), np.float32),
+            "states": ((frames, spec.state_size), np.float32),
+            "masks": ((frames, *spec.full_masks.shape), bool),
+            "alive": ((frames, agents), bool),
+            "actions": ((steps, *spec.action_shape), spec.action_dtype),
+            "rewards": ((steps, agents), np.float32),
+            "terminated": ((steps, agents), bool),
+            "truncated": ((steps, agents), bool),
+            "has_final": ((self.n_episodes,), bool),
+            "blocks": ((self.n_episodes,), np.int64),
+        }
+
+    def _check_values(self, actions: np.ndarray) -> None:
+        for name in ("observations", "states", "rewards"):
+            array = getattr(self, name)
+            if not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+                where = self._locate(int(finite.argmin()), per_frame=name in PER_FRAME)
+                raise DataError(f"{where}: {name} hold NaN or an infinite value")
+        acting = self.alive[self.step_frames]
+        if not acting.any(1).all():
+            raise DataError(f"{self._locate(int(acting.any(1).argmin()))}: no agent is alive")
+        check_actions(self.spec, actions, acting, self.masks[self.step_frames], self._locate, DataError)
+        self._check_bounds("observations", self.spec.observation_bounds, self.alive[..., None])
+        self._check_bounds("states", flat_bounds(self.spec.state_space), self.alive.any(1, keepdims=True))
+
+    def _check_bounds(self, name: str, bounds: np.ndarray, relevant: np.ndarray) -> None:
+        array, slack = getattr(self, name), 1e-4 * np.maximum(1, np.abs(bounds))
+        outside = ((array < bounds[0] - slack[0]) | (array > bounds[1] + slack[1])) & relevant
+        outside[~self.logged_frames] = False
+        if outside.any():
+            row, *column = np.unravel_index(outside.argmax(), outside.shape)
+            low, high = bounds[:, *column]
+            raise DataError(
+                f"{self._locate(int(row), per_frame=True)}: {name}{[int(c) for c in column]} is "
+                f"{array[row, *column]:g}, outside its space's bounds of {low:g} to {high:g}"
+            )
+
+    def _locate(self, row: int, per_frame: bool = False) -> str:
+        return locate(self.first_frames if per_frame else self.first_steps, row)
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def n_transitions(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def first_steps(self) -> np.ndarray:
+        """[episodes]: each one's first row in the per-step arrays."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def first_frames(self) -> np.ndarray:
+        """[episodes]: each one's first row in the per-frame arrays."""
+        return self.first_steps + np.arange(self.n_episodes)
+
+    @property
+    def step_episodes(self) -> np.ndarray:
+        """[steps]: each step's episode."""
+        return np.repeat(np.arange(self.n_episodes), self.lengths)
+
+    @property
+    def step_frames(self) -> np.ndarray:
+        """[steps]: the frame from which each step starts. It leads to the next frame."""
+        return np.arange(self.n_transitions) + self.step_episodes
+
+    @property
+    def logged_frames(self) -> np.ndarray:
+        """[frames]: false for a final frame that the logs lack."""
+        logged = np.ones(len(self.states), bool)
+        logged[self.first_frames + self.lengths] = self.has_final
+        return logged
+
+    @property
+    def team_ended(self) -> np.ndarray:
+        """[steps]: whether the task itself ended, as opposed to going on or timing out."""
+        return ~self.alive[self.step_frames + 1].any(1)
+
+    @property
+    def team_rewards(self) -> np.ndarray:
+        """[steps]: the mean over the agents that acted."""
+        acting = self.alive[self.step_frames]
+        return (self.rewards * acting).sum(1, dtype=np.float64) / acting.sum(1)
+
+    @property
+    def returns(self) -> np.ndarray:
+        """[episodes]: the team's undiscounted return."""
+        return np.add.reduceat(self.team_rewards, self.first_steps)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(Episodes) if field.name != "spec"}
+
+    def _rows_of(self, episodes: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+        chosen = np.asarray(episodes, np.int64)
+        rows = dict.fromkeys(PER_EPISODE, chosen)
+        rows |= dict.fromkeys(PER_STEP, ranges(self.first_steps[chosen], self.lengths[chosen]))
+        rows |= dict.fromkeys(PER_FRAME, ranges(self.first_frames[chosen], self.lengths[chosen] + 1))
+        return {name: array[rows[name]] for name, array in self.arrays().items()}
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """range(start, start + count) for each pair, joined."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def locate(first_rows: np.ndarray, row: int) -> str:
+    episode = np.searchsorted(first_rows, row, "right") - 1
+    return f"episode {episode}, step {row - first_rows[episode]}"

@@ -1,0 +1,1 @@
+"""Views of our environments for other libraries."""

@@ -1,0 +1,1 @@
+"""Network parts shared by the world model and the agents."""

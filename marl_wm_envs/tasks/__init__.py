@@ -1,0 +1,1 @@
+"""One adapter per simulator family, their scripted policies, and the registry."""

@@ -1,0 +1,144 @@
+"""Level-Based Foraging, on lbforaging."""
+
+from collections import deque
+from importlib.metadata import version
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.layout import Layout, Slot
+from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.spec import TaskSpec, default_agents
+from marl_wm_envs.tasks.base import TeamTask
+
+MAX_LEVEL = 2
+FEATURES = "row column level"
+ABSENT = (-1, -1, 0)
+WAIT, LOAD = 0, 5
+MOVES = {1: (-1, 0), 2: (1, 0), 3: (0, -1), 4: (0, 1)}
+Cell = tuple[int, int]
+
+
+def foraging_spec(size: int, players: int, foods: int, coop: bool) -> TaskSpec:
+    if not (5 <= size <= 19 and 2 <= players <= 9 and 1 <= foods <= 4):
+        raise ConfigError("foraging takes a side of 5 to 19, 2 to 9 players and 1 to 4 foods")
+    agents = default_agents(players)
+    food_slots = [Slot(f"food_{index}", "food", FEATURES) for index in range(foods)]
+    layout = Layout(
+        {
+            agent: [*food_slots, Slot(agent, "self", FEATURES), *(Slot(a, "ally", FEATURES) for a in agents if a != agent)]
+            for agent in agents
+        },
+        state=[*food_slots, *(Slot(agent, "agent", FEATURES) for agent in agents)],
+        position="column row",
+        presence="level",
+    )
+    levels = [MAX_LEVEL * min(players, 3)] * foods + [MAX_LEVEL] * players
+    high = np.array([(size - 1, size - 1, level) for level in levels], np.float32).ravel()
+    box = spaces.Box(np.tile(np.array(ABSENT, np.float32), foods + players), high, dtype=np.float32)
+    return TaskSpec(
+        agents,
+        dict.fromkeys(agents, box),
+        dict.fromkeys(agents, spaces.Discrete(6)),
+        box,
+        horizon=25 if size <= 6 else 50,
+        layout=layout,
+        name=f"lbf/{size}x{size}-{players}p-{foods}f{'-coop' * coop}",
+        simulator="lbforaging",
+        simulator_version=version("lbforaging"),
+    )
+
+
+class Foraging(TeamTask):
+    """A cleared board pays the team 1. A food keeps its slot for the whole episode, which it does not in lbforaging."""
+
+    def __init__(self, size: int, players: int, foods: int, coop: bool, render_mode: str | None = None) -> None:
+        from lbforaging.foraging import ForagingEnv
+
+        spec = foraging_spec(size, players, foods, coop)
+        super().__init__(spec, np.outer([0, size - 1], np.ones(spec.state_size)), render_mode)
+        self._simulator = ForagingEnv(
+            players=players,
+            min_player_level=1,
+            max_player_level=MAX_LEVEL,
+            min_food_level=1,
+            max_food_level=None,
+            field_size=(size, size),
+            max_num_food=foods,
+            sight=size,
+            max_episode_steps=spec.horizon,
+            force_coop=coop,
+        )
+        self._food_cells: list[Cell] = []
+        everyone = range(foods, foods + players)
+        self._views = np.array([[*range(foods), own, *(i for i in everyone if i != own)] for own in everyone])
+
+    def _restart(self, seed: int | None) -> None:
+        for player in self._simulator.players:
+            player.position = None  # or the last episode's positions would block cells
+        self._simulator.reset(seed=seed)
+        self._food_cells = [(row, column) for row, column in np.argwhere(self._simulator.field)]
+
+    def _advance(self, actions: list[int]) -> tuple[float, bool]:
+        rewards = self._simulator.step(actions)[1]
+        return float(sum(rewards)), not self._simulator.field.any()  # its own flag also covers the time limit
+
+    def _state(self) -> np.ndarray:
+        field = self._simulator.field
+        foods = [(*cell, field[cell]) if field[cell] else ABSENT for cell in self._food_cells]
+        foods += [ABSENT] * (self._simulator.max_num_food - len(foods))
+        players = [(*player.position, player.level) for player in self._simulator.players]
+        return np.array(foods + players, np.float32).ravel()
+
+    def _observations(self) -> np.ndarray:
+        return self._state().reshape(-1, 3)[self._views].reshape(len(self._views), -1)
+
+
+class ForagingExpert(BatchPolicy):
+    """The team gathers round the food nearest to it and loads."""
+
+    def __init__(self, size: int, players: int, foods: int, coop: bool) -> None:
+        super().__init__(foraging_spec(size, players, foods, coop))
+        self.size, self.foods = size, foods
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        views = observations.round().astype(int).reshape(*observations.shape[:2], -1, 3).tolist()
+        return np.array([[self._act(view, agent) for agent, view in enumerate(team)] for team in views])
+
+    def _act(self, view: list[list[int]], agent: int) -> int:
+        foods = [(row, column) for row, column, level in view[: self.foods] if level]
+        own, *team = [(row, column) for row, column, _ in view[self.foods :]]
+        team.insert(agent, own)
+        if not foods:
+            return WAIT
+        food = min(foods, key=lambda cell: sum(_distance(cell, member) for member in team))
+        # Everyone works out the same plan, nearest first, so that no two step into one cell.
+        blocked, sides = {*foods, *team}, {(food[0] + dr, food[1] + dc) for dr, dc in MOVES.values()} - set(team)
+        for member in sorted(range(len(team)), key=lambda member: _distance(team[member], food)):
+            action = LOAD
+            if _distance(team[member], food) != 1:
+                action, step, side = self._first_move(team[member], sides, blocked)
+                blocked.add(step)
+                sides.discard(side)
+            if member == agent:
+                break
+        return action
+
+    def _first_move(self, start: Cell, goals: set[Cell], blocked: set[Cell]) -> tuple[int, Cell, Cell]:
+        """The first action and cell of a shortest path to a goal, and that goal."""
+        queue, seen = deque([(WAIT, start, start)]), set(blocked)
+        while queue:
+            first, step, cell = queue.popleft()
+            if cell in goals:
+                return first, step, cell
+            for action, (dr, dc) in MOVES.items():
+                after = (cell[0] + dr, cell[1] + dc)
+                if after not in seen and 0 <= min(after) and max(after) < self.size:
+                    seen.add(after)
+                    queue.append((first, step, after) if first else (action, after, after))
+        return WAIT, start, start
+
+
+def _distance(a: Cell, b: Cell) -> int:
+    return abs(a[0] - b[0]) + abs(a[1] - b[1])

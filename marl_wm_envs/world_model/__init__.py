@@ -1,0 +1,1 @@
+"""The world model: its networks, fitting, environments and trust report."""
