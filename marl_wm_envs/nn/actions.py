@@ -1,0 +1,34 @@
+"""Actions as network inputs."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl_wm_envs.core.spec import TaskSpec
+
+
+class ActionEncoder(nn.Module):
+    """A discrete action becomes one-hot, a Box stays as it is, and an absent agent's action is zeros."""
+
+    discrete: Tensor
+    starts: Tensor
+    used: Tensor
+
+    def __init__(self, spec: TaskSpec) -> None:
+        super().__init__()
+        self.sizes = [count or size for count, size in zip(spec.action_counts, spec.action_sizes, strict=True)]
+        self.width = max(self.sizes)
+        tables = {
+            "discrete": np.array(spec.action_counts)[:, None] > 0,
+            "starts": spec.action_bounds[0, :, :1],
+            "used": np.arange(self.width) < np.array(self.sizes)[:, None],
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, torch.tensor(table), persistent=False)
+
+    def forward(self, actions: Tensor, alive: Tensor) -> Tensor:
+        """`actions` [..., agents] or [..., agents, size] and `alive` [..., agents] to [..., agents, width]."""
+        actions = (actions[..., None] if actions.ndim == alive.ndim else actions).float()
+        one_hot = actions[..., :1] - self.starts == torch.arange(self.width, device=actions.device)
+        boxes = nn.functional.pad(actions, (0, self.width - actions.shape[-1]))
+        return torch.where(alive[..., None] & self.used, torch.where(self.discrete, one_hot, boxes), 0)

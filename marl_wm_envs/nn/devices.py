@@ -1,0 +1,33 @@
+"""Where tensors live, and where their randomness comes from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from marl_wm_envs.core.errors import ConfigError, check_counts
+
+Device = str | torch.device | None
+
+
+def pick_device(device: Device) -> torch.device:
+    """The named device; by default CUDA if there is one."""
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise ConfigError(f"unknown device {device!r}: use 'cpu' or 'cuda'") from error
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"device {device!r} was asked for, but torch finds {torch.cuda.device_count()} GPUs here")
+    return chosen
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Run a block on its own random streams, and leave the caller's as they were."""
+    check_counts(0, seed=seed)
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(int(seed))
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(int(seed))
+        yield

@@ -1,0 +1,77 @@
+"""A Transformer over entities, shared by the world model and the agents."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from marl_wm_envs.nn.features import Features
+from marl_wm_envs.nn.geometry import Geometry
+from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear, SelfAttention
+from marl_wm_envs.nn.tables import SparseLinear, Tables
+
+
+@dataclass(frozen=True)
+class EncoderSize:
+    members: int
+    width: int
+    layers: int
+    heads: int
+    feedforward: int
+    pair_width: int
+
+
+class EntityInputs(Tables):
+    """What an encoder reads from a vector of columns."""
+
+    features: Features
+    geometry: Geometry
+    aims: SparseLinear  # to [entities * entities], who acts on whom; or to nothing
+    named: Tensor  # whether entities of one kind may differ, as they must where no Layout says that they do not
+
+
+class EntityEncoder(nn.Module):
+    """Embeds each entity by its kind, sums a small network over its pairs, and then attends across entities."""
+
+    def __init__(self, inputs: EntityInputs, size: EncoderSize) -> None:
+        super().__init__()
+        members, width, features = size.members, size.width, inputs.features
+        self.inputs = inputs
+        self.n_entities, self.aimed = len(features.kinds), len(inputs.aims.bias) > 0
+        self.embed = KindLinear(members, features.n_kinds, features.size, width)
+        self.kinds = nn.Parameter(0.5 * torch.randn(members, features.n_kinds, 1, width))
+        self.names = nn.Parameter(0.5 * torch.randn(members, self.n_entities, 1, width)) if inputs.named else None
+        relation_size = inputs.geometry.size + 2 * self.aimed
+        self.relation = EnsembleLinear(members, relation_size, size.pair_width, gain=1.5) if relation_size else None
+        self.pair = EnsembleLinear(members, width, 2 * size.pair_width, gain=0.5)
+        self.gather = EnsembleLinear(members, size.pair_width, width)
+        blocks: list[nn.Module] = [FeedForward(members, width, size.feedforward)]
+        for _ in range(size.layers):
+            blocks += [SelfAttention(members, width, size.heads), FeedForward(members, width, size.feedforward)]
+        self.blocks = nn.Sequential(*blocks)
+
+    @classmethod
+    def read(cls, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> "EntityEncoder":
+        return cls(EntityInputs.read(tensors, f"{prefix}.inputs"), size)
+
+    def forward(self, columns: Tensor) -> Tensor:
+        """[columns, batch] to [members, entities + 1, batch, width]. The last token is the sum of the others."""
+        kinds = self.inputs.features.kinds
+        tokens = self.embed(self.inputs.features(columns), kinds) + self.kinds.index_select(1, kinds)
+        if self.names is not None:
+            tokens = tokens + self.names
+        own, other = self.pair(tokens).chunk(2, -1)
+        pairs = own[:, :, None] + other[:, None]
+        if self.relation is not None:
+            pairs += self.relation(self._relations(columns))
+        tokens = self.blocks(tokens + self.gather(pairs.relu_().sum(2) / self.n_entities**0.5))
+        return torch.cat([tokens, tokens.sum(1, keepdim=True) / self.n_entities**0.5], 1)
+
+    def _relations(self, columns: Tensor) -> Tensor:
+        """[1, entities, entities, batch, relations]"""
+        relations = self.inputs.geometry(columns)
+        if self.aimed:
+            aims = 3 * self.inputs.aims(columns).view(self.n_entities, self.n_entities, 1, -1)
+            relations = torch.cat([relations, aims, aims.transpose(0, 1)], 2)
+        return relations.transpose(2, 3)[None]

@@ -1,0 +1,81 @@
+"""How pairs of entities lie to each other."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_envs.core.entities import Entity
+from marl_wm_envs.nn.tables import SparseLinear, Tables
+
+# Entities mostly interact when they are close, so that is where distance is resolved finely.
+KNOT_QUANTILES = (0, 0.005, 0.015, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.8, 0.95)
+FAR = 1e9
+
+
+class Geometry(Tables):
+    """Offset, direction and distance for every ordered pair, and whether one is the nearest of its kind to the other.
+
+    All are zero where either entity has no position or is absent.
+    """
+
+    places: SparseLinear  # to [entities * axes]
+    presence: SparseLinear  # to [entities], zero for one that is absent or has no position
+    same_kind: Tensor  # [kinds, entities]
+    knots: Tensor  # [knots]
+    unit: Tensor  # a typical distance
+
+    @classmethod
+    def fit(cls, entities: Sequence[Entity], rows: np.ndarray) -> Self:
+        """Choose the scales from examples [rows, columns]."""
+        axes = max(len(entity.position) for entity in entities)
+        placed = [bool(entity.position or entity.at_origin) for entity in entities]
+        if sum(placed) < 2:
+            axes = 0
+        sums = [
+            {columns[axis]: 1.0 for columns in (entity.position, entity.origin) if columns and entity.position}
+            for entity in entities
+            for axis in range(axes)
+        ]
+        flags = [{e.presence: 1.0} if has and e.presence is not None else {} for e, has in zip(entities, placed, strict=True)]
+        kinds = dict.fromkeys(entity.kind for entity in entities)
+        tables = {
+            "places": SparseLinear.of(sums),
+            "presence": SparseLinear.of(flags, [has and not flag for has, flag in zip(placed, flags, strict=True)]),
+            "same_kind": [[entity.kind == kind for entity in entities] for kind in kinds],
+        }
+        knots, unit = np.zeros(0), 1.0
+        if axes:
+            sample = torch.from_numpy(rows[:: max(1, len(rows) * len(entities) ** 2 // 500_000)].T)
+            _, distance, related = cls(**tables, knots=knots, unit=unit)._offsets(sample)
+            if (found := distance[related].numpy()).any():
+                unit = float(found.mean())
+                knots = np.unique(np.quantile(found / unit, KNOT_QUANTILES, method="lower").round(4))
+        return cls(**tables, knots=knots, unit=unit)
+
+    @property
+    def size(self) -> int:
+        axes = len(self.places.bias) // len(self.presence.bias)
+        return 2 * axes + len(self.knots) + 4 if len(self.knots) else 0
+
+    def _offsets(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Offsets [entities, entities, axes, batch], then distances and validity [entities, entities, batch]."""
+        present = self.presence(columns) != 0
+        places = self.places(columns).unflatten(0, (len(present), -1)) / self.unit
+        offsets = places[None] - places[:, None]
+        others = ~torch.eye(len(present), dtype=torch.bool, device=columns.device)
+        return offsets, offsets.square().sum(2).sqrt(), present[None] & present[:, None] & others[..., None]
+
+    def forward(self, columns: Tensor) -> Tensor:
+        """[columns, batch] to [entities, entities, size, batch]."""
+        if not self.size:
+            return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1])
+        offsets, distance, related = self._offsets(columns)
+        rivals = torch.where(self.same_kind[:, None, :, None] & related, distance, FAR)
+        closest = (rivals <= rivals.amin(2, keepdim=True)).logical_and(rivals < FAR).any(0).float()[:, :, None]
+        distance = distance[:, :, None]
+        within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1)
+        parts = [offsets, offsets / distance.clamp(min=1e-6), distance, within, closest, closest * distance]
+        return torch.cat([*parts, closest.transpose(0, 1), torch.ones_like(distance)], 2) * related[:, :, None]

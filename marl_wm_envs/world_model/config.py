@@ -1,0 +1,75 @@
+"""The size of a world model, and how long it is fitted."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
+from marl_wm_envs.nn.encoder import EncoderSize
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "width": 128,
+        "layers": 4,
+        "heads": 4,
+        "feedforward": 512,
+        "pair_width": 64,
+        "batch_size": 256,
+        "updates": 20_000,
+        "learning_rate": 1e-3,
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorldModelConfig:
+    """The defaults are sized for a CPU."""
+
+    members: int = 5
+    """Networks in the ensemble. Their disagreement is the uncertainty."""
+    width: int = 32
+    """Features of a token."""
+    layers: int = 1
+    """Rounds of attention across entities."""
+    heads: int = 1
+    """Attention heads."""
+    feedforward: int = 64
+    """Hidden units of each feed-forward block."""
+    pair_width: int = 32
+    """Hidden units for each pair of entities."""
+    history: int = 1
+    """Frames that the model sees, the present one included. Raise it where the logs hide part of the state."""
+    updates: int = 4000
+    """Gradient steps for the dynamics. The other stages take a share of this, and small logs take fewer."""
+    batch_size: int = 128
+    """Transitions in each update."""
+    learning_rate: float = 5e-3
+    """Peak learning rate."""
+    weight_decay: float = 0.03
+    """Decoupled weight decay."""
+    held_out: float = 0.1
+    """Share of the episodes that is kept out of fitting, for calibration and for the trust report."""
+
+    def __post_init__(self) -> None:
+        check_counts(2, members=self.members)
+        counts = ("width", "layers", "heads", "feedforward", "pair_width", "history", "updates", "batch_size")
+        check_counts(**{name: getattr(self, name) for name in counts})
+        check_range(0, 1, learning_rate=self.learning_rate, weight_decay=self.weight_decay)
+        check_range(0.001, 0.9, held_out=self.held_out)
+        if self.width % self.heads:
+            raise ConfigError(f"width must be a multiple of heads, but they are {self.width} and {self.heads}")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "WorldModelConfig":
+        """`default`, or `paper` for the sizes of SOLAR's table 5.
+
+        >>> WorldModelConfig.preset("paper", history=4).width
+        128
+        """
+        if name not in PRESETS:
+            raise ConfigError(f"unknown preset {name!r}: choose from {list(PRESETS)}")
+        return replace(cls(**PRESETS[name]), **changes)
+
+    @property
+    def encoder_size(self) -> EncoderSize:
+        return EncoderSize(self.members, self.width, self.layers, self.heads, self.feedforward, self.pair_width)

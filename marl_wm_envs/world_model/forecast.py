@@ -1,0 +1,156 @@
+"""The distribution of one column: a class, and a mixture of Gaussians for the class "moved"."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from marl_wm_envs.world_model.targets import MOVED, Targets
+
+RULED_OUT = -40.0  # finite, so that a held-out surprise has a finite loss
+REACH = 4  # changes by more classes than this share a logit
+COMPONENTS = 3
+
+
+class Choices(NamedTuple):
+    """What each column may become, given a batch of inputs. Shapes start with [columns, batch or 1]."""
+
+    previous: Tensor
+    law: Tensor
+    candidates: Tensor  # [columns, batch, classes], the value of each class
+    shifts: Tensor  # [columns, batch, classes], which of the logits for a change each class gets
+    lawful: Tensor  # [columns, batch, classes]
+    penalties: Tensor  # [columns, batch, classes]
+    flagged_penalties: Tensor  # the same if the first target turns out true
+    continuous: Tensor
+    whole: Tensor
+    slack: Tensor
+    centre: Tensor
+    spread: Tensor
+    move_size: Tensor
+    low: Tensor
+    high: Tensor
+    temperature: Tensor
+    widening: Tensor
+
+    @classmethod
+    def of(cls, targets: Targets, inputs: Tensor) -> Self:
+        """From `inputs` [input columns, batch]."""
+        previous, law = targets.previous(inputs), targets.law(inputs)
+        continuous, slack = targets.continuous[:, None, None], targets.slack[:, None, None]
+        values, index = targets.values[:, None], torch.arange(targets.values.shape[1], device=inputs.device)
+        atoms = torch.where(index == 0, law[..., None], torch.where(index == 1, previous[..., None], values))
+        candidates = torch.where(continuous, atoms, values)
+        lawful = (candidates - law[..., None]).abs() <= slack
+        distance = (candidates - previous[..., None]).abs()
+        shifts = torch.where(continuous, 0, index - distance.argmin(-1, keepdim=True))
+        repeated = continuous & (index < MOVED) & ((lawful & (index > 0)) | ((distance <= slack) & (index > 1)))
+
+        stays = ~continuous & (shifts == 0)
+        allowed = [
+            (targets.allowed_classes[:, flag, None] | stays)
+            & targets.allowed_moves[:, flag].gather(1, shifts.sign().flatten(1) + 1).view_as(shifts)
+            for flag in (0, 1)
+        ]
+        now = torch.where(targets.condition(inputs)[..., None] > 0.5, allowed[1], allowed[0])
+        flagged = torch.where(targets.after_first[:, None, None], allowed[1], now)
+        return cls(
+            previous,
+            law,
+            candidates,
+            shifts.clamp(-REACH, REACH) + REACH,
+            lawful & ~continuous,
+            RULED_OUT * (~now | repeated),
+            RULED_OUT * (~flagged | repeated),
+            *(getattr(targets, name)[:, None] for name in cls._fields[7:]),
+        )
+
+    def take(self, columns: Tensor | slice) -> "Choices":
+        return Choices(*(part[columns] for part in self))
+
+    def classes(self, values: Tensor) -> Tensor:
+        """The class of each of `values` [columns, batch]."""
+        distance = (self.candidates - values[..., None]).abs()
+        hits = distance[..., :MOVED] <= self.slack[..., None]
+        atom = torch.where(hits.any(-1), hits.byte().argmax(-1), MOVED)
+        return torch.where(self.continuous, atom, distance.argmin(-1))
+
+    def describe(self, values: Tensor) -> Tensor:
+        """What later columns are told about `values` [columns, batch], as [columns, batch, 6]."""
+        change, surprise = values - self.previous, values - self.law
+        parts = [
+            torch.ones_like(values),
+            change.sign() * (change.abs() > self.slack),
+            2.0 * (surprise.abs() > self.slack),
+            2.0 * (values == 0),
+            surprise / self.move_size,
+            (values - self.centre) / self.spread,
+        ]
+        return torch.stack(parts, -1).clamp(-5, 5)
+
+
+class Forecast(NamedTuple):
+    """Each member's opinion. The mixture is in units of `move_size`, measured from the law."""
+
+    choices: Choices
+    logits: Tensor  # [members, columns, batch, classes]
+    mixture: Tensor | None  # [members, columns, batch, 3 * components]; None if no column is continuous
+
+    def _gaussians(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Log weights, means and log deviations, each [members, columns, batch, components]."""
+        assert self.mixture is not None
+        weights, means, widths = self.mixture.chunk(3, -1)
+        floor = torch.where(self.choices.whole, 0.2 / self.choices.move_size, 0.003).log()[..., None]
+        widths = torch.logaddexp(widths.clamp(max=3), floor) + self.choices.widening.log()[..., None]
+        return weights - weights.logsumexp(-1, keepdim=True), means, widths
+
+    def pooled_logits(self) -> Tensor:
+        """[columns, batch, classes]. A geometric mean: one member's doubt does not make a sure step random."""
+        return self.logits.mean(0) / self.choices.temperature[..., None]
+
+    def losses(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Negative log-likelihoods [members, columns, batch] of the class of `values`, and of the move if any."""
+        choices, classes = self.choices, self.choices.classes(values)
+        of_class = self.logits.logsumexp(-1) - self.logits.gather(-1, classes.expand(len(self.logits), -1, -1)[..., None])[..., 0]
+        if self.mixture is None:
+            return of_class, torch.zeros_like(of_class)
+        weights, means, widths = self._gaussians()
+        scores = (((values - choices.law) / choices.move_size)[..., None] - means) * (-widths).exp()
+        of_move = 0.5 * math.log(2 * math.pi) - (weights - widths - 0.5 * scores.square()).logsumexp(-1)
+        return of_class, of_move * (choices.continuous & (classes == MOVED))
+
+    def expectations(self) -> Tensor:
+        """[members, columns, batch]"""
+        choices = self.choices
+        chances = (self.logits / choices.temperature[..., None]).softmax(-1)
+        expected = (chances * choices.candidates).sum(-1)
+        if self.mixture is None:
+            return expected
+        weights, means, _ = self._gaussians()
+        moved = (choices.law + choices.move_size * (weights.exp() * means).sum(-1)).clamp(choices.low, choices.high)
+        return expected + choices.continuous * chances[..., MOVED] * moved  # that class's candidate is zero
+
+    def sample(self, generator: torch.Generator, certain: bool = False) -> Tensor:
+        """[columns, batch]. With `certain`, the likeliest class is taken."""
+        choices, logits = self.choices, self.pooled_logits()
+        classes = logits.argmax(-1, keepdim=True) if certain else _draw(logits, generator)
+        values = choices.candidates.gather(-1, classes)[..., 0]
+        if self.mixture is not None:
+            weights, means, widths = self._gaussians()
+            # The shape of a random member's mixture, about the mean of all.
+            centres = (weights.exp() * means).sum(-1, keepdim=True)
+            weights, means, widths = (p.permute(1, 2, 0, 3).flatten(2) for p in (weights, means - centres, widths))
+            picked = _draw(weights, generator)
+            noise = torch.randn(picked.shape, generator=generator, device=picked.device)
+            move = (centres.mean(0) + means.gather(-1, picked) + widths.gather(-1, picked).exp() * noise)[..., 0]
+            moved = choices.continuous & (classes[..., 0] == MOVED)
+            values = torch.where(moved, choices.law + choices.move_size * move, values)
+            values = torch.where(choices.whole, values.round(), values).clamp(choices.low, choices.high)
+        return values
+
+
+def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """[..., classes] to a sampled index [..., 1]."""
+    uniform = torch.rand(logits.shape, generator=generator, device=logits.device).clamp(1e-9, 1 - 1e-7)
+    return (logits - (-uniform.log()).log()).argmax(-1, keepdim=True)

@@ -1,0 +1,93 @@
+"""Predicts columns one after another, so that things which happen together are sampled together."""
+
+import torch
+from torch import Tensor, nn
+
+from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear
+from marl_wm_envs.world_model.forecast import COMPONENTS, REACH, Choices, Forecast
+from marl_wm_envs.world_model.targets import Targets
+
+
+class ColumnHead(nn.Module):
+    """A column hears the outcome of earlier columns of its token and, if `across`, of earlier tokens.
+
+    Told nothing, it gives the column's marginal distribution.
+    """
+
+    first_of_token: Tensor
+    rounds: Tensor
+
+    def __init__(self, targets: Targets, members: int, width: int, across: bool) -> None:
+        super().__init__()
+        self.targets = targets
+        features, self.classes = int(targets.feature.max()) + 1, targets.values.shape[1]
+        self.has_few_valued, self.has_continuous = not targets.continuous.all(), bool(targets.continuous.any())
+        outputs = self.classes + (2 * REACH + 2) * self.has_few_valued + 3 * COMPONENTS * self.has_continuous
+        self.read = KindLinear(members, features, width, width)
+        self.tell = KindLinear(members, features, 6, width, gain=0.3)
+        self.write = KindLinear(members, features, width, outputs, gain=0.2)
+        tokens = targets.token.tolist()
+        self.links = EnsembleLinear(members, width, 2 * width, gain=0.3) if across and len(set(tokens)) > 1 else None
+
+        first = torch.tensor([tokens.index(token) for token in tokens])
+        turn = torch.arange(len(tokens)) - (0 if across else first)  # columns of one turn are sampled at once
+        self.register_buffer("first_of_token", first, persistent=False)
+        self.register_buffer("rounds", turn.argsort(stable=True), persistent=False)
+        self.round_sizes = turn.bincount().tolist()
+        self.continuous_rounds = [bool(targets.continuous[r].any()) for r in self.rounds.split(self.round_sizes)]
+
+    def forward(
+        self, tokens: Tensor, choices: Choices, values: Tensor | None = None, told: Tensor | None = None
+    ) -> Forecast:
+        """All columns at once, from `tokens` [members, tokens, batch, width].
+
+        Each hears the earlier of `values` [columns, batch], wherever `told` [columns, batch] allows.
+        """
+        feature, own = self.targets.feature, tokens.index_select(1, self.targets.token)
+        hidden, penalties = self.read(own, feature), choices.penalties
+        if values is not None:
+            penalties = torch.where(values[0, :, None] > 0.5, choices.flagged_penalties, penalties)
+        if values is not None and len(values) > 1:
+            news = self.tell(choices.describe(values)[None], feature)
+            news = news if told is None else news * told[..., None]
+            heard = news.cumsum(1) - news
+            hidden = hidden + heard - heard.index_select(1, self.first_of_token)
+            if self.links is not None:
+                keys, queries = (1 + self.links(tokens)).index_select(1, self.targets.token).chunk(2, -1)
+                sent = keys * news
+                hidden = hidden + queries * (sent.cumsum(1) - sent).index_select(1, self.first_of_token)
+        return self._forecast(hidden, feature, choices, penalties, self.has_continuous)
+
+    def sample(self, tokens: Tensor, choices: Choices, generator: torch.Generator, certain: bool) -> Tensor:
+        """Values [columns, batch], each drawn from what `forward` would give it."""
+        targets = self.targets
+        unheard = self.read(tokens.index_select(1, targets.token), targets.feature)
+        links = None if self.links is None else 1 + self.links(tokens)
+        heard, sent = torch.zeros_like(tokens), torch.zeros_like(tokens[:, :1])
+        values = torch.zeros_like(choices.law)
+        for columns, continuous in zip(self.rounds.split(self.round_sizes), self.continuous_rounds, strict=True):
+            token, feature, chosen = targets.token[columns], targets.feature[columns], choices.take(columns)
+            own = heard.index_select(1, token)
+            hidden = unheard.index_select(1, columns) + own
+            if links is not None:
+                keys, queries = links.index_select(1, token).chunk(2, -1)
+                hidden += queries * (sent - keys * own)
+            penalties = torch.where(values[0, :, None] > 0.5, chosen.flagged_penalties, chosen.penalties)
+            drawn = self._forecast(hidden, feature, chosen, penalties, continuous).sample(generator, certain)
+            values[columns] = drawn
+            news = self.tell(chosen.describe(drawn)[None], feature)
+            heard.index_add_(1, token, news)
+            if links is not None:
+                sent += keys * news
+        return values
+
+    def _forecast(
+        self, hidden: Tensor, feature: Tensor, choices: Choices, penalties: Tensor, continuous: bool
+    ) -> Forecast:
+        outputs = self.write(hidden.relu(), feature)
+        logits = outputs[..., : self.classes] + penalties
+        if self.has_few_valued:
+            # A class is likely for what it is, for how far it lies from the last one, or for obeying the law.
+            changes = outputs[..., self.classes : self.classes + 2 * REACH + 2]
+            logits = logits + changes.gather(-1, choices.shifts.expand_as(logits)) + changes[..., -1:] * choices.lawful
+        return Forecast(choices, logits, outputs[..., -3 * COMPONENTS :] if continuous else None)

@@ -1,0 +1,82 @@
+"""Finds what is exactly linear in the logs, so that no network has to approximate it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cho_solve, solve_triangular
+
+from marl_wm_envs.nn.values import tolerance
+
+ROWS_PER_REGRESSOR = 4
+MOST_REGRESSORS = 128
+
+
+class Law(NamedTuple):
+    """A value as `bias` plus a weighted sum of columns."""
+
+    terms: dict[int, float]
+    bias: float = 0.0
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, columns] to [rows]."""
+        return rows[:, list(self.terms)] @ np.array(list(self.terms.values())) + self.bias
+
+
+def exact_laws(rows: np.ndarray, regressors: int, first_target: int = 0) -> dict[int, Law]:
+    """A law for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix."""
+    mean, slack = rows.mean(0, dtype=float), tolerance(rows)
+    covariance = np.zeros((rows.shape[1], rows.shape[1]))
+    for start in range(0, len(rows), 8192):
+        centred = rows[start : start + 8192] - mean
+        covariance += centred.T @ centred / len(rows)
+    spread = np.sqrt(covariance.diagonal())
+
+    # A Cholesky factorisation that skips each column which adds nothing to those before it.
+    basis: list[int] = []
+    factor, laws = np.zeros((0, 0)), {}
+    for column in range(rows.shape[1]):
+        shared = solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
+        residual = np.sqrt(max(covariance[column, column] - shared @ shared, 0))
+        if residual > slack[column] / 4:
+            if column < regressors:
+                factor = np.block([[factor, np.zeros((len(basis), 1))], [shared, residual]])
+                basis.append(column)
+        elif column >= first_target and (len(rows) > ROWS_PER_REGRESSOR * len(basis) or spread[column] == 0):
+            weights = cho_solve((factor, True), covariance[basis, column], check_finite=False)
+            kept = np.array(basis, int)[abs(weights) * spread[basis] > slack[column]]
+            law = _tidy_law(rows, rows[:, column], kept, slack[column])
+            if abs(law(rows) - rows[:, column]).max() <= 10 * slack[column]:
+                laws[column] = law
+    return laws
+
+
+def usual_law(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int]) -> Law | None:
+    """A law that gives most of `values` [rows] exactly, as for a body that now and then collides."""
+    if not 0 < len(regressors) <= MOST_REGRESSORS or len(values) < 4 * ROWS_PER_REGRESSOR * len(regressors):
+        return None
+    slack, stride = float(tolerance(values)), max(1, len(values) // 2000)
+    rows, values, columns = rows[::stride], values[::stride].astype(float), np.array(regressors)
+    spread = rows[:, columns].std(0, dtype=float)
+    columns, spread = columns[spread > 0], spread[spread > 0]
+    design = np.column_stack([(rows[:, columns] - rows[:, columns].mean(0, dtype=float)) / spread, np.ones(len(rows))])
+    trust = np.ones(len(rows))
+    for attempt in range(24):  # least absolute deviations first, then ever less patience with outliers
+        weighted = design.T * trust / trust.sum()
+        weights = np.linalg.solve(weighted @ design + 1e-10 * np.eye(len(weighted)), weighted @ values)
+        errors = abs(design @ weights - values)
+        trust = 1 / np.maximum(errors, max(slack, np.quantile(errors, 0.3))) ** (1 if attempt < 10 else 2)
+    if (fits := errors <= slack).mean() < 0.4:
+        return None
+    return _tidy_law(rows[fits], values[fits], columns[abs(weights[:-1]) > slack], slack)
+
+
+def _tidy_law(rows: np.ndarray, values: np.ndarray, columns: np.ndarray, slack: float) -> Law:
+    """Least squares on `columns`, with round numbers where they fit, so that a copy stays a copy for ever."""
+    chosen = rows[:, columns].astype(float)
+    centre, mean = chosen.mean(0), values.mean(dtype=float)
+    weights = np.linalg.lstsq(chosen - centre, values - mean, rcond=1e-7)[0]
+    weights = np.where(abs(weights - weights.round(3)) * chosen.std(0) < slack / 10, weights.round(3), weights)
+    bias = float(mean - centre @ weights)
+    terms = {int(column): float(weight) for column, weight in zip(columns, weights, strict=True) if weight}
+    return Law(terms, round(bias, 3) if abs(bias - round(bias, 3)) < slack / 10 else bias)

@@ -1,0 +1,159 @@
+"""Reads off the logs what each predicted column can do: which values it takes, and how it may change."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor
+
+from marl_wm_envs.nn.tables import SparseLinear, Tables
+from marl_wm_envs.nn.values import few_values, nearest, sentinel, tolerance
+from marl_wm_envs.world_model.laws import Law, usual_law
+
+# The classes of a continuous column.
+LAWFUL, UNCHANGED, SENTINEL, MOVED = range(4)
+# Something is ruled out only when it was never seen in this many chances.
+EVIDENCE = 200
+
+
+class Examples(NamedTuple):
+    """A stage's training data."""
+
+    inputs: np.ndarray  # [rows, input columns]
+    outputs: np.ndarray  # [rows, output columns]
+    valid: np.ndarray  # [rows, output columns]
+
+
+class Target(NamedTuple):
+    """An output column to predict from a token. Targets with one `feature` share weights and statistics.
+
+    `previous`, `condition` and `regressors` are input columns: its last value, a flag on which its possible changes
+    depend, and what a linear law for it may use. With `after_first`, the flag is the stage's first target instead.
+    """
+
+    column: int
+    token: int
+    feature: Hashable
+    previous: int | None = None
+    condition: int | None = None
+    regressors: Sequence[int] = ()
+    after_first: bool = False
+
+
+class Targets(Tables):
+    """One row per predicted column, token by token. `classes` is the most that any column has."""
+
+    column: Tensor
+    token: Tensor
+    feature: Tensor
+    previous: SparseLinear
+    law: SparseLinear  # the previous value where there is no law
+    condition: SparseLinear
+    after_first: Tensor
+    continuous: Tensor
+    whole: Tensor  # only whole numbers were seen
+    values: Tensor  # [columns, classes]
+    allowed_classes: Tensor  # [columns, condition, classes]
+    allowed_moves: Tensor  # [columns, condition, (down, none, up)]
+    slack: Tensor
+    centre: Tensor
+    spread: Tensor
+    move_size: Tensor  # the typical distance from the law, where it fails
+    low: Tensor
+    high: Tensor
+    temperature: Tensor  # of the classes, calibrated on held-out data
+    widening: Tensor  # of the Gaussians, likewise
+
+    @classmethod
+    def fit(cls, targets: Sequence[Target], examples: Examples, bounds: np.ndarray) -> Self:
+        """`bounds` [2, output columns] limit what is sampled."""
+        targets = list(targets)
+        by_feature = defaultdict(list)
+        for index, target in enumerate(targets):
+            by_feature[target.feature].append(index)
+        rows: list[dict[str, Any]] = [{} for _ in targets]
+        for feature, members in enumerate(by_feature.values()):
+            described = _describe([targets[index] for index in members], examples, targets[0].column)
+            for index, row in zip(members, described, strict=True):
+                rows[index] = row | {"feature": feature}
+
+        classes = max(len(row["values"]) for row in rows)
+        for row in rows:
+            missing = classes - len(row["values"])
+            row["values"] = np.pad(row["values"], (0, missing), "edge")
+            row["allowed_classes"] = np.pad(row["allowed_classes"], ((0, 0), (0, missing)))
+        tables: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        for name in ("previous", "law"):
+            tables[name] = SparseLinear.of([law.terms for law in tables[name]], [law.bias for law in tables[name]])
+        columns = [target.column for target in targets]
+        return cls(
+            **tables,
+            column=columns,
+            token=[target.token for target in targets],
+            condition=SparseLinear.of([{} if t.condition is None else {t.condition: 1.0} for t in targets]),
+            after_first=[target.after_first for target in targets],
+            low=bounds[0, columns],
+            high=bounds[1, columns],
+            temperature=np.ones(len(targets)),
+            widening=np.ones(len(targets)),
+        )
+
+
+def _describe(targets: Sequence[Target], examples: Examples, first_column: int) -> list[dict[str, Any]]:
+    """The table rows of targets that are one feature."""
+    inputs, outputs, valid = examples
+
+    def pooled(per_target: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([array[valid[:, t.column]] for array, t in zip(per_target, targets, strict=True)])
+
+    after = pooled([outputs[:, target.column] for target in targets])
+    centre = after.mean(dtype=float)
+    previous = [Law({}, centre) if t.previous is None else Law({t.previous: 1.0}) for t in targets]
+    before = pooled([law(inputs) for law in previous])
+    seen = after if targets[0].previous is None else np.concatenate([after, before.astype(after.dtype)])
+    values, slack = few_values(seen), float(tolerance(seen))
+    special = 0.0 if values is not None else sentinel(after)
+
+    laws = []
+    for target, fallback in zip(targets, previous, strict=True):
+        # Rows on the sentinel, such as an absent entity's, would hide the law of the others.
+        rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
+        rows = rows[:: max(1, len(rows) // 4000)]
+        laws.append(usual_law(inputs[rows], outputs[rows, target.column], target.regressors) or fallback)
+    residual = after - pooled([law(inputs) for law in laws])
+
+    if values is None:
+        table = np.array([0, 0, centre if special is None else special, 0])
+        hits = [abs(residual) <= slack, abs(after - before) <= slack, abs(after - table[SENTINEL]) <= slack]
+        classes, moves = np.select(hits, [LAWFUL, UNCHANGED, SENTINEL], MOVED), np.ones(len(after), int)
+        residual = residual[classes == MOVED]
+    else:
+        table, classes = values, nearest(values, after)
+        moves = np.sign(classes - nearest(values, before)) + 1
+
+    flags = pooled([_flag(target, examples, first_column) for target in targets])
+    allowed_classes, allowed_moves = np.ones((2, len(table)), bool), np.ones((2, 3), bool)
+    for flag in (0, 1):
+        if (flags == flag).sum() >= EVIDENCE:
+            allowed_classes[flag] = np.bincount(classes[flags == flag], minlength=len(table)) > 0
+            allowed_moves[flag] = np.bincount(moves[flags == flag], minlength=3) > 0
+    spread = max(seen.std(dtype=float), slack, 1e-12)
+    shared = {
+        "continuous": values is None,
+        "whole": bool((seen == seen.round()).all()),
+        "values": table,
+        "allowed_classes": allowed_classes,
+        "allowed_moves": allowed_moves,
+        "slack": slack,
+        "centre": centre,
+        "spread": spread,
+        "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else spread,
+    }
+    return [shared | {"previous": last, "law": law} for last, law in zip(previous, laws, strict=True)]
+
+
+def _flag(target: Target, examples: Examples, first_column: int) -> np.ndarray:
+    if target.after_first:
+        return examples.outputs[:, first_column] > 0.5
+    return np.zeros(len(examples.inputs), bool) if target.condition is None else examples.inputs[:, target.condition] > 0.5
