@@ -1,0 +1,25 @@
+"""The examples in docstrings give the output that they show."""
+
+import doctest
+import importlib
+from pathlib import Path
+
+import pytest
+
+import marl_wm_agents
+import marl_wm_envs
+
+
+def modules_with_examples():
+    for package in (marl_wm_envs, marl_wm_agents):
+        root = Path(package.__file__).parent
+        for path in sorted(root.rglob("*.py")):
+            if ">>> " in path.read_text(encoding="utf-8"):
+                yield ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+@pytest.mark.parametrize("name", list(modules_with_examples()))
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(name), optionflags=doctest.ELLIPSIS)
+    assert attempted and not failed
