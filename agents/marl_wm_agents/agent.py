@@ -1,0 +1,143 @@
+"""What all agents share: the learning loop, acting, and the checkpoint."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.acting import ActorPolicy, act
+from marl_wm_agents.actors import Actors
+from marl_wm_agents.config import AgentConfig
+from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.progress import counted
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.nn.devices import Device, pick_device, seeded
+
+KIND = "marl-wm-envs agent"
+METRICS_EVERY = 100
+
+Config = TypeVar("Config", bound=AgentConfig)
+Update = Callable[[], dict[str, Tensor]]
+"""Takes one gradient step, and returns its metrics as scalars on the device."""
+
+
+def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:
+    """Refuse two specs unless the arrays and actions of one mean the same to the other."""
+    if ours.describe_shapes() != theirs.describe_shapes():
+        difference = f"{ours.describe_shapes()}, against {theirs.describe_shapes()}"
+    elif ours.agents != theirs.agents:
+        difference = f"the agents {list(ours.agents)}, against {list(theirs.agents)}"
+    elif not np.array_equal(ours.action_bounds, theirs.action_bounds):
+        difference = f"the action spaces {dict(ours.action_spaces)}, against {dict(theirs.action_spaces)}"
+    else:
+        return
+    raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
+
+
+class Agent(BatchPolicy, Generic[Config]):
+    """An offline learner that is also its own policy. Its networks are built when it first sees a dataset."""
+
+    algorithm: str
+    config_type: type[Config]
+
+    def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
+        if config is not None and not isinstance(config, self.config_type):
+            raise ConfigError(f"{self.algorithm} takes a {self.config_type.__name__}, not a {type(config).__name__}")
+        check_counts(0, seed=seed)
+        self.config = config or self.config_type()
+        self.seed, self.device = int(seed), pick_device(device)
+        self.updates_done = 0
+        self.metrics: list[dict[str, float]] = []
+        """One dict for every 100 updates: `update`, and the mean of each loss since the one before."""
+        self._networks = nn.ModuleDict()
+        self.reset(self.seed)
+
+    @property
+    def spec(self) -> TaskSpec:  # type: ignore[override]
+        """The task of the first dataset that the agent learned from."""
+        return self._actors.spec
+
+    @property
+    def _actors(self) -> Actors:
+        if not self._networks:
+            raise ConfigError(f"this {self.algorithm} agent has not learned yet: call learn(dataset) first")
+        actors = self._networks["actors"]
+        assert isinstance(actors, Actors)
+        return actors
+
+    @abstractmethod
+    def learn(self, dataset: Dataset, updates: int | None = None, *, progress: bool = False) -> Self:
+        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights."""
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return act(self._actors, observations, masks, self.rng)
+
+    def policy(self, task: int | None = None, *, greedy: bool = False) -> BatchPolicy:
+        """A copy of the actors, which later learning leaves alone. It is the same for every `task` of a stream.
+
+        `greedy` takes the likeliest action instead of sampling, which can leave a team stuck in a loop.
+        """
+        return ActorPolicy(deepcopy(self._actors), self.seed, greedy)
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, which `load_agent` reads."""
+        header = {
+            "algorithm": self.algorithm,
+            "config": asdict(self.config),
+            "spec": self.spec.to_dict(),
+            "seed": self.seed,
+            "updates_done": self.updates_done,
+            "metrics": self.metrics,
+        }
+        checkpoint.write(path, KIND, header, self._networks.state_dict())
+
+    @classmethod
+    def _restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Device) -> Self:
+        agent = cls(cls.config_type(**header["config"]), seed=header["seed"], device=device)
+        agent.updates_done, agent.metrics = header["updates_done"], header["metrics"]
+        agent._networks.update(agent._read_networks(TaskSpec.from_dict(header["spec"]), tensors))
+        agent._networks.load_state_dict(tensors)
+        return agent
+
+    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
+        return {"actors": Actors.fit(dataset, self.config.encoder_size(1))}
+
+    def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
+        return {"actors": Actors.read(spec, tensors, "actors", self.config.encoder_size(1))}
+
+    def _check_dataset(self, dataset: Dataset) -> None:
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
+        if self._networks:
+            check_same_task(dataset.spec, "the dataset", self.spec, "this agent")
+
+    def _train(self, dataset: Dataset, updates: int | None, progress: bool, start: Callable[[int], Update]) -> Self:
+        """Build the networks if there are none, and repeat the update that `start(updates)` returns."""
+        updates = self.config.updates if updates is None else updates
+        check_counts(updates=updates)
+        seed = int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
+        with seeded(seed, self.device), torch.enable_grad():
+            if not self._networks:
+                self._networks = nn.ModuleDict(self._fit_networks(dataset)).to(self.device)
+            update, recent = start(updates), []
+            for step in counted(updates, f"Training {self.algorithm}", progress):
+                recent.append(update())
+                self.updates_done += 1
+                if len(recent) == METRICS_EVERY or step == updates - 1:
+                    means = {name: torch.stack([row[name] for row in recent]).mean().item() for name in recent[0]}
+                    self.metrics.append({"update": self.updates_done, **means})
+                    recent.clear()
+        return self
+
+    def __repr__(self) -> str:
+        learned = f"{self.spec.name}: {self.updates_done} updates" if self._networks else "not learned yet"
+        return f"{self.algorithm}({learned})"

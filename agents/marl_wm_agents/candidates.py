@@ -1,0 +1,63 @@
+"""A finite list of actions for each agent, so that one update serves discrete and Box actions alike."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.actors import Actors, Choices
+from marl_wm_agents.replay import Frames
+
+NOISE_REACH = 3.0  # standard deviations of the logged actions, where a Box allows that much
+
+
+class Candidates(NamedTuple):
+    """Discrete: every action, in order. Box: the logged action, draws from the actor, and then uniform noise."""
+
+    actions: Tensor
+    """[agents, batch or 1, candidates, width], as codes."""
+    logged: Tensor
+    """[agents, batch, 1]: the logged action's index."""
+    policy: Tensor
+    """[agents, batch, candidates]: the chance that the actor picks each."""
+    legal: Tensor
+    """[agents, batch, candidates]: false for padding and for what a mask forbids."""
+    eligible: Tensor
+    """[agents, batch, candidates]: what an actor may be moved towards. Nothing for an absent agent."""
+
+    def proposal(self) -> Tensor:
+        """The distribution nu of SOLAR eq. 15, [agents, batch, candidates]: half the actor, and half uniform."""
+        return (self.policy + self.legal / self.legal.sum(-1, keepdim=True).clamp(min=1)) / 2
+
+
+def list_candidates(actors: Actors, choices: Choices, frames: Frames, logged: Tensor, draws: int) -> Candidates:
+    """`logged` is [batch, agents, width], and `draws` the number of Box actions to draw from each source."""
+    codes, discrete_only = actors.codes, all(actors.spec.action_counts)
+    agents, batch, width = choices.mean.shape
+    count = width if discrete_only else max(frames.masks.shape[-1], 1 + 2 * draws)
+    logged = logged.transpose(0, 1)
+    actions = torch.eye(count, width, device=logged.device).expand(agents, 1, -1, -1)
+    logged_index = logged.argmax(-1, keepdim=True)
+    legal = nn.functional.pad(frames.masks.transpose(0, 1), (0, count - frames.masks.shape[-1]))
+    policy = nn.functional.pad(choices.log_probabilities.detach().exp(), (0, count - width))
+    eligible = legal
+    if not discrete_only:
+        is_box, place = codes.box[:, :1, None], torch.arange(count, device=logged.device)
+        low, high = codes.low[:, None, None], codes.high[:, None, None]
+        mean, std = choices.mean.detach()[:, :, None], choices.log_std.detach().exp()[:, :, None]
+        drawn = (mean + std * logged.new_empty(agents, batch, draws, width).normal_()).clamp(low, high)
+        shares = logged.new_empty(agents, batch, count - 1 - draws, width).uniform_()
+        noise = torch.lerp(low.clamp(min=-NOISE_REACH), high.clamp(max=NOISE_REACH), shares)
+        actions = torch.where(is_box[..., None], torch.cat([logged[:, :, None], drawn, noise], 2), actions)
+        logged_index = logged_index * ~is_box
+        policy = torch.where(is_box, ((place > 0) & (place <= draws)) / draws, policy)
+        # A Gaussian fitted to far-flung noise would straddle the critic's peaks instead of climbing one.
+        legal, eligible = legal | is_box, legal | (is_box & (place <= draws))
+    return Candidates(actions, logged_index, policy, legal, eligible & frames.alive.T[..., None])
+
+
+def draw(chances: Tensor, samples: int) -> Tensor:
+    """Indices [..., samples] from `chances` [..., candidates]. Unlike torch.multinomial, it never waits for a GPU."""
+    totals = chances.cumsum(-1)
+    points = chances.new_empty(*chances.shape[:-1], samples).uniform_() * totals[..., -1:]
+    return torch.searchsorted(totals, points, right=True).clamp(max=chances.shape[-1] - 1)

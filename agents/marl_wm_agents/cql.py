@@ -1,0 +1,152 @@
+"""Conservative Q-learning with a central critic and decentralised actors (SOLAR, section 3.4)."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.acting import ActorPolicy
+from marl_wm_agents.actors import Actors
+from marl_wm_agents.agent import Agent, check_same_task
+from marl_wm_agents.candidates import draw, list_candidates
+from marl_wm_agents.config import CQLConfig
+from marl_wm_agents.critic import Critic
+from marl_wm_agents.equations import bellman_target, conservative_penalty, improved_policy, value_bounds
+from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
+from marl_wm_envs.core.errors import ConfigError, DataError
+from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.optimiser import Optimiser
+
+TWINS = 2
+POLICY_SAMPLES = 4  # joint actions behind each expectation over the actors
+
+
+class RolloutModel(Protocol):
+    """What CQL uses of a WorldModel."""
+
+    @property
+    def spec(self) -> TaskSpec: ...
+
+    def branch(
+        self, data: Dataset, policy: BatchPolicy, *, episodes: int, horizon: int, seed: int, pessimism: float | None
+    ) -> Dataset: ...
+
+
+class CQL(Agent[CQLConfig]):
+    """Learns to play better than the logs, from the logs alone or mixed with a world model's rollouts.
+
+    >>> from marl_wm_envs import make, record, scripted_policy
+    >>> data = record(make("cn/2"), scripted_policy("cn/2", noise=0.5), episodes=4, seed=0)
+    >>> CQL(seed=0).learn(data, updates=5)
+    CQL(cn/2: 5 updates)
+    """
+
+    algorithm = "CQL"
+    config_type = CQLConfig
+
+    def learn(
+        self, dataset: Dataset, updates: int | None = None, *, model: RolloutModel | None = None, progress: bool = False
+    ) -> Self:
+        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
+
+        With a `model`, part of each batch comes from short rollouts of the actors that start at logged steps.
+        """
+        self._check_dataset(dataset)
+        if model is not None:
+            if not hasattr(model, "branch"):
+                raise ConfigError(f"model must be a WorldModel, not a {type(model).__name__}: see WorldModel.load")
+            check_same_task(dataset.spec, "the dataset", model.spec, "the model")
+        if not steps_with_outcome(dataset).any():
+            raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")
+
+        def start(count: int) -> Training:
+            critic = self._networks["critic"]
+            assert isinstance(critic, Critic)
+            return Training(self.config, self._actors, critic, dataset, model, count)
+
+        return self._train(dataset, updates, progress, start)
+
+    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
+        critic = Critic.fit(dataset, self.config.encoder_size(TWINS), self.config.discount(dataset.spec.horizon))
+        return {**super()._fit_networks(dataset), "critic": critic}
+
+    def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
+        critic = Critic.read(spec, tensors, "critic", self.config.encoder_size(TWINS))
+        return {**super()._read_networks(spec, tensors), "critic": critic}
+
+
+class Training:
+    """What lives for one call to `learn`. Calling it takes one update."""
+
+    def __init__(
+        self, config: CQLConfig, actors: Actors, critic: Critic, data: Dataset, model: RolloutModel | None, updates: int
+    ) -> None:
+        self.config, self.actors, self.critic, self.data, self.model = config, actors, critic, data, model
+        self.gamma = config.discount(actors.spec.horizon)
+        self.bounds = value_bounds(data.team_rewards, data.team_ended, self.gamma)
+        self.target = deepcopy(critic).requires_grad_(False)
+        self.pairs = list(self.target.parameters()), list(critic.parameters())
+        self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
+        self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
+        self.rollouts: Replay | None = None
+        imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
+        self.n_logged = max(1, config.batch_size - imagined)
+
+    def __call__(self) -> dict[str, Tensor]:
+        n_imagined = self.config.batch_size - self.n_logged
+        if self.model is not None and n_imagined and self.optimiser.done % self.config.rollout_every == 0:
+            self.rollouts = self._imagine(self.model)
+        batch = self.logs.sample(self.n_logged)
+        return self.update(batch if self.rollouts is None else batch.joined(self.rollouts.sample(n_imagined)))
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """One gradient step on `batch`, whose first `n_logged` rows are from the logs."""
+        config, actors, critic, now = self.config, self.actors, self.critic, batch.now
+        choices = actors(now.observations, now.masks)
+        candidates = list_candidates(actors, choices, now, batch.actions, config.action_samples)
+        appraisal = critic(now, candidates.actions)
+
+        proposed = draw(candidates.proposal(), config.action_samples)
+        values = critic.values(appraisal, torch.cat([candidates.logged, proposed], -1))
+        critic_loss = (values[..., 0] - self.targets(batch)).square().mean()
+        penalty = conservative_penalty(values[:, : self.n_logged, 1:], values[:, : self.n_logged, 0]).mean()
+
+        with torch.no_grad():
+            worth = critic.counterfactual_values(appraisal, draw(candidates.policy, POLICY_SAMPLES)).mean(0)
+            wanted = improved_policy(worth, candidates.eligible, config.temperature)
+        actor_loss = -(wanted * actors.log_likelihood(choices, candidates.actions)).sum() / now.alive.sum()
+
+        self.optimiser.minimise(critic_loss + config.alpha * penalty + actor_loss)
+        with torch.no_grad():
+            torch._foreach_lerp_(*self.pairs, config.target_rate)
+            value = critic.centre + critic.spread * values[:, : self.n_logged, 0].mean()
+        losses = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss}
+        return {name: loss.detach() for name, loss in losses.items()} | {"value": value}
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """[batch], in the critic's units."""
+        after, target = batch.after, self.target
+        choices = self.actors(after.observations, after.masks)
+        candidates = list_candidates(self.actors, choices, after, batch.actions, POLICY_SAMPLES)
+        values = target.values(target(after, candidates.actions), draw(candidates.policy, POLICY_SAMPLES)).amin(0)
+        # Without the bounds, errors that the actors seek out feed on themselves.
+        returns = (target.centre + target.spread * values).clamp(*self.bounds)
+        return (bellman_target(batch.rewards, after.alive.any(1), returns, self.gamma) - target.centre) / target.spread
+
+    def _imagine(self, model: RolloutModel) -> Replay:
+        config = self.config
+        policy_seed, model_seed = torch.randint(2**31, (2,)).tolist()
+        imagined = model.branch(
+            self.data,
+            ActorPolicy(self.actors, policy_seed),
+            episodes=config.rollout_episodes,
+            horizon=config.rollout_horizon,
+            seed=model_seed,
+            pessimism=config.pessimism,
+        )
+        return Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined))

@@ -1,0 +1,59 @@
+"""The agents' equations as pure functions. Numbers are those of the SOLAR paper."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:
+    """SOLAR eq. 14. `next_values` [batch, samples] are for joint actions that the actors drew; the rest is [batch]."""
+    return rewards + gamma * continues * next_values.mean(-1)
+
+
+def conservative_penalty(proposed: Tensor, logged: Tensor) -> Tensor:
+    """The bracket of SOLAR eq. 15, from values of `proposed` [..., samples] and `logged` [...] joint actions.
+
+    The logged action counts among the samples, which bounds the penalty from below.
+    """
+    values = torch.cat([logged[..., None], proposed], -1)
+    return values.logsumexp(-1) - math.log(values.shape[-1]) - logged
+
+
+def improved_policy(values: Tensor, eligible: Tensor, temperature: float) -> Tensor:
+    """softmax(Q / tau), which maximises the actors' objective of SOLAR section 3.4 with an entropy bonus.
+
+    All are [agents, batch, candidates]. An agent's tau is `temperature` times the standard deviation of its eligible
+    values, averaged over the rows in which it has a choice. A row with nothing eligible gets zeros.
+    """
+    counts = eligible.sum(-1, keepdim=True)
+    shares = eligible / counts.clamp(min=1)
+    advantages = values - (shares * values).sum(-1, keepdim=True)
+    spreads = (shares * advantages.square()).sum(-1, keepdim=True).sqrt()
+    typical = spreads.sum(1, keepdim=True) / (counts > 1).sum(1, keepdim=True).clamp(min=1)
+    scores = advantages / (temperature * typical).clamp(min=1e-9)
+    return scores.masked_fill(~eligible, torch.finfo(scores.dtype).min).softmax(-1) * eligible
+
+
+def gaussian_log_density(points: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """Element by element."""
+    return -0.5 * ((points - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)
+
+
+def value_bounds(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> tuple[float, float]:
+    """The lowest and highest discounted return that any sequence of these `rewards` [steps] adds up to.
+
+    A reward that `ended` [steps] the task is earned once, and any other at most for ever.
+    """
+    extremes = np.where(ended, rewards, rewards / (1 - gamma))
+    return float(extremes.min()), float(extremes.max())
+
+
+def value_moments(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> tuple[float, float]:
+    """Roughly the mean and standard deviation of a return, were `rewards` and `ended` [steps] drawn independently."""
+    decay = gamma * (1 - float(ended.mean()))
+    spread = float(rewards.std())
+    if spread <= 1e-6 * (size := float(np.abs(rewards).max())):  # constant rewards: only an episode's length counts
+        spread = size or 1.0
+    return float(rewards.mean()) / (1 - decay), spread / math.sqrt(1 - decay**2)

@@ -1,0 +1,21 @@
+"""From a checkpoint to the agent that wrote it."""
+
+from marl_wm_agents.agent import KIND
+from marl_wm_agents.bc import BC
+from marl_wm_agents.cql import CQL
+from marl_wm_envs.core.errors import FileFormatError
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.nn.devices import Device
+
+ALGORITHMS: dict[str, type[BC] | type[CQL]] = {BC.algorithm: BC, CQL.algorithm: CQL}
+
+
+def load_agent(path: PathLike, device: Device = None) -> BC | CQL:
+    """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
+    with checkpoint.reading(path, KIND) as (header, tensors):
+        if (name := header["algorithm"]) not in ALGORITHMS:
+            raise FileFormatError(f"{path} holds a {name} agent, which this release lacks: upgrade marl-wm-envs")
+        agent = ALGORITHMS[name]._restore(header, tensors, device)
+    agent._networks.to(agent.device)  # outside the block, so that a full GPU is not blamed on the file
+    return agent

@@ -1,0 +1,71 @@
+"""Transitions on the device, and batches of them."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_envs.data.episodes import Episodes
+
+
+class Frames(NamedTuple):
+    """Moments of episodes."""
+
+    states: Tensor
+    """[batch, features]"""
+    observations: Tensor
+    """[batch, agents, features]"""
+    masks: Tensor
+    """[batch, agents, actions]"""
+    alive: Tensor
+    """[batch, agents]"""
+
+    def take(self, rows: Tensor) -> "Frames":
+        return Frames(*(part.index_select(0, rows) for part in self))
+
+
+class Batch(NamedTuple):
+    now: Frames
+    actions: Tensor
+    """[batch, agents, width], as codes."""
+    rewards: Tensor
+    """[batch]: the team's."""
+    after: Frames
+    """Nobody is alive here if the task ended. After a time limit they are, so that a learner bootstraps."""
+
+    def joined(self, other: "Batch") -> "Batch":
+        now, after = (
+            Frames(*map(torch.cat, zip(ours, theirs, strict=True)))
+            for ours, theirs in ((self.now, other.now), (self.after, other.after))
+        )
+        return Batch(now, torch.cat([self.actions, other.actions]), torch.cat([self.rewards, other.rewards]), after)
+
+
+def steps_with_outcome(data: Episodes) -> np.ndarray:
+    """[steps]: false where the task went on but the next frame was not logged."""
+    return data.logged_frames[data.step_frames + 1] | data.team_ended
+
+
+class Replay:
+    """Steps to draw batches from. `starts` [steps] is the row of `frames` at which each begins."""
+
+    def __init__(self, frames: Frames, starts: Tensor, actions: Tensor, rewards: Tensor) -> None:
+        self.frames, self.starts, self.actions, self.rewards = frames, starts, actions, rewards
+
+    @classmethod
+    def of(cls, data: Episodes, codes: ActionCodes, steps: np.ndarray | slice = slice(None)) -> Self:
+        """The chosen `steps` of `data`, on the device of `codes`."""
+
+        def placed(array: np.ndarray) -> Tensor:
+            return torch.as_tensor(array, device=codes.box.device)
+
+        frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
+        rewards = data.team_rewards[steps].astype(np.float32)
+        return cls(frames, placed(data.step_frames[steps]), codes.encode(data)[steps], placed(rewards))
+
+    def sample(self, size: int) -> Batch:
+        steps = torch.randint(len(self.starts), (size,), device=self.starts.device)
+        rows = self.starts[steps]
+        return Batch(self.frames.take(rows), self.actions[steps], self.rewards[steps], self.frames.take(rows + 1))
