@@ -39,7 +39,9 @@ class Geometry(Tables):
             for entity in entities
             for axis in range(axes)
         ]
-        flags = [{e.presence: 1.0} if has and e.presence is not None else {} for e, has in zip(entities, placed, strict=True)]
+        flags = [
+            {e.presence: 1.0} if has and e.presence is not None else {} for e, has in zip(entities, placed, strict=True)
+        ]
         kinds = dict.fromkeys(entity.kind for entity in entities)
         tables = {
             "places": SparseLinear.of(sums),

@@ -20,7 +20,9 @@ def few_values(examples: np.ndarray) -> np.ndarray | None:
     # The share of values seen once estimates the chance that the next one is new (Good and Turing).
     if len(starts) > 2 and (np.add.reduceat(counts, starts) == 1).sum() > 0.02 * examples.size:
         return None
-    return np.array([run[seen.argmax()] for run, seen in zip(*(np.split(a, starts[1:]) for a in (values, counts)), strict=True)])
+    return np.array(
+        [run[seen.argmax()] for run, seen in zip(*(np.split(a, starts[1:]) for a in (values, counts)), strict=True)]
+    )
 
 
 def sentinel(examples: np.ndarray) -> float | None:

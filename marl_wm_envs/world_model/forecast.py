@@ -112,7 +112,10 @@ class Forecast(NamedTuple):
     def losses(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Negative log-likelihoods [members, columns, batch] of the class of `values`, and of the move if any."""
         choices, classes = self.choices, self.choices.classes(values)
-        of_class = self.logits.logsumexp(-1) - self.logits.gather(-1, classes.expand(len(self.logits), -1, -1)[..., None])[..., 0]
+        of_class = (
+            self.logits.logsumexp(-1)
+            - self.logits.gather(-1, classes.expand(len(self.logits), -1, -1)[..., None])[..., 0]
+        )
         if self.mixture is None:
             return of_class, torch.zeros_like(of_class)
         weights, means, widths = self._gaussians()

@@ -68,10 +68,6 @@ class FrameFormat(nn.Module):
         parts = [self.spec.join(observations), masks[:, self.spec.full_masks]]
         return np.concatenate(parts if self.spec.state_is_observations else [states, *parts], 1, dtype=np.float32)
 
-    def frames_of(self, data: Episodes) -> Tensor:
-        """[frames, columns]"""
-        return torch.from_numpy(self.pack(data.states, data.observations, data.masks))
-
     def states(self, frames: Tensor) -> Tensor:
         """[..., columns] to [..., features]."""
         return frames[..., : self.spec.state_size].clone()
@@ -81,8 +77,9 @@ class FrameFormat(nn.Module):
         return nn.functional.pad(frames, (0, 1))[..., self.observation_columns]
 
     def masks(self, frames: Tensor) -> Tensor:
-        """[..., columns] to [..., agents, actions]."""
-        return nn.functional.pad(frames, (0, 1))[..., self.mask_columns] > 0.5
+        """[..., columns] to [..., agents, actions]. An agent that is left with no legal action may take any."""
+        masks = nn.functional.pad(frames, (0, 1))[..., self.mask_columns] > 0.5
+        return masks | (~masks.any(-1, keepdim=True) & (self.mask_columns < self.size))
 
     def situations(self, data: Episodes, rows: np.ndarray, history: int) -> Situation:
         """What the model would have known before the steps `rows` [batch] of the logs, on the CPU."""
@@ -95,4 +92,6 @@ class FrameFormat(nn.Module):
         frames = self.pack(data.states[flat], data.observations[flat], data.masks[flat]).reshape(*at.shape, self.size)
         acted = data.alive[at[:, 1:]] & (np.arange(1, history) <= steps[:, None])[..., None]
         past = ActionEncoder(self.spec)(torch.from_numpy(data.actions[earlier[:, 1:]]), torch.from_numpy(acted))
-        return Situation(torch.from_numpy(frames), past, torch.from_numpy(data.alive[at[:, 0]]), torch.from_numpy(steps))
+        return Situation(
+            torch.from_numpy(frames), past, torch.from_numpy(data.alive[at[:, 0]]), torch.from_numpy(steps)
+        )

@@ -58,7 +58,9 @@ class ColumnHead(nn.Module):
                 hidden = hidden + queries * (sent.cumsum(1) - sent).index_select(1, self.first_of_token)
         return self._forecast(hidden, feature, choices, penalties, self.has_continuous)
 
-    def sample(self, tokens: Tensor, choices: Choices, generator: torch.Generator, certain: bool) -> Tensor:
+    def sample(
+        self, tokens: Tensor, choices: Choices, told: Tensor, generator: torch.Generator, certain: bool = False
+    ) -> Tensor:
         """Values [columns, batch], each drawn from what `forward` would give it."""
         targets = self.targets
         unheard = self.read(tokens.index_select(1, targets.token), targets.feature)
@@ -75,7 +77,7 @@ class ColumnHead(nn.Module):
             penalties = torch.where(values[0, :, None] > 0.5, chosen.flagged_penalties, chosen.penalties)
             drawn = self._forecast(hidden, feature, chosen, penalties, continuous).sample(generator, certain)
             values[columns] = drawn
-            news = self.tell(chosen.describe(drawn)[None], feature)
+            news = self.tell(chosen.describe(drawn)[None], feature) * told[columns, :, None]
             heard.index_add_(1, token, news)
             if links is not None:
                 sent += keys * news

@@ -23,6 +23,7 @@ class Examples(NamedTuple):
     inputs: np.ndarray  # [rows, input columns]
     outputs: np.ndarray  # [rows, output columns]
     valid: np.ndarray  # [rows, output columns]
+    told: np.ndarray  # [rows, output columns]: whether later columns hear of this one
 
 
 class Target(NamedTuple):
@@ -102,7 +103,7 @@ class Targets(Tables):
 
 def _describe(targets: Sequence[Target], examples: Examples, first_column: int) -> list[dict[str, Any]]:
     """The table rows of targets that are one feature."""
-    inputs, outputs, valid = examples
+    inputs, outputs, valid, _ = examples
 
     def pooled(per_target: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([array[valid[:, t.column]] for array, t in zip(per_target, targets, strict=True)])
@@ -156,4 +157,6 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
 def _flag(target: Target, examples: Examples, first_column: int) -> np.ndarray:
     if target.after_first:
         return examples.outputs[:, first_column] > 0.5
-    return np.zeros(len(examples.inputs), bool) if target.condition is None else examples.inputs[:, target.condition] > 0.5
+    return (
+        np.zeros(len(examples.inputs), bool) if target.condition is None else examples.inputs[:, target.condition] > 0.5
+    )

@@ -1,0 +1,47 @@
+"""Wires the first stage: from a situation and the actions to the next state."""
+
+from collections.abc import Hashable
+
+from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
+from marl_wm_envs.nn.features import Features, Token
+from marl_wm_envs.nn.geometry import Geometry
+from marl_wm_envs.nn.tables import SparseLinear
+from marl_wm_envs.world_model.stage import Stage
+from marl_wm_envs.world_model.step_columns import StepColumns
+from marl_wm_envs.world_model.structure import Structure
+from marl_wm_envs.world_model.targets import Target, Targets
+from marl_wm_envs.world_model.transitions import Transitions
+
+
+def build_dynamics(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Stage | None:
+    """None if laws give the whole state."""
+    spec, learned = columns.format.spec, structure.learned
+    tokens, targets = [], []
+    for index, entity in enumerate(columns.entities):
+        inputs: dict[Hashable, int] = {
+            (feature, lag): frame[column]
+            for lag, frame in enumerate(columns.frames)
+            for feature, column in entity.columns.items()
+        }
+        inputs |= columns.action_inputs(index)
+        # The state of a task with no Layout belongs to nobody, and anyone's action may move it.
+        regressors = [*inputs.values(), *(columns.actions.ravel() if entity.name is None else ())]
+        if index < spec.n_agents:
+            inputs["alive"] = columns.alive[index]
+        tokens.append(Token(entity.kind, inputs))
+        targets += [
+            Target(column, index, (entity.kind, feature), column, columns.lately_aimed_at[index], regressors)
+            for feature, column in entity.columns.items()
+            if column < spec.state_size and learned[column]
+        ]
+    if not targets:
+        return None
+    sample = steps.sample()
+    reads = EntityInputs(
+        features=Features.fit(tokens, sample),
+        geometry=Geometry.fit(columns.entities, sample),
+        aims=SparseLinear.of(columns.aim_sums()),
+        named=spec.layout is None,
+    )
+    described = Targets.fit(targets, steps.next_frames, structure.reach.numpy())
+    return Stage.ensemble(EntityEncoder(reads, size), described, size)

@@ -1,0 +1,172 @@
+"""Starts and steps batches of imagined episodes. Both environments and all rollouts run on this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
+from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.data.dataset import Dataset, LoggedStep
+from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.network import Network
+from marl_wm_envs.world_model.provenance import Provenance
+
+Start = LoggedStep | ArrayLike | None
+"""A logged step, a state, or None for a random logged start."""
+StepFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], ArrayLike]
+"""Called with a state, the joint action and the next state."""
+
+CPU_CHUNK = 512  # larger batches fall out of the processor's cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRules:
+    """The options of the environments. The two functions take batches."""
+
+    pessimism: float | None = None
+    max_uncertainty: float | None = None
+    reward_fn: StepFunction | None = None
+    termination_fn: StepFunction | None = None
+    horizon: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.pessimism is not None:
+            check_range(0, pessimism=self.pessimism)
+        if self.max_uncertainty is not None:
+            check_range(0, 1, max_uncertainty=self.max_uncertainty)
+        if self.horizon is not None:
+            check_counts(horizon=self.horizon)
+        for name in ("reward_fn", "termination_fn"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise ConfigError(f"{name} must be a function of (state, actions, next_state)")
+
+
+class Step(NamedTuple):
+    situation: Situation
+    rewards: Tensor  # [batch, agents]
+    terminated: Tensor  # [batch, agents]
+    cut: Tensor  # [batch]: the episode would go on, but time is up or the model is too unsure
+    uncertainty: Tensor  # [batch]
+
+    @property
+    def truncated(self) -> Tensor:
+        """[batch, agents]"""
+        return self.cut[:, None] & self.situation.alive
+
+    @property
+    def over(self) -> Tensor:
+        """[batch]"""
+        return self.cut | ~self.situation.alive.any(1)
+
+
+class Imagination:
+    def __init__(self, network: Network, provenance: Provenance, rules: StepRules, seed: int | None) -> None:
+        self.network, self.provenance, self.rules = network, provenance, rules
+        self.format = network.columns.format
+        self.spec, self.history = self.format.spec, len(network.columns.frames)
+        self.horizon = rules.horizon or self.spec.horizon
+        self.device = provenance.start_frames.device
+        self.generator = torch.Generator(self.device)
+        self.seed(seed)
+
+    def seed(self, seed: int | None) -> None:
+        check_counts(0, seed=0 if seed is None else seed)
+        self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
+
+    def start(self, start: Start, count: int) -> Situation:
+        """`count` episodes about to begin. A state may also be one for each, [count, features]."""
+        if isinstance(start, LoggedStep):
+            return self.logged(start.dataset, np.full(count, start.dataset.first_steps[start.episode] + start.step))
+        known = self.provenance
+        picks = torch.randint(len(known.start_frames), (count,), generator=self.generator, device=self.device)
+        frames, alive = known.start_frames[picks], known.start_alive[picks]
+        if start is not None:
+            frames[:, : self.spec.state_size] = self._states(start, count)
+            alive = self._present(frames, alive)
+            frames = self.network.show(frames, alive, self.generator)
+        past = frames.new_zeros(count, self.history - 1, self.spec.n_agents, self.format.encode_actions.width)
+        return Situation(frames[:, None].repeat(1, self.history, 1), past, alive, torch.zeros_like(picks))
+
+    def logged(self, data: Dataset, rows: np.ndarray) -> Situation:
+        """The situations before the steps `rows` of the logs."""
+        self.check_fits(data)
+        return self.format.situations(data, rows, self.history).to(self.device)
+
+    def check_fits(self, data: Dataset) -> None:
+        if data.spec.describe_shapes() != self.spec.describe_shapes():
+            raise DataError(
+                f"the dataset has {data.spec.describe_shapes()}, but the model has {self.spec.describe_shapes()}"
+            )
+
+    def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
+        """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
+        if self.device.type == "cpu" and len(actions) > CPU_CHUNK:
+            chunks = [slice(start, start + CPU_CHUNK) for start in range(0, len(actions), CPU_CHUNK)]
+            steps = [self.step(situation.take(rows), actions[rows], timed) for rows in chunks]
+            situations, *rest = zip(*steps, strict=True)
+            return Step(Situation(*map(torch.cat, zip(*situations, strict=True))), *map(torch.cat, rest))
+
+        rules, acting = self.rules, situation.alive
+        predicted = self.network(situation, actions, self.generator)
+        after, rewards = predicted.situation, predicted.rewards
+        uncertainty = self.provenance.uncertainty(predicted.disagreement)
+        if rules.reward_fn is not None:
+            rewards = self._ask("reward_fn", situation, actions, after)
+        elif rules.pessimism is not None:
+            rewards = rewards + predicted.expected_rewards.amin(0) - predicted.expected_rewards.mean(0)
+        if rules.pessimism:
+            rewards = rewards - rules.pessimism * self.provenance.reward_spread * uncertainty[:, None]
+        if rules.termination_fn is not None:
+            # The function decides the team's ending. Single deaths that the model sampled still stand.
+            alive = torch.where(after.alive.any(1, keepdim=True), after.alive, acting)
+            after = after._replace(alive=alive & (self._ask("termination_fn", situation, actions, after) == 0))
+
+        cut = (after.steps >= self.horizon) & timed
+        if rules.max_uncertainty is not None:
+            cut |= uncertainty > rules.max_uncertainty
+        return Step(after, torch.where(acting, rewards, 0), acting & ~after.alive, cut, uncertainty)
+
+    def _ask(self, name: str, situation: Situation, actions: Tensor, after: Situation) -> Tensor:
+        """[batch, agents], from a user's function that answers for the team or for each agent."""
+        state, next_state = (self.format.states(s.frames[:, 0]).cpu().numpy() for s in (situation, after))
+        answer = np.asarray(getattr(self.rules, name)(state, actions.cpu().numpy().copy(), next_state), np.float32)
+        if answer.shape not in (situation.alive.shape, situation.alive.shape[:1]):
+            raise ConfigError(
+                f"{name} must give one value for the team, or one for each of the {self.spec.n_agents} agents, "
+                f"but gave shape {answer.shape} for a batch of {len(state)}"
+            )
+        if not np.isfinite(answer).all():
+            raise ConfigError(f"{name} gave NaN or an infinite value")
+        return torch.tensor(answer, device=self.device).reshape(len(state), -1).expand_as(situation.alive)
+
+    def _states(self, given: object, count: int) -> Tensor:
+        """[1 or count, features]"""
+        spec, given = self.spec, given.cpu().numpy() if isinstance(given, Tensor) else given
+        try:
+            many = np.shape(given) == (count, spec.state_size)  # type: ignore[arg-type]
+            states = torch.tensor(np.array(given, np.float32) if many else flatten(spec.state_space, given)[None])
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise ConfigError(
+                f"a start must be None, a logged step from Dataset.at, or a state of {spec.state_size} numbers: {error}"
+            ) from error
+        low, high = self.network.structure.bounds[:, : spec.state_size].cpu()
+        if (outside := ~(states.isfinite() & (states >= low) & (states <= high))).any():
+            row, column = outside.nonzero()[0].tolist()
+            raise ConfigError(
+                f"state[{column}] is {states[row, column]:g}, not a finite number from {low[column]:g} to {high[column]:g}"
+            )
+        return states.to(self.device)
+
+    def _present(self, frames: Tensor, alive: Tensor) -> Tensor:
+        """[batch, agents]: who is alive in given states, as far as the Layout's presence tells."""
+        for index, entity in enumerate(self.network.columns.entities[: self.spec.n_agents]):
+            if entity.presence is not None and entity.presence < self.spec.state_size:
+                alive[:, index] = frames[:, entity.presence] != 0
+        if not alive.any(1).all():
+            raise ConfigError("no agent is present in the given state")
+        return alive

@@ -1,0 +1,138 @@
+"""The world model: fitting it, storing it and asking it questions."""
+
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.world_model.config import WorldModelConfig
+from marl_wm_envs.world_model.fitting import fit_network
+from marl_wm_envs.world_model.frames import FrameFormat
+from marl_wm_envs.world_model.imagination import Imagination, Start, StepRules
+from marl_wm_envs.world_model.network import Network
+from marl_wm_envs.world_model.outcome import OutcomeFacts
+from marl_wm_envs.world_model.provenance import Provenance
+from marl_wm_envs.world_model.rollout import Rollout, play
+from marl_wm_envs.world_model.step_columns import StepColumns
+
+KIND = "marl-wm-envs world model"
+
+
+class WorldModel:
+    """An ensemble that has learned a task from its logs. Get one from `fit` or `load`."""
+
+    def __init__(self, config: WorldModelConfig, network: Network, provenance: Provenance) -> None:
+        self.config = config
+        self._network, self._provenance = network, provenance
+
+    @classmethod
+    def fit(
+        cls,
+        data: Dataset,
+        config: WorldModelConfig | str | None = None,
+        *,
+        seed: int = 0,
+        device: Device = None,
+        progress: bool = False,
+    ) -> "WorldModel":
+        """Learn from all but `config.held_out` of the episodes. `config` may be a preset's name."""
+        if not isinstance(data, Dataset):
+            raise ConfigError(
+                f"fit takes a Dataset, not {type(data).__name__}: see Dataset.load and Dataset.from_arrays"
+            )
+        if not isinstance(config, WorldModelConfig):
+            config = WorldModelConfig.preset("default" if config is None else config)
+        device = pick_device(device)
+        with seeded(seed, device):
+            training, held_out = data.split(config.held_out, seed)
+            network = fit_network(training, held_out, config, device, progress)
+            return cls(config, network, Provenance.of(network, data, training, held_out).to(device))
+
+    @classmethod
+    def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
+        """Needs that one file, and no simulator."""
+        device = pick_device(device)
+        with checkpoint.reading(path, KIND) as (header, tensors):
+            config = WorldModelConfig(**header["config"])
+            columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), config.history)
+            provenance = Provenance.read(tensors, "provenance")
+            weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
+            facts = OutcomeFacts(**header["outcome"])
+            network = Network.read(weights, columns, config.encoder_size, facts, header["agents_join"])
+        return cls(config, network.requires_grad_(False), provenance).to(device)
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
+        header = {
+            "spec": self.spec.to_dict(),
+            "config": asdict(self.config),
+            "outcome": self._network.facts._asdict(),
+            "agents_join": self._network.agents_join,
+        }
+        tensors = self._network.state_dict() | self._provenance.state_dict(prefix="provenance.")
+        checkpoint.write(path, KIND, header, tensors)
+
+    @property
+    def spec(self) -> TaskSpec:
+        return self._network.columns.format.spec
+
+    @property
+    def device(self) -> torch.device:
+        return self._provenance.start_frames.device
+
+    def to(self, device: Device) -> "WorldModel":
+        """Move the model, in place, and return it."""
+        self._network.to(pick_device(device))
+        self._provenance.to(pick_device(device))
+        return self
+
+    def rollout(
+        self,
+        start: Start,
+        policy: Policy | None,
+        horizon: int | None = 20,
+        samples: int = 64,
+        *,
+        seed: int | None = 0,
+        pessimism: float | None = None,
+    ) -> Rollout:
+        """What if `policy` took over at `start`? Returns `samples` futures, with their uncertainty.
+
+        Args:
+            start: A logged step from `Dataset.at`, a state, or None for random logged starts.
+            policy: None plays random legal actions.
+            horizon: The most steps to take. None plays until the task's time limit.
+            pessimism: As for `WorldModelEnv`.
+        """
+        check_counts(samples=samples, horizon=1 if horizon is None else horizon)
+        imagination = self._imagination(StepRules(pessimism=pessimism), seed)
+        return play(imagination, imagination.start(start, samples), policy, horizon, seed)
+
+    def branch(
+        self,
+        data: Dataset,
+        policy: Policy | None,
+        *,
+        episodes: int = 1000,
+        horizon: int = 5,
+        seed: int | None = 0,
+        pessimism: float | None = None,
+    ) -> Dataset:
+        """Short imagined episodes that start at random steps of `data`, for a learner to mix with its logs."""
+        check_counts(episodes=episodes, horizon=horizon)
+        imagination = self._imagination(StepRules(pessimism=pessimism), seed)
+        rows = np.random.default_rng(seed).integers(data.n_transitions, size=episodes)
+        return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()
+
+    def _imagination(self, rules: StepRules, seed: int | None) -> Imagination:
+        return Imagination(self._network, self._provenance, rules, seed)
+
+    def __repr__(self) -> str:
+        return f"WorldModel({self.spec.name}: {self.config.members} members on {self.device})"

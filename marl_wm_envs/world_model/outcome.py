@@ -1,0 +1,116 @@
+"""Wires the last stage: from a whole step to its ending, rewards and deaths.
+
+It reads the sampled next state, so a reward is paid only together with the transition that earns it.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
+from marl_wm_envs.nn.features import Features, Token
+from marl_wm_envs.nn.geometry import Geometry
+from marl_wm_envs.nn.tables import SparseLinear
+from marl_wm_envs.world_model.relevance import find_causes
+from marl_wm_envs.world_model.stage import Stage, placed
+from marl_wm_envs.world_model.step_columns import StepColumns
+from marl_wm_envs.world_model.targets import Examples, Target, Targets
+from marl_wm_envs.world_model.transitions import Transitions
+
+# The outputs are the team's ending, its reward, each agent's reward, and then whether each is alive.
+ENDED, TEAM_REWARD, FIRST_AGENT = range(3)
+ACTIONS, LAST_STEP, ALIVE = "actions", "last step", "alive"
+
+
+class OutcomeFacts(NamedTuple):
+    """What the logs showed about rewards and endings."""
+
+    shared_reward: bool
+    blind: bool  # the steps that matter have no next frame in the logs, so the stage does without it
+    certain: bool = False  # the outcome is a function of the step: the likeliest is taken
+    causes: list[str] | None = None  # all that the stage reads, where the logs showed that little is enough
+
+
+def outcome_examples(steps: Transitions, blind: bool) -> Examples:
+    team = steps.rewards[np.arange(len(steps.rewards)), steps.acting.argmax(1)]
+    outputs = np.column_stack([steps.ended, team, steps.rewards, steps.alive_after]).astype(np.float32)
+    told = np.ones(outputs.shape, bool)
+    told[:, FIRST_AGENT : FIRST_AGENT + steps.acting.shape[1]] = steps.acting
+    return Examples(steps.inputs, outputs, told & (steps.logged | blind)[:, None], told)
+
+
+def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -> tuple[Stage, OutcomeFacts]:
+    spec, entities, blind = columns.format.spec, columns.entities, _must_be_blind(steps)
+    examples = outcome_examples(steps, blind)
+    usable = examples.valid[:, ENDED]
+    shared = bool(((steps.rewards == examples.outputs[:, TEAM_REWARD, None]) | ~steps.acting).all())
+    agents_change = bool((steps.alive_after != steps.acting)[~steps.ended].any())
+
+    inputs = _inputs_by_group(columns, blind)
+    groups = {
+        group: [column for token in tokens.values() for column in token.values()] for group, tokens in inputs.items()
+    }
+    outcomes = examples.outputs[usable, : None if agents_change else -spec.n_agents]
+    causes = find_causes(steps.inputs[usable], groups, outcomes)
+    kept = list(groups) if causes is None else causes.groups
+    tokens = [
+        Token(entity.kind, {(g, name): c for g in kept for name, c in inputs[g].get(index, {}).items()})
+        for index, entity in enumerate(entities)
+    ]
+    read = [column for group in kept for column in groups[group]]
+
+    # The team's token comes last among the encoder's, but its ending is decided first.
+    targets = [Target(ENDED, len(entities), "ended")]
+    if shared:
+        targets.append(Target(TEAM_REWARD, len(entities), "team reward", regressors=read, after_first=True))
+    for agent in range(spec.n_agents):
+        kind, reward = entities[agent].kind, FIRST_AGENT + agent
+        if not shared and examples.valid[:, reward].any():
+            own = list(tokens[agent].inputs.values())
+            targets.append(Target(reward, agent, (kind, "reward"), regressors=own, after_first=True))
+        if agents_change:
+            targets.append(Target(reward + spec.n_agents, agent, (kind, ALIVE), columns.alive[agent], after_first=True))
+
+    frame, sample = columns.frames[0] if blind else columns.after, steps.inputs[usable][:50_000]
+    reads = EntityInputs(
+        features=Features.fit(tokens, sample),
+        geometry=Geometry.fit(placed(entities, frame, np.isin(frame, read)), sample),
+        aims=SparseLinear.of(columns.aim_sums() if ACTIONS in kept else []),
+        named=spec.layout is None,
+    )
+    # No step pays more than a logged one did. It may cost more.
+    low, high = (
+        np.array([extreme(o[v], initial=start) for o, v in zip(examples.outputs.T, examples.valid.T, strict=True)])
+        for extreme, start in ((np.min, np.inf), (np.max, -np.inf))
+    )
+    described = Targets.fit(targets, examples, np.stack([2 * low - high, high]))
+    facts = OutcomeFacts(shared, blind)
+    if causes is not None:
+        facts = facts._replace(certain=causes.certain, causes=[str(group) for group in kept])
+    return Stage.ensemble(EntityEncoder(reads, size), described, size), facts
+
+
+def _must_be_blind(steps: Transitions) -> bool:
+    """Whether leaving out the steps with no next frame would hide endings, or rewards that only they pay."""
+    if steps.logged.all():
+        return False
+    if not steps.logged.any() or steps.ended[~steps.logged].any():
+        return True
+    usual, last = (steps.rewards[rows][steps.acting[rows]] for rows in (steps.logged, ~steps.logged))
+    return bool(((last < usual.min()) | (last > usual.max())).mean() > 0.02)
+
+
+def _inputs_by_group(columns: StepColumns, blind: bool) -> dict[Hashable, dict[int, dict[Hashable, int]]]:
+    """The columns that each token may read, in groups that are kept or dropped whole."""
+    frames = [*columns.frames, *(() if blind else (columns.after, columns.change))]
+    groups: dict[Hashable, dict[int, dict[Hashable, int]]] = defaultdict(dict)
+    for index, entity in enumerate(columns.entities):
+        groups[ACTIONS][index] = columns.action_inputs(index)
+        if index < len(columns.alive):
+            groups[LAST_STEP][index] = {0: columns.last_step}
+            groups[ALIVE][index] = {0: columns.alive[index]}
+        for feature, column in entity.columns.items():
+            groups[f"{entity.kind}: {feature}"][index] = {when: frame[column] for when, frame in enumerate(frames)}
+    return groups

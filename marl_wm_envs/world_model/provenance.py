@@ -1,0 +1,53 @@
+"""What a model remembers of its logs, so that its checkpoint is all that an environment needs."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.tables import Tables
+from marl_wm_envs.world_model.network import Network, Prediction
+
+MOST_STARTS = 10_000
+MOST_CALIBRATION_STEPS = 10_000
+CHUNK = 512
+# In standard deviations of the logs. Members that agree this well on all held-out steps set no stricter standard.
+LEAST_DISAGREEMENT = 0.01
+
+
+class Provenance(Tables):
+    start_frames: Tensor  # [starts, frame columns]
+    start_alive: Tensor  # [starts, agents]
+    fitted_on: Tensor  # [episodes], their fingerprints
+    usual_disagreement: Tensor  # what 99% of the held-out steps stay below
+    reward_spread: Tensor
+
+    @classmethod
+    def of(cls, network: Network, data: Dataset, training: Dataset, held_out: Dataset) -> Self:
+        rng = np.random.default_rng(0)
+        first = data.first_frames[np.sort(rng.permutation(data.n_episodes)[:MOST_STARTS])]
+        rows = rng.permutation(held_out.n_transitions)[:MOST_CALIBRATION_STEPS]
+        disagreement = torch.cat([found.disagreement for found in predict_logged(network, held_out, rows)])
+        return cls(
+            start_frames=network.columns.format.pack(data.states[first], data.observations[first], data.masks[first]),
+            start_alive=data.alive[first],
+            fitted_on=training.fingerprints(),
+            usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
+            reward_spread=training.team_rewards.std(),
+        )
+
+    def uncertainty(self, disagreement: Tensor) -> Tensor:
+        """From 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
+        return disagreement / (disagreement + self.usual_disagreement)
+
+
+def predict_logged(network: Network, data: Dataset, rows: np.ndarray, seed: int = 0) -> Iterator[Prediction]:
+    """Predictions for the steps `rows` of the logs, a chunk at a time."""
+    columns, device = network.columns, network.structure.spread.device
+    generator = torch.Generator(device).manual_seed(seed)
+    for chunk in np.split(rows, range(CHUNK, len(rows), CHUNK)):
+        situation = columns.format.situations(data, chunk, len(columns.frames)).to(device)
+        yield network(situation, torch.from_numpy(data.actions[chunk]).to(device), generator)

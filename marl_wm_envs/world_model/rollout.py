@@ -1,0 +1,155 @@
+"""Plays a policy in the model, many episodes at once."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
+from marl_wm_envs.core.errors import ActionError
+from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP
+from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.imagination import Imagination
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rollout:
+    """Imagined trajectories. Past the end of one, its arrays hold zeros."""
+
+    spec: TaskSpec
+    states: np.ndarray
+    """[samples, steps + 1, features]"""
+    observations: np.ndarray
+    """[samples, steps + 1, agents, features]"""
+    masks: np.ndarray
+    """[samples, steps + 1, agents, actions]"""
+    alive: np.ndarray
+    """[samples, steps + 1, agents]"""
+    actions: np.ndarray
+    """[samples, steps, agents, ...]"""
+    rewards: np.ndarray
+    """[samples, steps, agents]"""
+    terminated: np.ndarray
+    """[samples, steps, agents]"""
+    truncated: np.ndarray
+    """[samples, steps, agents]"""
+    uncertainty: np.ndarray
+    """[samples, steps]"""
+    lengths: np.ndarray
+    """[samples]: the steps that each took."""
+
+    @property
+    def returns(self) -> np.ndarray:
+        """[samples]: the team's undiscounted return."""
+        return (self.rewards.sum(2, dtype=float) / np.maximum(self.alive[:, :-1].sum(2), 1)).sum(1)
+
+    @property
+    def taken(self) -> np.ndarray:
+        """[samples, steps]: false past the end."""
+        return np.arange(self.uncertainty.shape[1]) < self.lengths[:, None]
+
+    def to_dataset(self) -> Dataset:
+        frames = np.arange(self.states.shape[1]) <= self.lengths[:, None]
+        arrays = {name: getattr(self, name)[frames] for name in PER_FRAME}
+        arrays |= {name: getattr(self, name)[self.taken] for name in PER_STEP}
+        count = len(self.lengths)
+        return Dataset(
+            self.spec, lengths=self.lengths, has_final=np.ones(count, bool), blocks=np.arange(count), **arrays
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Rollout({len(self.lengths)} samples, mean return {self.returns.mean():.3f}, "
+            f"mean uncertainty {self.uncertainty[self.taken].mean():.3f})"
+        )
+
+
+Entries = defaultdict[str, list[tuple[np.ndarray, int, np.ndarray]]]
+"""For each array of a Rollout, (samples, step, their values)."""
+
+
+def play(
+    imagination: Imagination, starts: Situation, policy: Policy | None, horizon: int | None, seed: int | None
+) -> Rollout:
+    """One episode from each of `starts`. A policy with memory plays them one after another."""
+    policy = RandomPolicy(imagination.spec) if policy is None else policy
+    count = len(starts.steps)
+    alone = hasattr(policy, "reset") and not hasattr(policy, "act_batch")
+    groups = np.arange(count).reshape(count if alone else 1, -1)
+    entries: Entries = defaultdict(list)
+    for samples, (_, policy_seed) in zip(groups, episode_seeds(seed, len(groups)), strict=True):
+        reset_policy(policy, policy_seed)
+        _play_together(imagination, starts.take(slice(samples[0], samples[-1] + 1)), samples, policy, horizon, entries)
+
+    lengths = np.zeros(count, np.int64)
+    for samples, step, _ in entries["actions"]:
+        lengths[samples] = step + 1
+    arrays = {}
+    for name, rows in entries.items():
+        steps, example = (horizon or lengths.max()) + (name in PER_FRAME), rows[0][2]
+        arrays[name] = np.zeros((count, steps, *example.shape[1:]), example.dtype)
+        for samples, step, values in rows:
+            arrays[name][samples, step] = values
+    return Rollout(imagination.spec, lengths=lengths, **arrays)
+
+
+def _play_together(
+    imagination: Imagination,
+    situation: Situation,
+    samples: np.ndarray,
+    policy: Policy,
+    horizon: int | None,
+    entries: Entries,
+) -> None:
+    format, step = imagination.format, 0
+
+    def note(step: int, **tensors: torch.Tensor) -> dict[str, np.ndarray]:
+        arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        for name, array in arrays.items():
+            entries[name].append((samples, step, array))
+        return arrays
+
+    def note_frame() -> dict[str, np.ndarray]:
+        frames = situation.frames[:, 0]
+        views = {"observations": format.observations(frames), "masks": format.masks(frames)}
+        return note(step, states=format.states(frames), alive=situation.alive, **views)
+
+    seen, uncertainty = note_frame(), np.zeros(len(samples))
+    going = np.ones(len(samples), bool)
+    while len(samples):
+        seen = {name: array[going] for name, array in seen.items()}
+        actions = torch.from_numpy(_act(imagination.spec, policy, seen, uncertainty, samples, step))
+        result = imagination.step(situation, actions.to(imagination.device), timed=horizon is None)
+        result = result._replace(cut=result.cut | (step + 1 == horizon))
+        flags = {"terminated": result.terminated, "truncated": result.truncated}
+        noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)
+        situation, step = result.situation, step + 1
+        seen, going = note_frame(), ~result.over.cpu().numpy()
+        situation, samples, uncertainty = situation.take(~result.over), samples[going], noted["uncertainty"][going]
+
+
+def _act(
+    spec: TaskSpec, policy: Policy, seen: dict[str, np.ndarray], uncertainty: np.ndarray, samples: np.ndarray, step: int
+) -> np.ndarray:
+    """The policy's checked actions [batch, agents, ...], zero for absent agents."""
+    observations, masks, alive = seen["observations"], seen["masks"], seen["alive"]
+
+    def where(row: int) -> str:
+        return f"episode {samples[row]}, step {step}"
+
+    if hasattr(policy, "act_batch"):
+        actions = np.asarray(policy.act_batch(observations, masks))
+        if actions.shape != (expected := (len(samples), *spec.action_shape)):
+            raise ActionError(f"{where(0)}: act_batch gave actions of shape {actions.shape}, not {expected}")
+        check_actions(spec, actions, alive, masks, where)
+        return np.where(alive if actions.ndim == 2 else alive[..., None], actions, 0).astype(spec.action_dtype)
+    chosen = []
+    for row in range(len(samples)):
+        views, infos = unpack_observations(spec, observations[row], masks[row], alive[row])
+        infos = {agent: info | {"uncertainty": float(uncertainty[row])} for agent, info in infos.items()}
+        chosen.append(pack_actions(spec, policy(views, infos), alive[row], masks[row], where(row)))
+    return np.stack(chosen)

@@ -1,0 +1,102 @@
+"""The part of a task that is exact: what never changes, and what follows linearly from something else."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_envs.nn.tables import SparseLinear, Tables
+from marl_wm_envs.nn.values import tolerance
+from marl_wm_envs.world_model.laws import Law, exact_laws
+from marl_wm_envs.world_model.step_columns import StepColumns
+from marl_wm_envs.world_model.transitions import Transitions
+
+
+class Structure(Tables):
+    """One row per column of a frame. A column that is neither `static`, `stepped` nor `derived` is learned."""
+
+    static: Tensor  # keeps its value through an episode
+    stepped: Tensor  # follows from the frame and the actions before it
+    derived: Tensor  # follows from other columns of its own frame
+    step_laws: SparseLinear
+    frame_laws: SparseLinear
+    whole: Tensor
+    bounds: Tensor  # [2, columns], of the spaces
+    reach: Tensor  # [2, columns]: the logged range and as much again on each side, which stops a runaway
+    spread: Tensor
+
+    @classmethod
+    def fit(cls, columns: StepColumns, steps: Transitions) -> Self:
+        size, state_size, valid = columns.format.size, columns.format.spec.state_size, steps.valid
+        before, after = steps.inputs[:, :size], steps.after
+        frames = np.concatenate([before, after[steps.logged]])
+        present = np.concatenate([columns.shown(torch.from_numpy(steps.acting)).T.numpy(), valid[steps.logged]])
+
+        static = ((abs(after - before) <= tolerance(frames)) | ~valid).all(0)
+        in_state = np.arange(size) < state_size
+        # A state may be reset to values that break a coincidence of the logs, so its static columns stay copies.
+        derived = {c: law for c, law in _laws(frames, present, size, 0).items() if not (static[c] and in_state[c])}
+        is_derived = np.isin(np.arange(size), list(derived))
+
+        causes = np.concatenate([columns.frames[:, :state_size].ravel(), columns.actions.ravel(), columns.alive])
+        open_columns = np.flatnonzero(in_state & ~static & ~is_derived)
+        rows = np.column_stack([steps.inputs[:, causes], after[:, open_columns]])[steps.logged]
+        usable = np.pad(valid[:, open_columns], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
+        stepped = {
+            int(open_columns[index - len(causes)]): Law({causes[c]: w for c, w in law.terms.items()}, law.bias)
+            for index, law in _laws(rows, usable, len(causes), len(causes)).items()
+        }
+
+        bounds, low, high = columns.format.bounds(), frames.min(0), frames.max(0)
+        return cls(
+            static=static & ~is_derived,
+            stepped=np.isin(np.arange(size), list(stepped)),
+            derived=is_derived,
+            step_laws=_with_copies(stepped, size),
+            frame_laws=_with_copies(derived, size),
+            whole=(frames == frames.round()).all(0),
+            bounds=bounds,
+            reach=np.clip([2 * low - high, 2 * high - low], *bounds),
+            spread=frames.std(0, dtype=float),
+        )
+
+    @property
+    def learned(self) -> np.ndarray:
+        """[frame columns]"""
+        return ~(self.static | self.stepped | self.derived).cpu().numpy()
+
+    def fixed_by_state(self, state_size: int) -> np.ndarray:
+        """[frame columns]: the state, and what is derived from it alone."""
+        return ((self.frame_laws.index < state_size) | (self.frame_laws.weight == 0)).all(1).cpu().numpy()
+
+    def step(self, before: Tensor) -> Tensor:
+        """The next frame [frame columns, batch] as far as laws give it; other columns keep their values."""
+        after = self.step_laws(before)
+        return torch.where(self.stepped[:, None], self._tidy(after, self.reach), after)
+
+    def derive(self, frame: Tensor) -> Tensor:
+        """`frame` [frame columns, batch] with its derived columns brought up to date."""
+        return torch.where(self.derived[:, None], self._tidy(self.frame_laws(frame), self.bounds), frame)
+
+    def _tidy(self, frame: Tensor, limits: Tensor) -> Tensor:
+        return torch.where(self.whole[:, None], frame.round(), frame).clamp(*limits[..., None])
+
+
+def _laws(rows: np.ndarray, valid: np.ndarray, regressors: int, first_target: int) -> dict[int, Law]:
+    """Laws found where everyone is present, and kept if they hold wherever their column is `valid`."""
+    complete = valid.all(1)
+    if not complete.any():
+        return {}
+    slack = 10 * tolerance(rows)
+    return {
+        column: law
+        for column, law in exact_laws(rows[complete], regressors, first_target).items()
+        if (abs(law(rows) - rows[:, column]) <= slack[column])[valid[:, column]].all()
+    }
+
+
+def _with_copies(laws: Mapping[int, Law], size: int) -> SparseLinear:
+    filled = [laws.get(column, Law({column: 1.0})) for column in range(size)]
+    return SparseLinear.of([law.terms for law in filled], [law.bias for law in filled])
