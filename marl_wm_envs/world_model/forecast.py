@@ -76,8 +76,8 @@ class Choices(NamedTuple):
         atom = torch.where(hits.any(-1), hits.byte().argmax(-1), MOVED)
         return torch.where(self.continuous, atom, distance.argmin(-1))
 
-    def describe(self, values: Tensor) -> Tensor:
-        """What later columns are told about `values` [columns, batch], as [columns, batch, 6]."""
+    def describe(self, values: Tensor, told: Tensor) -> Tensor:
+        """What later columns are told about `values` [columns, batch], as [columns, batch, 6]; zeros unless `told`."""
         change, surprise = values - self.previous, values - self.law
         parts = [
             torch.ones_like(values),
@@ -87,7 +87,7 @@ class Choices(NamedTuple):
             surprise / self.move_size,
             (values - self.centre) / self.spread,
         ]
-        return torch.stack(parts, -1).clamp(-5, 5)
+        return torch.stack(parts, -1).clamp(-5, 5) * told[..., None]
 
 
 class Forecast(NamedTuple):

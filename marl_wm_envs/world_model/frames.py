@@ -31,6 +31,11 @@ class Situation(NamedTuple):
     def to(self, device: torch.device) -> "Situation":
         return Situation(*(part.to(device) for part in self))
 
+    def replaced(self, rows: Tensor, other: "Situation") -> "Situation":
+        """With `other` wherever `rows` [batch] is true."""
+        pairs = zip(self, other, strict=True)
+        return Situation(*(torch.where(rows.view(-1, *[1] * (old.ndim - 1)), new, old) for old, new in pairs))
+
     def advanced(self, actions: Tensor, frame: Tensor, alive: Tensor) -> "Situation":
         """After the encoded `actions` [batch, agents, width] led to `frame` [batch, columns]."""
         frames = torch.cat([frame[:, None], self.frames], 1)[:, :-1]

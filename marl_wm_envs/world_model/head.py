@@ -47,15 +47,19 @@ class ColumnHead(nn.Module):
         hidden, penalties = self.read(own, feature), choices.penalties
         if values is not None:
             penalties = torch.where(values[0, :, None] > 0.5, choices.flagged_penalties, penalties)
-        if values is not None and len(values) > 1:
-            news = self.tell(choices.describe(values)[None], feature)
-            news = news if told is None else news * told[..., None]
-            heard = news.cumsum(1) - news
-            hidden = hidden + heard - heard.index_select(1, self.first_of_token)
-            if self.links is not None:
-                keys, queries = (1 + self.links(tokens)).index_select(1, self.targets.token).chunk(2, -1)
-                sent = keys * news
-                hidden = hidden + queries * (sent.cumsum(1) - sent).index_select(1, self.first_of_token)
+        if values is not None and told is not None and len(values) > 1:
+            news = self.tell(choices.describe(values, told)[None], feature)
+            if self.links is None:
+                heard = news.cumsum(1) - news
+                hidden = hidden + heard - heard.index_select(1, self.first_of_token)
+            else:  # an ensemble's few columns are summed much faster by a product with a mask
+                keys, queries = (p.index_select(1, self.targets.token) for p in (1 + self.links(tokens)).chunk(2, -1))
+                order, members = torch.arange(len(values), device=values.device), len(tokens)
+                between = order < self.first_of_token[:, None]
+                within = (order < order[:, None]) & ~between
+                heard = within.to(news).expand(members, -1, -1).bmm(news.flatten(2))
+                sent = between.to(news).expand(members, -1, -1).bmm((keys * news).flatten(2))
+                hidden = hidden + heard.view_as(news) + queries * sent.view_as(news)
         return self._forecast(hidden, feature, choices, penalties, self.has_continuous)
 
     def sample(
@@ -77,7 +81,7 @@ class ColumnHead(nn.Module):
             penalties = torch.where(values[0, :, None] > 0.5, chosen.flagged_penalties, chosen.penalties)
             drawn = self._forecast(hidden, feature, chosen, penalties, continuous).sample(generator, certain)
             values[columns] = drawn
-            news = self.tell(chosen.describe(drawn)[None], feature) * told[columns, :, None]
+            news = self.tell(chosen.describe(drawn, told[columns])[None], feature)
             heard.index_add_(1, token, news)
             if links is not None:
                 sent += keys * news

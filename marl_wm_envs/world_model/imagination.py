@@ -1,7 +1,8 @@
 """Starts and steps batches of imagined episodes. Both environments and all rollouts run on this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
+from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.network import Network
@@ -73,6 +76,14 @@ class Imagination:
         self.device = provenance.start_frames.device
         self.generator = torch.Generator(self.device)
         self.seed(seed)
+
+    @property
+    def served_spec(self) -> TaskSpec:
+        return replace(self.spec, horizon=self.horizon)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.spec, self.provenance.typical_frames.cpu().numpy())
 
     def seed(self, seed: int | None) -> None:
         check_counts(0, seed=0 if seed is None else seed)

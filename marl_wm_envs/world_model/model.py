@@ -1,5 +1,6 @@
 """The world model: fitting it, storing it and asking it questions."""
 
+from copy import deepcopy
 from dataclasses import asdict
 
 import numpy as np
@@ -66,7 +67,7 @@ class WorldModel:
             weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
             facts = OutcomeFacts(**header["outcome"])
             network = Network.read(weights, columns, config.encoder_size, facts, header["agents_join"])
-        return cls(config, network.requires_grad_(False), provenance).to(device)
+        return cls(config, network.requires_grad_(False).to(device), provenance.to(device))
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
@@ -88,10 +89,9 @@ class WorldModel:
         return self._provenance.start_frames.device
 
     def to(self, device: Device) -> "WorldModel":
-        """Move the model, in place, and return it."""
-        self._network.to(pick_device(device))
-        self._provenance.to(pick_device(device))
-        return self
+        """A copy on `device`. Environments that use this model stay where they are."""
+        device = pick_device(device)
+        return WorldModel(self.config, deepcopy(self._network).to(device), deepcopy(self._provenance).to(device))
 
     def rollout(
         self,
@@ -112,7 +112,7 @@ class WorldModel:
             pessimism: As for `WorldModelEnv`.
         """
         check_counts(samples=samples, horizon=1 if horizon is None else horizon)
-        imagination = self._imagination(StepRules(pessimism=pessimism), seed)
+        imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
         return play(imagination, imagination.start(start, samples), policy, horizon, seed)
 
     def branch(
@@ -127,12 +127,16 @@ class WorldModel:
     ) -> Dataset:
         """Short imagined episodes that start at random steps of `data`, for a learner to mix with its logs."""
         check_counts(episodes=episodes, horizon=horizon)
-        imagination = self._imagination(StepRules(pessimism=pessimism), seed)
+        imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
         rows = np.random.default_rng(seed).integers(data.n_transitions, size=episodes)
         return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()
 
-    def _imagination(self, rules: StepRules, seed: int | None) -> Imagination:
-        return Imagination(self._network, self._provenance, rules, seed)
-
     def __repr__(self) -> str:
         return f"WorldModel({self.spec.name}: {self.config.members} members on {self.device})"
+
+
+def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None) -> Imagination:
+    """How the environments and the trust report reach a model's inner parts."""
+    if not isinstance(model, WorldModel):
+        raise ConfigError(f"expected a WorldModel, not {type(model).__name__}: for a file, use load or from_checkpoint")
+    return Imagination(model._network, model._provenance, rules, seed)

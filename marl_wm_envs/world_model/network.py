@@ -73,7 +73,7 @@ class Network(nn.Module):
         after = torch.where(structure.static[:, None], before[: len(after)], after)
         after = structure.derive(after) * shown
 
-        rewards, expected_rewards, alive, doubt = self._settle(columns.whole(before, after), situation.alive, generator)
+        rewards, expected_rewards, alive, doubt = self.settle(columns.whole(before, after), situation.alive, generator)
         frame = (after * columns.shown(situation.alive | alive)).T
         return Prediction(
             situation.advanced(codes, frame, alive),
@@ -101,9 +101,7 @@ class Network(nn.Module):
             )
         return after
 
-    def _settle(
-        self, step: Tensor, acting: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def settle(self, step: Tensor, acting: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Rewards, each member's expectation of them, who is alive, and the disagreement, from `step` [columns, batch]."""
         wanted, (tokens, choices), n_agents = self.outcome.targets.column, self.outcome(step), acting.shape[1]
         always = torch.ones_like(acting.T)

@@ -12,6 +12,7 @@ from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.network import Network, Prediction
 
 MOST_STARTS = 10_000
+TYPICAL_FRAMES = 256
 MOST_CALIBRATION_STEPS = 10_000
 CHUNK = 512
 # In standard deviations of the logs. Members that agree this well on all held-out steps set no stricter standard.
@@ -21,6 +22,7 @@ LEAST_DISAGREEMENT = 0.01
 class Provenance(Tables):
     start_frames: Tensor  # [starts, frame columns]
     start_alive: Tensor  # [starts, agents]
+    typical_frames: Tensor  # [frames, frame columns], which fix the view that is rendered
     fitted_on: Tensor  # [episodes], their fingerprints
     usual_disagreement: Tensor  # what 99% of the held-out steps stay below
     reward_spread: Tensor
@@ -31,8 +33,14 @@ class Provenance(Tables):
         first = data.first_frames[np.sort(rng.permutation(data.n_episodes)[:MOST_STARTS])]
         rows = rng.permutation(held_out.n_transitions)[:MOST_CALIBRATION_STEPS]
         disagreement = torch.cat([found.disagreement for found in predict_logged(network, held_out, rows)])
+        typical = rng.permutation(data.step_frames)[:TYPICAL_FRAMES]
+        starts, frames = (
+            network.columns.format.pack(data.states[at], data.observations[at], data.masks[at])
+            for at in (first, typical)
+        )
         return cls(
-            start_frames=network.columns.format.pack(data.states[first], data.observations[first], data.masks[first]),
+            start_frames=starts,
+            typical_frames=frames,
             start_alive=data.alive[first],
             fitted_on=training.fingerprints(),
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),

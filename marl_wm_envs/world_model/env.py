@@ -1,0 +1,114 @@
+"""A world model as a PettingZoo ParallelEnv."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from marl_wm_envs.core.arrays import pack_actions, unpack_observations
+from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.spaces import unflatten
+from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.imagination import StepFunction, StepRules
+from marl_wm_envs.world_model.model import WorldModel, imagination_of
+
+
+class WorldModelEnv(SpecEnv):
+    """Has the spaces of the task that was logged. Each info holds the step's `uncertainty`, from 0 to 1.
+
+    `reset(options={"start": ...})` starts from a state, or from a logged step given by `Dataset.at`.
+
+    Args:
+        model: A fitted model. It is shared, not copied.
+        pessimism: None pays the sampled reward. A number pays the lowest that a member expects, less that many
+            standard deviations of the logged reward for each unit of uncertainty.
+        max_uncertainty: A step that is more uncertain truncates the episode. 1% of held-out steps exceed 0.5.
+        reward_fn: Replaces the learned reward. It takes (state, actions, next_state) as flat arrays, and gives one
+            number for the team or one for each agent.
+        termination_fn: Likewise replaces the learned ending.
+        horizon: Replaces the task's time limit.
+        render_mode: None or "rgb_array".
+    """
+
+    def __init__(
+        self,
+        model: WorldModel,
+        *,
+        pessimism: float | None = None,
+        max_uncertainty: float | None = None,
+        reward_fn: StepFunction | None = None,
+        termination_fn: StepFunction | None = None,
+        horizon: int | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        rules = StepRules(
+            pessimism=pessimism,
+            max_uncertainty=max_uncertainty,
+            reward_fn=_batched(reward_fn),
+            termination_fn=_batched(termination_fn),
+            horizon=horizon,
+        )
+        self._imagination = imagination_of(model, rules)
+        super().__init__(self._imagination.served_spec, render_mode)
+        self.model = model
+
+    @classmethod
+    def from_checkpoint(cls, path: PathLike, *, device: Device = "cpu", **options: Any) -> Self:
+        """Takes the constructor's options. One episode at a time is too little work for a GPU."""
+        return cls(WorldModel.load(path, device), **options)
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
+        if seed is not None:
+            self._imagination.seed(seed)
+        self._enter(self._imagination.start((options or {}).get("start"), 1))
+        self._episode += 1
+        return self._observe(self._alive, 0.0)
+
+    def step(self, actions: dict[str, Any]) -> StepResult:
+        self._require_running()
+        where, acting = f"episode {self._episode}, step {int(self._situation.steps)}", self._alive
+        joint = torch.from_numpy(pack_actions(self.task_spec, actions, acting, self._masks, where))
+        step = self._imagination.step(self._situation, joint[None].to(self._imagination.device))
+        self._enter(step.situation)
+        if step.over:
+            self.agents = []
+        shown = acting | self._alive
+        observations, infos = self._observe(shown, float(step.uncertainty))
+        rewards, terminated, truncated = (
+            {
+                agent: value
+                for agent, value in zip(self.possible_agents, part[0].tolist(), strict=True)
+                if agent in infos
+            }
+            for part in (step.rewards, step.terminated, step.truncated)
+        )
+        return observations, rewards, terminated, truncated, infos
+
+    def state(self) -> Any:
+        self._require_reset("state")
+        return unflatten(self.state_space, self._imagination.format.states(self._frame).cpu().numpy())
+
+    def _enter(self, situation: Situation) -> None:
+        self._situation, self._frame = situation, situation.frames[0, 0]
+        self._alive = situation.alive[0].cpu().numpy()
+        self._masks = self._imagination.format.masks(self._frame).cpu().numpy()
+        self.agents = [agent for agent, alive in zip(self.possible_agents, self._alive, strict=True) if alive]
+
+    def _observe(self, shown: np.ndarray, uncertainty: float) -> tuple[Observations, Infos]:
+        packed = self._imagination.format.observations(self._frame).cpu().numpy()
+        observations, infos = unpack_observations(self.task_spec, packed, self._masks, shown)
+        return observations, {agent: info | {"uncertainty": uncertainty} for agent, info in infos.items()}
+
+    def _draw(self) -> np.ndarray:
+        return self._imagination.renderer.draw(self._frame.cpu().numpy())
+
+
+def _batched(function: StepFunction | None) -> StepFunction | None:
+    return partial(_on_each, function) if callable(function) else function
+
+
+def _on_each(function: StepFunction, *batches: np.ndarray) -> list[Any]:
+    return [function(*row) for row in zip(*batches, strict=True)]

@@ -1,0 +1,107 @@
+"""Turns measures into plain warnings."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from marl_wm_envs.world_model.trust.held_out import Measures
+
+FEWEST_EPISODES = 20
+FEWEST_EVENTS = 5
+# The faults through which a policy can earn what the real task would not pay.
+EXPLOITABLE = ("dynamics", "reward", "endings")
+
+
+class Caution(NamedTuple):
+    """A warning. Programs may rely on its `code`."""
+
+    code: str
+    message: str
+
+
+def cautions(measures: Measures) -> list[Caution]:
+    found = [*_about_data(measures["data"]), *_about_model(measures)]
+    if measures["policy"] is not None:
+        found += _about_policy(measures["policy"], measures["data"], [c.code for c in found if c.code in EXPLOITABLE])
+    return found
+
+
+def _about_data(data: Measures) -> Iterator[Caution]:
+    if not data["held_out_episodes"]:
+        yield Caution("not-held-out", "The model was fitted on all of these episodes, so the figures flatter it.")
+    elif data["held_out_episodes"] < FEWEST_EPISODES:
+        yield Caution("few-held-out", f"Only {data['held_out_episodes']} episodes are held out: the figures are rough.")
+    if data["distinct_starts"] < min(FEWEST_EPISODES, data["episodes"] / 2):
+        yield Caution(
+            "few-starts",
+            f"The logs have only {data['distinct_starts']} different start states. Nothing here tests any other.",
+        )
+    if data["unlogged_actions"]:
+        listed = "; ".join(f"{agent}: {actions}" for agent, actions in data["unlogged_actions"].items())
+        yield Caution(
+            "unlogged-actions", f"Some legal actions were never logged, so their effect is a guess ({listed})."
+        )
+    if data["rewards_without_next_state"]:
+        yield Caution(
+            "no-final-observations",
+            "The logs lack the observations that end an episode, so rewards and endings are sampled apart from the "
+            "next state and may contradict it. Log final observations if you can.",
+        )
+
+
+def _about_model(measures: Measures) -> Iterator[Caution]:
+    rows = [row for row in measures["error_by_horizon"] if row["no_change"] > 0]
+    if rows and (ratio := rows[0]["model"] / rows[0]["no_change"]) > 0.5:
+        yield Caution(
+            "dynamics",
+            f"The error after one step is {ratio:.0%} of a no-change predictor's. Either the task is largely random, "
+            "or the model needs more data, more updates, a longer history or a Layout.",
+        )
+    elif lost := [row["steps"] for row in rows if row["model"] > 0.9 * row["no_change"]]:
+        yield Caution("horizon", f"After {lost[0]} steps the model is little better than predicting no change.")
+    if (r2 := measures["reward"]["r2_given_next_state"]) is not None and r2 < 0.9:
+        yield Caution(
+            "reward",
+            f"Even given the next state, the reward has an R² of only {r2:.2f}. Unless it is really that random, a "
+            "policy trained here will exploit its errors. Declare a Layout, or pass reward_fn if you know the reward.",
+        )
+    for name in ("endings", "deaths"):
+        events = measures[name]
+        worst = min(events["precision"] or 0, events["recall"] or 0)
+        if max(events["logged"], events["predicted"]) >= FEWEST_EVENTS and worst < 0.8:
+            yield Caution(
+                name,
+                f"The model foresaw {events['recall'] or 0:.0%} of the {events['logged']} logged {name} at the right "
+                f"step, and predicted {events['predicted']} in all. Either they are partly random, or it is wrong.",
+            )
+    if (allowed := measures["masks"]["illegal_allowed"]) is not None and allowed > 0.05:
+        yield Caution("masks", f"The model allows {allowed:.0%} of the actions that were really illegal.")
+    if (rank := measures["uncertainty"]["spearman"]) is not None and rank < 0.3 and rows and rows[0]["model"] > 1e-3:
+        yield Caution("uncertainty", f"Uncertainty ranks the errors poorly (Spearman {rank:.2f}): do not rely on it.")
+
+
+def _about_policy(policy: Measures, data: Measures, faults: list[str]) -> Iterator[Caution]:
+    if policy["share_beyond_logged"] > 0.05:
+        yield Caution(
+            "beyond-logged",
+            f"{policy['share_beyond_logged']:.0%} of the policy's imagined returns exceed the best logged one, "
+            f"{data['best_return']:.3g}, and reach {policy['highest_imagined_return']:.3g}. It may be exploiting "
+            "the model.",
+        )
+    if policy["share_far_from_data"] > 0.1:
+        yield Caution(
+            "far-from-data",
+            f"The policy spends {policy['share_far_from_data']:.0%} of its time far from any logged state, where "
+            "held-out play spends 1%. The model is untested there.",
+        )
+    if policy["share_uncertain"] > 0.1:
+        yield Caution(
+            "uncertain-steps",
+            f"{policy['share_uncertain']:.0%} of the policy's steps have an uncertainty above 0.5, against 1% in "
+            "held-out play.",
+        )
+    if faults and policy["imagined_return"] - 3 * policy["standard_error"] > data["mean_return"]:
+        yield Caution(
+            "unsupported-gain",
+            f"The policy's imagined return of {policy['imagined_return']:.3g} beats the logs' {data['mean_return']:.3g}"
+            f" in a model with doubtful {' and '.join(faults)}. It may be exploiting the model.",
+        )

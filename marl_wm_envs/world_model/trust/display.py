@@ -1,0 +1,82 @@
+"""A report as a table and as a figure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from marl_wm_envs.world_model.trust.cautions import Caution
+from marl_wm_envs.world_model.trust.held_out import Measures
+
+SHOWN_FEATURES = 4
+
+
+def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
+    data, reward, policy = measures["data"], measures["reward"], measures["policy"]
+    rows = [("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']}")]
+    rows += [
+        (f"State error at horizon {row['steps']}", f"{row['model']:.3f} (no change: {row['no_change']:.3f})")
+        for row in measures["error_by_horizon"]
+    ]
+    rows += [
+        ("Next joint observations exact", _shown(measures["exact_observations"], ".2%")),
+        ("Reward R²", f"{_shown(reward['r2'])} (given the next state: {_shown(reward['r2_given_next_state'])})"),
+    ]
+    for name in ("endings", "deaths"):
+        events = measures[name]
+        quality = f"{_shown(events['precision'])} / {_shown(events['recall'])} of {events['logged']}"
+        rows.append((f"{name.capitalize()}: precision / recall", quality))
+    rows += [
+        ("Mask entries right", _shown(measures["masks"]["accuracy"], ".2%")),
+        ("Spearman of uncertainty and error", _shown(measures["uncertainty"]["spearman"])),
+        ("Logged return", f"{data['mean_return']:.3f} (best: {data['best_return']:.3f})"),
+    ]
+    if policy is not None:
+        rows += [
+            ("Policy: imagined return", f"{policy['imagined_return']:.3f} ± {policy['standard_error']:.3f}"),
+            ("Policy: returns beyond the best logged", f"{policy['share_beyond_logged']:.1%}"),
+            ("Policy: time far from the data", f"{policy['share_far_from_data']:.1%}"),
+            ("Policy: steps with uncertainty above 0.5", f"{policy['share_uncertain']:.1%}"),
+        ]
+    grid = Table("Measure", "Value", title=Text(f"Trust report: {measures['task']}"), box=box.SIMPLE)
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    lines = [Text(f"Warning ({code}): {message}", style="yellow") for code, message in cautions]
+    return Group(grid, *(lines or [Text("No warnings.")]))
+
+
+def figure(measures: Measures) -> Figure:
+    picture = Figure(figsize=(11, 7.5), layout="constrained")
+    picture.suptitle(f"Trust report: {measures['task']}", parse_math=False)
+    (horizon, ranking), (features, rewards) = picture.subplots(2, 2)
+
+    rows = measures["error_by_horizon"]
+    for key, label in (("model", "model"), ("no_change", "no change")):
+        horizon.plot([row["steps"] for row in rows], [row[key] for row in rows], "o-", label=label)
+    horizon.set(title="Held-out error by horizon", xlabel="steps", ylabel="standard deviations", ylim=(0, None))
+
+    bins = measures["uncertainty"]["bins"]
+    ranking.plot([b["uncertainty"] for b in bins], [b["error"] for b in bins], "o-", label="a tenth of the steps")
+    ranking.set(title="Uncertainty against error", xlabel="uncertainty", ylabel="error after one step")
+
+    episode = measures["example_episode"]
+    logged, imagined = np.array(episode["logged_states"]), np.array(episode["imagined_states"])
+    for colour, feature in enumerate(np.argsort(-np.ptp(logged, axis=0), kind="stable")[:SHOWN_FEATURES]):
+        features.plot(logged[:, feature], color=f"C{colour}", alpha=0.4, linewidth=4, label=f"state[{feature}]")
+        features.plot(imagined[:, feature], "--", color=f"C{colour}")
+    features.set(title="An episode: logged (solid) and imagined (dashed)", xlabel="step")
+
+    rewards.plot(np.cumsum([0, *episode["logged_rewards"]]), color="C0", alpha=0.4, linewidth=4, label="logged")
+    rewards.plot(np.cumsum([0, *episode["imagined_rewards"]]), "--", color="C0", label="imagined, same actions")
+    rewards.set(title="Its return so far", xlabel="step")
+    for axes in picture.axes:
+        axes.legend()
+    return picture
+
+
+def _shown(value: float | None, form: str = ".3f") -> str:
+    return "n/a" if value is None else format(value, form)
