@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from marl_wm_envs.core.errors import ActionError, DataError
-from marl_wm_envs.core.spaces import MASK_KEY, flatten, unflatten
+from marl_wm_envs.core.spaces import MASK_KEY, flatten, unflatten, widened
 from marl_wm_envs.core.spec import TaskSpec
 
 
@@ -52,7 +52,7 @@ def pack_actions(
     if unknown := [agent for agent in actions if agent not in spec.action_spaces]:
         raise ActionError(f"{where}: got actions for the unknown agents {unknown}")
     packed = np.zeros((spec.n_agents, max(spec.action_sizes)))
-    for index in np.flatnonzero(alive):
+    for index in np.flatnonzero(alive).tolist():
         agent, size = spec.agents[index], spec.action_sizes[index]
         if actions.get(agent) is None:
             raise ActionError(f"{where}: the action of {agent} is missing")
@@ -81,10 +81,9 @@ def check_actions(
 ) -> None:
     """Raise for the first bad action of a live agent in `actions` [rows, agents, ...]; `where` names its row."""
     actions = actions.reshape(len(actions), spec.n_agents, -1)
-    low, high = spec.action_bounds
     discrete = np.array(spec.action_counts) > 0
     used = np.arange(actions.shape[2]) < np.array(spec.action_sizes)[:, None]
-    slack = 1e-6 * np.maximum(1, np.maximum(abs(low), abs(high)))  # float32 bounds against float64 actions
+    lowest, highest = widened(spec.action_bounds, 1e-6)  # float32 bounds against float64 actions
 
     def refuse(bad: np.ndarray, cause: str) -> None:
         if (bad & alive).any():
@@ -96,8 +95,8 @@ def check_actions(
 
     refuse((~np.isfinite(actions) & used).any(-1), "NaN or infinite")
     refuse(discrete & (actions[..., 0] != np.round(actions[..., 0])), "not a whole number")
-    refuse((((actions < low - slack) | (actions > high + slack)) & used).any(-1), "out of range for {space}")
+    refuse((((actions < lowest) | (actions > highest)) & used).any(-1), "out of range for {space}")
     if discrete.any():
-        chosen = np.where(alive & discrete, actions[..., 0] - low[:, 0], 0).astype(np.int64)
+        chosen = np.where(alive & discrete, actions[..., 0] - spec.action_bounds[0, :, 0], 0).astype(np.int64)
         legal = np.take_along_axis(masks, chosen[..., None], -1)[..., 0].astype(bool)
         refuse(discrete & ~legal, "illegal under the mask {mask}")

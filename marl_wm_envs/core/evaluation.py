@@ -34,14 +34,25 @@ def check_parallel(env: Any) -> None:
         raise ConfigError(f"expected a PettingZoo ParallelEnv with possible_agents, not {type(env).__name__}")
 
 
+def check_policy(policy: Any) -> None:
+    if not callable(policy):
+        raise ConfigError(f"a policy is a callable (observations, infos) -> actions, not {type(policy).__name__}")
+
+
 def check_episode_ends(episode: int, step: int) -> None:
     if step >= MAX_EPISODE_STEPS:
         raise DataError(f"episode {episode} has not ended after {MAX_EPISODE_STEPS} steps: pass max_steps")
 
 
+def live_agents(env: ParallelEnv, terminated: dict[str, Any], truncated: dict[str, Any]) -> list[str]:
+    """Whose next step counts. Some environments leave those who have ended in `env.agents`."""
+    return [agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))]
+
+
 def ask(policy: Policy, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
-    """The policy's actions, having shown it the live agents only."""
-    return policy({a: observations[a] for a in env.agents}, {a: infos.get(a, {}) for a in env.agents})
+    """The policy's actions, having shown it only the agents for which `env` wants one."""
+    agents = [agent for agent in env.agents if agent in observations]
+    return policy({agent: observations[agent] for agent in agents}, {agent: infos.get(agent, {}) for agent in agents})
 
 
 def evaluate(
@@ -55,17 +66,21 @@ def evaluate(
 ) -> Evaluation:
     """Play `episodes` episodes. The team's reward at a step is the mean over the agents that acted."""
     check_parallel(env)
+    check_policy(policy)
     check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)
     seeds = episode_seeds(seed, episodes)
     returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
     for episode in counted(episodes, "Evaluating", progress):
         observations, infos = env.reset(seed=seeds[episode][0])
         reset_policy(policy, seeds[episode][1])
-        while env.agents and lengths[episode] != max_steps:
+        acting = list(env.agents)
+        while acting and lengths[episode] != max_steps:
             if max_steps is None:
                 check_episode_ends(episode, lengths[episode])
-            acting = list(env.agents)
-            observations, rewards, _, _, infos = env.step(ask(policy, env, observations, infos))
+            observations, rewards, terminated, truncated, infos = env.step(ask(policy, env, observations, infos))
             returns[episode] += np.mean([rewards.get(agent, 0.0) for agent in acting])
+            if not np.isfinite(returns[episode]):
+                raise DataError(f"episode {episode}, step {lengths[episode]}: rewards hold NaN or an infinite value")
             lengths[episode] += 1
+            acting = live_agents(env, terminated, truncated)
     return Evaluation(returns, lengths)

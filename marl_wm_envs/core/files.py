@@ -55,10 +55,11 @@ def memory_bytes() -> int:
     return physical if limit == "max" else min(physical, int(limit))
 
 
-def check_fits_memory(path: PathLike, claimed: int) -> None:
-    if claimed > memory_bytes():
+def check_fits_memory(path: PathLike, claimed: int, copies: int = 1) -> None:
+    """Refuse a file whose `claimed` bytes do not fit, given how many `copies` of them reading holds at once."""
+    if claimed * copies > memory_bytes():
         raise FileFormatError(
-            f"{path} claims {claimed / 2**30:,.1f} GiB of arrays, more than the "
+            f"{path} claims {claimed / 2**30:,.1f} GiB of arrays: reading them takes more than the "
             f"{memory_bytes() / 2**30:,.1f} GiB of memory here"
         )
 

@@ -63,6 +63,8 @@ class Layout:
 
         vectors = [self.state, *self.observations.values()]
         for slots in vectors:
+            if odd := [slot for slot in slots if not isinstance(slot, Slot)]:
+                raise ConfigError(f"a Layout is made of Slot(entity, kind, features), not {odd[0]!r}")
             named = [(slot.entity, feature) for slot in slots for feature in slot.features]
             if repeated := {pair for pair in named if named.count(pair) > 1}:
                 raise ConfigError(f"the Layout names these (entity, feature) pairs twice in one vector: {repeated}")
@@ -76,9 +78,11 @@ class Layout:
             raise ConfigError(f"the Layout's targets name unknown entities: {sorted(unknown)}")
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        # Pairs, because JSON would turn an agent's integer name into a string if it were a key.
+        return {key: list(value.items()) if isinstance(value, dict) else value for key, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "Layout":
-        observations = {agent: [Slot(**slot) for slot in slots] for agent, slots in plain["observations"].items()}
-        return cls(**{**plain, "observations": observations, "state": [Slot(**slot) for slot in plain["state"]]})
+        observations = {agent: [Slot(**slot) for slot in slots] for agent, slots in dict(plain["observations"]).items()}
+        state = [Slot(**slot) for slot in plain["state"]]
+        return cls(observations, state, plain["position"], plain["presence"], dict(plain["targets"]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from marl_wm_envs.core.arrays import pack_observations, unpack_actions
-from marl_wm_envs.core.errors import check_range
+from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.spec import TaskSpec
 
 Policy = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
@@ -21,6 +21,8 @@ def reset_policy(policy: Policy, seed: int) -> None:
 
 def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
     """An (environment, policy) pair of seeds per episode. Runs with different seeds share no episodes."""
+    if seed is not None:
+        check_counts(0, seed=seed)
     return np.random.SeedSequence(seed).generate_state(2 * episodes).reshape(-1, 2).tolist()
 
 

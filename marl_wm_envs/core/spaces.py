@@ -17,13 +17,15 @@ MAX_FEATURES = 4096
 
 def check_observation_space(space: spaces.Space, owner: str) -> None:
     if isinstance(space, spaces.Dict):
+        if not _parts(space):
+            raise SpaceError(f"{owner} is a Dict that holds no features: {space}")
         for part in space.values():
             check_observation_space(part, owner)
     elif not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise SpaceError(
             f"{owner} is the unsupported space {space}: use Box, Discrete, MultiDiscrete, MultiBinary or a Dict of them"
         )
-    elif len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype == np.uint8):
+    elif (axes := len(space.shape or ())) > 2 or (axes == 2 and space.dtype == np.uint8):
         raise SpaceError(f"{owner} has shape {space.shape}: images are unsupported, encode them as feature vectors")
     if flat_size(space) > MAX_FEATURES:
         raise SpaceError(f"{owner} has {flat_size(space)} features, more than the limit of {MAX_FEATURES}")
@@ -90,6 +92,12 @@ def flat_bounds(space: spaces.Space) -> np.ndarray:
         bounds = np.zeros(flat_size(space)), np.ones(flat_size(space))
     with np.errstate(over="ignore"):
         return np.array(bounds).reshape(2, -1).astype(np.float32)
+
+
+def widened(bounds: np.ndarray, tolerance: float) -> np.ndarray:
+    """`bounds` [2, ...], each moved outwards by a share of its own size, and no wider than float32's range."""
+    slack, largest = tolerance * np.maximum(1, abs(bounds.astype(np.float64))), np.finfo(np.float32).max
+    return np.clip([bounds[0] - slack[0], bounds[1] + slack[1]], -largest, largest)
 
 
 def to_plain(space: spaces.Space) -> dict[str, Any]:

@@ -47,10 +47,15 @@ class TaskSpec:
             flat.check_observation_space(self.observation_spaces[agent], f"the observation of {agent}")
             flat.check_action_space(self.action_spaces[agent], f"the action of {agent}")
         flat.check_observation_space(self.state_space, "the state")
+        if self.state_is_observations and self.state_size != (joined := sum(self.observation_sizes)):
+            raise ConfigError(f"a state of {self.state_size} features cannot be the observations, which have {joined}")
         if self.layout is not None:
             self._check_layout(self.layout)
 
     def _check_layout(self, layout: Layout) -> None:
+        if not isinstance(layout, Layout):
+            raise ConfigError(f"layout must be a Layout, not {type(layout).__name__}")
+
         def check_width(slots: Sequence[Slot], size: int, what: str) -> None:
             if (width := sum(len(slot.features) for slot in slots)) != size:
                 raise ConfigError(f"the Layout covers {width} columns of {what}, which has {size}")
@@ -140,7 +145,8 @@ class TaskSpec:
 
 def padded(per_agent: Sequence[np.ndarray]) -> np.ndarray:
     """One [rows, width] array per agent to [rows, agents, widest], padded with zeros."""
-    result = np.zeros((len(per_agent[0]), len(per_agent), max(a.shape[1] for a in per_agent)), per_agent[0].dtype)
+    widest = max(array.shape[1] for array in per_agent)
+    result = np.zeros((len(per_agent[0]), len(per_agent), widest), np.result_type(*per_agent))
     for index, array in enumerate(per_agent):
         result[:, index, : array.shape[1]] = array
     return result

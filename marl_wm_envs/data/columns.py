@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.data.episodes import locate
 
+REQUIRED = ("observations", "actions", "rewards")
+MASKS = ("action_masks", "next_action_masks")
 TEAM_WIDE = ("states", "next_states")
 SCALARS = ("rewards", "terminated", "truncated", "alive")
 
@@ -20,12 +22,13 @@ class Columns(dict[str, list[np.ndarray]]):
     def __init__(self, given: Mapping[str, Any], episode_ids: ArrayLike | None, agents: Sequence[str] | None) -> None:
         self._given, self.has_ids = given, episode_ids is not None
         self.id_starts = np.array([0]) if episode_ids is None else _id_starts(episode_ids)
-        observations = given["observations"]
-        self.agents = list(agents or (observations if isinstance(observations, Mapping) else []))
+        if missing := [name for name in REQUIRED if name not in given]:
+            raise DataError(f"{missing[0]} are required, but are None")
+        self.agents = list(agents or next((value for value in given.values() if isinstance(value, Mapping)), []))
         self["observations"] = self._per_agent("observations")
         self.n_agents, self.n_steps = len(self["observations"]), len(self["observations"][0])
-        if agents and len(agents) != self.n_agents:
-            raise DataError(f"observations are for {self.n_agents} agents, but the task has {len(agents)}")
+        if self.agents and len(self.agents) != self.n_agents:
+            raise DataError(f"observations are for {self.n_agents} agents, but these are expected: {self.agents}")
         for name in given:
             if name not in self:
                 self[name] = [self._numbers(name, given[name])] if name in TEAM_WIDE else self._per_agent(name)
@@ -53,15 +56,20 @@ class Columns(dict[str, list[np.ndarray]]):
 
     def check_finite(self, first_rows: np.ndarray, alive: np.ndarray) -> None:
         """NaN may stand only for an agent that is not `alive` [steps, agents]."""
+        stays = alive & np.roll(alive, -1, axis=0)
+        stays[first_rows - 1] = alive[first_rows - 1]
         for name in self:
+            present = stays if name.startswith("next_") else alive
             for index, array in enumerate(self.rows(name)):
-                bad = ~np.isfinite(array).all(1) & (name in TEAM_WIDE or alive[:, index])
+                bad = ~np.isfinite(array).all(1) & (name in TEAM_WIDE or present[:, index])
                 if bad.any():
                     raise DataError(f"{locate(first_rows, int(bad.argmax()))}: {name} hold NaN or an infinite value")
 
     def _per_agent(self, name: str) -> list[np.ndarray]:
         value = self._given[name]
         if isinstance(value, Mapping):
+            if name in MASKS:  # an agent with continuous actions has none
+                value = dict.fromkeys(self.agents, np.ones((self.n_steps, 0), bool)) | dict(value)
             if not value or set(value) != set(self.agents):
                 raise DataError(f"{name} are for the agents {list(value)}, but these are expected: {self.agents}")
             return [self._numbers(f"{name} of {agent}", value[agent]) for agent in self.agents]
@@ -74,7 +82,9 @@ class Columns(dict[str, list[np.ndarray]]):
 
     def _numbers(self, name: str, value: Any) -> np.ndarray:
         try:
-            array = np.asarray(value, np.float32 if getattr(value, "dtype", None) == np.float32 else np.float64)
+            array = np.asarray(value)
+            if array.dtype.kind not in "biuf":
+                array = array.astype(np.float64)
         except (ValueError, TypeError) as error:
             raise DataError(self._explain(name, value, error)) from error
         if array.ndim == 0 or len(array) == 0:
@@ -108,11 +118,15 @@ class Columns(dict[str, list[np.ndarray]]):
             for name in ("observations", "states", "action_masks"):
                 now, after = ([array.shape for array in self.get(key, [])] for key in (name, f"next_{name}"))
                 if now != after:
-                    raise DataError(f"next_{name} must match {name}: their shapes are {after or None} and {now or None}")
+                    shapes = f"{after or None} and {now or None}"
+                    raise DataError(f"next_{name} must match {name}, but their shapes are {shapes}")
 
 
 def _id_starts(episode_ids: ArrayLike) -> np.ndarray:
-    ids = np.ravel(episode_ids)
+    try:
+        ids = np.ravel(episode_ids)
+    except ValueError as error:
+        raise DataError("episode_ids are ragged: give one id for each row") from error
     if len(ids) == 0:
         raise DataError("the dataset is empty: episode_ids have no rows")
     if (missing := ids != ids).any():

@@ -86,7 +86,7 @@ class Dataset(Episodes):
 
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":
-        """Read our format or PyMARL's. `task` supplies the spec, and with it the Layout, that PyMARL's files lack."""
+        """Read our file, or PyMARL's file or folder of parts. `task` supplies the spec and Layout that those lack."""
         content = storage.read(path, _spec_of(task))
         try:
             return cls(**content)
@@ -102,12 +102,16 @@ class Dataset(Episodes):
 
     def select(self, episodes: Sequence[int] | np.ndarray) -> "Dataset":
         """The episodes with these indices, or those where a boolean array is true."""
-        chosen = np.arange(self.n_episodes)[np.asarray(episodes)] if len(episodes) else []
+        try:
+            chosen = np.arange(self.n_episodes)[np.ravel(episodes)] if np.size(episodes) else []
+        except IndexError as error:
+            raise ConfigError(f"cannot select these from {self.n_episodes} episodes: {error}") from error
         return Dataset(self.spec, metadata=self.metadata, **self._rows_of(chosen))
 
     def split(self, held_out: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole."""
         check_range(0, 1, held_out=held_out)
+        check_counts(0, seed=seed)
         blocks = np.unique(self.blocks)
         if len(blocks) < 2:
             raise DataError("one episode cannot be split: log more, or cut it with from_arrays(..., horizon=...)")
@@ -139,4 +143,4 @@ class Dataset(Episodes):
 
 
 def _spec_of(task: str | TaskSpec | None) -> TaskSpec | None:
-    return task_spec(task) if isinstance(task, str) else task
+    return task if task is None or isinstance(task, TaskSpec) else task_spec(task)

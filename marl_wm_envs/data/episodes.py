@@ -7,7 +7,7 @@ import numpy as np
 
 from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.errors import DataError
-from marl_wm_envs.core.spaces import flat_bounds
+from marl_wm_envs.core.spaces import flat_bounds, widened
 from marl_wm_envs.core.spec import TaskSpec
 
 PER_FRAME = ("observations", "states", "masks", "alive")
@@ -39,7 +39,7 @@ class Episodes:
     lengths: np.ndarray
     """[episodes]: steps in each."""
     has_final: np.ndarray
-    """[episodes]: false where the last frame was not logged. It then holds zeros, and nothing learns from it."""
+    """[episodes]: false where the last frame was not logged. Its observations are zeros; nothing learns from it."""
     blocks: np.ndarray
     """[episodes]: episodes with one number are held out together."""
 
@@ -87,11 +87,11 @@ class Episodes:
             raise DataError(f"{self._locate(int(acting.any(1).argmin()))}: no agent is alive")
         check_actions(self.spec, actions, acting, self.masks[self.step_frames], self._locate, DataError)
         self._check_bounds("observations", self.spec.observation_bounds, self.alive[..., None])
-        self._check_bounds("states", flat_bounds(self.spec.state_space), self.alive.any(1, keepdims=True))
+        self._check_bounds("states", flat_bounds(self.spec.state_space), np.any(self.alive, axis=1, keepdims=True))
 
     def _check_bounds(self, name: str, bounds: np.ndarray, relevant: np.ndarray) -> None:
-        array, slack = getattr(self, name), 1e-4 * np.maximum(1, np.abs(bounds))
-        outside = ((array < bounds[0] - slack[0]) | (array > bounds[1] + slack[1])) & relevant
+        array, (lowest, highest) = getattr(self, name), widened(bounds, 1e-4)
+        outside = ((array < lowest) | (array > highest)) & relevant
         outside[~self.logged_frames] = False
         if outside.any():
             row, *column = np.unravel_index(outside.argmax(), outside.shape)

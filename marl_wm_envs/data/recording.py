@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.errors import DataError, check_counts
-from marl_wm_envs.core.evaluation import ask, check_episode_ends, check_parallel
+from marl_wm_envs.core.evaluation import ask, check_episode_ends, check_parallel, check_policy, live_agents
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
@@ -44,6 +44,7 @@ def record(
     spec, has_state, knows_horizon = _describe(env)
     spec = replace(spec, layout=layout or spec.layout)
     policy = RandomPolicy(spec) if policy is None else policy
+    check_policy(policy)
 
     parts: Log = defaultdict(list)
     for episode in counted(episodes, "Recording", progress):
@@ -51,13 +52,15 @@ def record(
             parts[name].append(np.array(rows))
     arrays = {name: np.concatenate(rows) for name, rows in parts.items()}
 
-    longest = int(arrays["lengths"].max())
+    limit = min(spec.horizon, max_steps or spec.horizon) if knows_horizon else 1
+    if max_steps and not knows_horizon and not arrays["truncated"].any():
+        limit = max_steps  # the logs show no limit of the environment's own
     spec = replace(
         spec,
-        horizon=min(spec.horizon, max_steps or spec.horizon) if knows_horizon else longest,
+        horizon=max(limit, int(arrays["lengths"].max())),
         state_is_observations=np.array_equal(arrays["states"], spec.join(arrays["observations"])),
     )
-    return Dataset(spec, has_final=np.ones(episodes, bool), blocks=np.arange(episodes), **arrays)
+    return Dataset(spec, metadata={}, blocks=np.arange(episodes), **arrays)
 
 
 def _describe(env: ParallelEnv) -> tuple[TaskSpec, bool, bool]:
@@ -80,7 +83,8 @@ def _describe(env: ParallelEnv) -> tuple[TaskSpec, bool, bool]:
     own = getattr(env, "task_spec", None)
     # A wrapper passes task_spec through even when it has changed the spaces.
     if isinstance(own, TaskSpec) and own.describe_shapes() == found.describe_shapes() and own.agents == found.agents:
-        return replace(own, observation_spaces=observation_spaces, action_spaces=action_spaces), state is not None, True
+        own = replace(own, observation_spaces=observation_spaces, action_spaces=action_spaces, state_space=state_space)
+        return own, state is not None, True
     return found, state is not None, False
 
 
@@ -95,41 +99,55 @@ def _play(
 ) -> Log:
     log: Log = defaultdict(list)
 
-    def log_frame(alive: np.ndarray) -> None:
+    def log_frame(present: list[str]) -> None:
         try:
             packed, masks = pack_observations(spec, observations, infos)
-            state = flatten(spec.state_space, env.state()) if has_state else spec.join(packed)
-            if blind := [agent for agent in env.agents if agent not in observations]:
+            state = _state_of(env, spec) if has_state else spec.join(packed)
+            if blind := [agent for agent in live if agent not in observations]:
                 raise DataError(f"the live agents {blind} have no observation")
-        except ValueError as error:
-            raise DataError(f"episode {episode}, step {len(log['states'])}: {error}") from error
-        for name, value in (("observations", packed), ("masks", masks), ("states", state), ("alive", alive)):
+        except DataError as error:
+            raise DataError(f"episode {episode}, step {step}: {error}") from error
+        for name, value in (("observations", packed), ("masks", masks), ("states", state), ("alive", among(present))):
             log[name].append(value)
+
+    def among(agents: list[str]) -> np.ndarray:
+        return np.array([agent in agents for agent in spec.agents])
 
     observations, infos = env.reset(seed=seeds[0])
     reset_policy(policy, seeds[1])
-    if not env.agents:
+    live, step = list(env.agents), 0
+    if not live:
         raise DataError(f"episode {episode}: no agent is alive after reset()")
-    log_frame(np.array([agent in env.agents for agent in spec.agents]))
-    over, step = False, 0
-    while not over:
+    log_frame(live)
+    while live:
         if max_steps is None:
             check_episode_ends(episode, step)
-        acting, actions = log["alive"][-1], ask(policy, env, observations, infos)
-        log["actions"].append(pack_actions(spec, actions, acting, log["masks"][-1], f"episode {episode}, step {step}"))
-        observations, *outcomes, infos = env.step(actions)
-        rewards, terminated, truncated = (
-            np.array([np.asarray(outcome.get(agent, 0), np.float64).item() for agent in spec.agents])
-            for outcome in outcomes
-        )
-        terminated, truncated, step = acting & (terminated != 0), acting & (truncated != 0), step + 1
-        alive = np.array([agent in env.agents for agent in spec.agents]) & ~terminated & ~truncated
-        if over := not alive.any() or step == max_steps:
-            alive = acting & ~terminated
-            truncated |= alive
-        log["rewards"].append(np.where(acting, rewards, 0))
-        log["terminated"].append(terminated)
-        log["truncated"].append(truncated)
-        log_frame(alive)
+        acting, where = live, f"episode {episode}, step {step}"
+        actions = ask(policy, env, observations, infos)
+        log["actions"].append(pack_actions(spec, actions, log["alive"][-1], log["masks"][-1], where))
+        observations, rewards, terminated, truncated, infos = env.step(actions)
+        step += 1
+        live = [] if step == max_steps else live_agents(env, terminated, truncated)
+        survivors = [agent for agent in acting if not terminated.get(agent)]
+        log["rewards"].append([_reward_of(agent, rewards, where) if agent in acting else 0.0 for agent in spec.agents])
+        log["terminated"].append(among(acting) & ~among(survivors))
+        log["truncated"].append(among([agent for agent in survivors if truncated.get(agent) or not live]))
+        log_frame(live or survivors)
     log["lengths"].append(step)
+    log["has_final"].append(any(agent in observations for agent in acting))
     return log
+
+
+def _state_of(env: ParallelEnv, spec: TaskSpec) -> np.ndarray:
+    state = env.state()
+    try:
+        return flatten(spec.state_space, state)
+    except (ValueError, TypeError, KeyError, IndexError) as error:
+        raise DataError(f"the state does not fit its space {spec.state_space}: {error}") from error
+
+
+def _reward_of(agent: str, rewards: dict[str, Any], where: str) -> float:
+    try:
+        return np.asarray(rewards.get(agent, 0), np.float64).item()
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{where}: the reward of {agent} is not one number: {rewards[agent]!r}") from error

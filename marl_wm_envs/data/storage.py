@@ -1,24 +1,27 @@
 """Our HDF5 format, and the choice of reader for a file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
-from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError
+from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError
 from marl_wm_envs.core.files import PathLike, atomic_path, check_version, checksum, existing_file
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import pymarl
 from marl_wm_envs.data.episodes import PER_EPISODE, PER_FRAME, PER_STEP, Episodes
-from marl_wm_envs.data.hdf5 import open_arrays
+from marl_wm_envs.data.hdf5 import adopted, open_arrays
 
 FORMAT = "marl-wm-envs dataset"
 VERSION = 1
 
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
-    header = json.dumps({"spec": episodes.spec.to_dict(), "metadata": dict(metadata)})
+    header = json.dumps({"spec": episodes.spec.to_dict(), "metadata": dict(metadata)}, default=_plain)
     with atomic_path(path) as scratch, h5py.File(scratch, "w") as file:
         file.attrs.update(
             format=FORMAT, format_version=VERSION, header=header, checksum=checksum(header, episodes.arrays())
@@ -27,19 +30,43 @@ def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> No
             file.create_dataset(name, data=array, compression="gzip" if array.size else None)
 
 
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise ConfigError(f"a dataset's metadata must be plain data that JSON can hold, not {type(value).__name__}")
+    return value.tolist()
+
+
 def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
     """The fields of a Dataset."""
-    existing_file(path)
+    with ExitStack() as opened:
+        files = []
+        for part in _parts(Path(path)):
+            with _blaming(part):
+                files.append(opened.enter_context(h5py.File(part, "r")))
+        with _blaming(path):
+            if len(files) == 1 and files[0].attrs.get("format") == FORMAT:
+                return _read_ours(path, files[0], task)
+            for file in files:
+                if not set(pymarl.REQUIRED) <= set(file):
+                    raise FileFormatError(
+                        f"{file.filename} is neither one of our datasets nor PyMARL's: it holds {list(file)[:12]}, "
+                        f"and PyMARL's hold {list(pymarl.REQUIRED)}"
+                    )
+            return pymarl.read(path, files, task)
+
+
+def _parts(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [existing_file(path)]
+    if not (parts := sorted(path.glob("part_*.h5"), key=lambda part: (len(part.name), part.name))):
+        raise FileFormatError(f"{path} is a folder without PyMARL's part_<number>.h5: name a file")
+    return parts
+
+
+@contextmanager
+def _blaming(path: PathLike) -> Iterator[None]:
     try:
-        with h5py.File(path, "r") as file:
-            if file.attrs.get("format") == FORMAT:
-                return _read_ours(path, file, task)
-            if all(name in list(file) for name in pymarl.REQUIRED):
-                return pymarl.read(path, file, task)
-            raise FileFormatError(
-                f"{path} is neither one of our datasets nor PyMARL's: it holds {list(file)[:12]}, "
-                f"and PyMARL's hold {list(pymarl.REQUIRED)}"
-            )
+        yield
     except (MarlWmError, PermissionError):
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
@@ -48,11 +75,10 @@ def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
 
 def _read_ours(path: PathLike, file: h5py.File, task: TaskSpec | None) -> dict[str, Any]:
     check_version(path, int(file.attrs["format_version"]), VERSION)
-    arrays = {name: array[()] for name, array in open_arrays(path, file, PER_FRAME + PER_STEP + PER_EPISODE).items()}
+    [handles] = open_arrays(path, [file], PER_FRAME + PER_STEP + PER_EPISODE)
+    arrays = {name: handle[()] for name, handle in handles.items()}
     if checksum(str(file.attrs["header"]), arrays) != file.attrs["checksum"]:
         raise FileFormatError(f"{path} is damaged: its content does not match its checksum")
     header = json.loads(file.attrs["header"])
-    spec = TaskSpec.from_dict(header["spec"])
-    if task is not None and task.describe_shapes() != spec.describe_shapes():
-        raise DataError(f"{path} has {spec.describe_shapes()}, but {task.name} has {task.describe_shapes()}")
-    return {"spec": task or spec, "metadata": header["metadata"], **arrays}
+    spec = adopted(path, TaskSpec.from_dict(header["spec"]), task, int(arrays["lengths"].max()))
+    return {"spec": spec, "metadata": header["metadata"], **arrays}
