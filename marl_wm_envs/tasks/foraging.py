@@ -27,7 +27,11 @@ def foraging_spec(size: int, players: int, foods: int, coop: bool) -> TaskSpec:
     food_slots = [Slot(f"food_{index}", "food", FEATURES) for index in range(foods)]
     layout = Layout(
         {
-            agent: [*food_slots, Slot(agent, "self", FEATURES), *(Slot(a, "ally", FEATURES) for a in agents if a != agent)]
+            agent: [
+                *food_slots,
+                Slot(agent, "self", FEATURES),
+                *(Slot(a, "ally", FEATURES) for a in agents if a != agent),
+            ]
             for agent in agents
         },
         state=[*food_slots, *(Slot(agent, "agent", FEATURES) for agent in agents)],
@@ -134,7 +138,7 @@ class ForagingExpert(BatchPolicy):
                 return first, step, cell
             for action, (dr, dc) in MOVES.items():
                 after = (cell[0] + dr, cell[1] + dc)
-                if after not in seen and 0 <= min(after) and max(after) < self.size:
+                if after not in seen and min(after) >= 0 and max(after) < self.size:
                     seen.add(after)
                     queue.append((first, step, after) if first else (action, after, after))
         return WAIT, start, start

@@ -15,6 +15,7 @@ from marl_wm_envs.core.spec import TaskSpec, default_agents
 from marl_wm_envs.tasks.base import TeamTask
 
 PUSHES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])
+PYGAME_PARTS = ("screen", "game_font")
 
 
 def navigation_spec(n_agents: int) -> TaskSpec:
@@ -74,11 +75,10 @@ class Navigation(TeamTask):
 
     # mpe2 pickles its constructor's arguments alone, which would lose the running episode.
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self.__dict__, {name: getattr(self._simulator, name) for name in ("world", "steps", "np_random")}
+        return self.__dict__, {key: value for key, value in vars(self._simulator).items() if key not in PYGAME_PARTS}
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         self.__dict__.update(state[0])
-        self._simulator.reset()
         vars(self._simulator).update(state[1])
 
 

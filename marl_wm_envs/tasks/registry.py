@@ -52,6 +52,8 @@ FAMILIES = (
 
 
 def _find(name: str) -> tuple[Family, tuple[Any, ...]]:
+    if not isinstance(name, str):
+        raise ConfigError(f"expected a task's name, such as 'cn/3', not {type(name).__name__}")
     for family in FAMILIES:
         if match := re.fullmatch(family.pattern, name):
             return family, family.arguments(*match.groups())

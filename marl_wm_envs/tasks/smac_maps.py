@@ -58,7 +58,7 @@ def smac_spec(map_name: str) -> TaskSpec:
         *(Slot(name, "enemy", "health x y" + enemy) for name in enemies),
         *(Slot(agent, "agent", [f"last_action_{index}" for index in range(n_actions)]) for agent in agents),
     ]
-    targets = dict.fromkeys(agents, dict(enumerate(enemies, UNAIMED_ACTIONS)))
+    targets = {agent: dict(enumerate(enemies, UNAIMED_ACTIONS)) for agent in agents}
     return TaskSpec(
         agents,
         {agent: unbounded(sum(len(slot.features) for slot in observations[agent])) for agent in agents},
