@@ -1,4 +1,4 @@
-"""The examples in docstrings give the output that they show."""
+"""The examples in docstrings and in the manual give the output that they show."""
 
 import doctest
 import importlib
@@ -8,6 +8,8 @@ import pytest
 
 import marl_wm_agents
 import marl_wm_envs
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def modules_with_examples():
@@ -22,4 +24,13 @@ def modules_with_examples():
 def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(importlib.import_module(name), optionflags=doctest.ELLIPSIS)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", ["data.md", "tasks.md"])
+def test_manual_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (DOCS / page).read_text(encoding="utf-8").replace("```", "")  # a fence would count as expected output
+    examples = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted and not failed
