@@ -1,5 +1,7 @@
 """Trained actors as a policy."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -36,7 +38,17 @@ def act(actors: Actors, observations: np.ndarray, masks: np.ndarray, rng: np.ran
     return actors.codes.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, boxes))
 
 
-class ActorPolicy(BatchPolicy):
+class TeamPolicy(BatchPolicy):
+    """Refuses another task's agents, which would otherwise get no actions and no explanation."""
+
+    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
+        agents = self.spec.agents
+        if unknown := [agent for agent in observations if agent not in agents]:
+            raise DataError(f"this policy does not know the agents {unknown}: it learned to play {list(agents)}")
+        return super().__call__(observations, infos)
+
+
+class ActorPolicy(TeamPolicy):
     """Samples each agent's action, or with `greedy` takes the likeliest."""
 
     def __init__(self, actors: Actors, seed: int, greedy: bool = False) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.acting import ActorPolicy, act
+from marl_wm_agents.acting import ActorPolicy, TeamPolicy, act
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.config import AgentConfig
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
@@ -43,7 +43,7 @@ def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name:
     raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
 
 
-class Agent(BatchPolicy, Generic[Config]):
+class Agent(TeamPolicy, Generic[Config]):
     """An offline learner that is also its own policy. Its networks are built when it first sees a dataset."""
 
     algorithm: str

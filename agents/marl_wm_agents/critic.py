@@ -15,7 +15,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.actions import ActionEncoder
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
-from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear, normalised
+from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear
 
 
 class Appraisal(NamedTuple):
@@ -27,7 +27,7 @@ class Appraisal(NamedTuple):
     """[members, agents, batch, candidates, features], zero for an absent agent."""
 
     def picked(self, joint: Tensor) -> Tensor:
-        """Indices of candidates [agents, batch, samples] to their effects [members, agents, batch, samples, features]."""
+        """Indices of candidates [agents, batch, samples] to effects [members, agents, batch, samples, features]."""
         members, agents, batch, count, _ = self.effects.shape
         rows = joint + count * torch.arange(members * agents * batch, device=joint.device).view(-1, agents, batch, 1)
         return self.effects.flatten(0, 3).index_select(0, rows.flatten()).unflatten(0, rows.shape)
@@ -55,13 +55,13 @@ class Critic(nn.Module):
         self.register_buffer("centre", torch.tensor(moments[0]))
         self.register_buffer("spread", torch.tensor(moments[1]))
         self.encoder = EntityEncoder(inputs, size)
-        self.base = EnsembleLinear(members, width, 2 * width)
+        self.base = EnsembleLinear(members, width, width)
         self.own = EnsembleLinear(members, width, 2 * width)
         self.action = KindLinear(members, int(kinds.max()) + 1, code_width, 2 * width)
         self.aim = EnsembleLinear(members, width, 2 * width) if aims.any() else None
-        self.effect = EnsembleLinear(members, 2 * width, 2 * width, gain=0.5 / spec.n_agents**0.5)
-        self.bent = EnsembleLinear(members, 2 * width, 1, gain=0.1)
-        self.straight = EnsembleLinear(members, 2 * width, 1, gain=0.1)
+        self.effect = EnsembleLinear(members, 2 * width, width, gain=0.5 / spec.n_agents**0.5)
+        self.bent = EnsembleLinear(members, width, 1, gain=0.1)
+        self.straight = EnsembleLinear(members, width, 1, gain=0.1)
 
     @classmethod
     def fit(cls, data: Episodes, size: EncoderSize, gamma: float) -> Self:

@@ -1,0 +1,51 @@
+"""The main job, end to end."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from marl_wm_agents import CQL
+from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, REPORT, describe
+from marl_wm_agents.cli.job import Job, Summary
+from marl_wm_envs import WorldModel, WorldModelConfig, evaluate, make, record, report, scripted_policy
+from marl_wm_envs.core.errors import check_counts
+
+TASK, NOISE = "lbf/6x6-2p-1f-coop", 0.85
+EVALUATION_EPISODES = 500
+
+
+@dataclass(kw_only=True)
+class Demo(Job):
+    """Record poor foraging play, fit a model, train CQL with it, and try the result in the real task."""
+
+    episodes: int = 2000
+    """Episodes to record."""
+    updates: int | None = None
+    """Gradient steps of the model and of the agent, in place of their defaults."""
+
+    writes = (DATA, MODEL, AGENT, *REPORT)
+
+    def compute(self, out: Path) -> Summary:
+        check_counts(2, episodes=self.episodes)
+        config = WorldModelConfig() if self.updates is None else WorldModelConfig(updates=self.updates)
+        data = record(make(TASK), scripted_policy(TASK, NOISE), self.episodes, self.seed, progress=True)
+        data.save(out / DATA)
+
+        model = WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True)
+        model.save(out / MODEL)
+
+        agent = CQL(seed=self.seed, device=self.device).learn(data, self.updates, model=model, progress=True)
+        agent.save(out / AGENT)
+
+        trust = report(model, data, agent, episodes=EVALUATION_EPISODES, seed=self.seed)
+        trust.save(out)
+        Console().print(trust)
+
+        # Another seed than the logs', so that the agent meets new starts.
+        real = evaluate(make(TASK), agent, EVALUATION_EPISODES, self.seed + 1_000_000, progress=True)
+        return describe(data) | {
+            "imagined_return": trust.measures["policy"]["imagined_return"],
+            "real_return": real.mean,
+            "warnings": [warning.code for warning in trust.warnings],
+        }

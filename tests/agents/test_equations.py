@@ -1,0 +1,68 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from marl_wm_agents import equations
+from marl_wm_agents.candidates import draw
+
+
+def test_bellman_target_averages_the_samples_and_stops_at_an_ending():
+    next_values = torch.tensor([[2.0, 4.0], [50.0, 70.0]])
+    targets = equations.bellman_target(torch.tensor([1.0, -1.0]), torch.tensor([True, False]), next_values, 0.5)
+    assert targets.tolist() == [2.5, -1.0]
+
+
+def test_conservative_penalty_by_hand():
+    # log((2 + 1 + 9) / 3) - log 2
+    penalty = equations.conservative_penalty(torch.tensor([1.0, 9.0]).log(), torch.tensor(2.0).log())
+    assert penalty.item() == pytest.approx(math.log(2))
+
+
+def test_conservative_penalty_is_bounded_below():
+    penalty = equations.conservative_penalty(torch.full((3,), -1000.0), torch.tensor(0.0))
+    assert penalty.item() == pytest.approx(-math.log(4))
+
+
+def test_improved_policy_by_hand():
+    # The rows with a choice have standard deviations of 1 and 3, so tau is 0.5 * 2.
+    values = torch.tensor([[[0.0, 2.0, 99.0], [7.0, 1.0, 99.0], [5.0, 6.0, 7.0], [1.0, 2.0, 3.0]]])
+    eligible = torch.tensor([[[1, 1, 0], [1, 1, 0], [1, 0, 0], [0, 0, 0]]], dtype=torch.bool)
+    near, far = 1 / (1 + math.exp(2)), 1 / (1 + math.exp(6))
+    expected = torch.tensor([[[near, 1 - near, 0], [1 - far, far, 0], [1, 0, 0], [0, 0, 0]]])
+    torch.testing.assert_close(equations.improved_policy(values, eligible, 0.5), expected)
+    torch.testing.assert_close(equations.improved_policy(1000 * values - 3, eligible, 0.5), expected)
+
+
+def test_improved_policy_is_uniform_where_nothing_matters():
+    policy = equations.improved_policy(torch.ones(1, 1, 4), torch.ones(1, 1, 4, dtype=torch.bool), 0.1)
+    assert policy.flatten().tolist() == [0.25] * 4
+
+
+def test_gaussian_log_density_by_hand():
+    density = equations.gaussian_log_density(torch.tensor(5.0), torch.tensor(1.0), torch.tensor(2.0).log())
+    assert density.exp().item() == pytest.approx(math.exp(-2) / (2 * math.sqrt(2 * math.pi)))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ended", "bounds"),
+    [([0, 1], [False, True], (0, 1)), ([-2, -1], [False, False], (-8, -4)), ([1, -3], [False, True], (-3, 4))],
+)
+def test_value_bounds_count_a_final_reward_once(rewards, ended, bounds):
+    assert equations.value_bounds(np.array(rewards, float), np.array(ended), 0.75) == bounds
+
+
+def test_value_moments_by_hand():
+    # Each step is worth 0.8 * 0.75 = 0.6 of the one before.
+    ended = np.array([False, False, False, True])
+    assert equations.value_moments(np.array([1.0, 3, 1, 3]), ended, 0.8) == pytest.approx((2 / 0.4, 1 / 0.8))
+    assert equations.value_moments(np.full(4, -2.0), ended, 0.8) == pytest.approx((-2 / 0.4, 2 / 0.8))
+    assert equations.value_moments(np.zeros(4), ended, 0.8) == pytest.approx((0, 1 / 0.8))
+
+
+def test_draws_follow_the_chances():
+    torch.manual_seed(0)
+    counts = draw(torch.tensor([0.0, 0.25, 0.0, 0.75, 0.0]), 10_000).bincount(minlength=5)
+    assert counts[[0, 2, 4]].sum() == 0
+    assert counts[1].item() == pytest.approx(2500, abs=150)
