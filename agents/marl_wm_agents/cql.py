@@ -89,7 +89,8 @@ class Training:
         self.gamma = config.discount(actors.spec.horizon)
         self.bounds = value_bounds(data.team_rewards, data.team_ended, self.gamma)
         self.target = deepcopy(critic).requires_grad_(False)
-        self.pairs = list(self.target.parameters()), list(critic.parameters())
+        self.lagging: list[Tensor] = list(self.target.parameters())
+        self.leading: list[Tensor] = list(critic.parameters())
         self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
         self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
         self.rollouts: Replay | None = None
@@ -122,7 +123,7 @@ class Training:
 
         self.optimiser.minimise(critic_loss + config.alpha * penalty + actor_loss)
         with torch.no_grad():
-            torch._foreach_lerp_(*self.pairs, config.target_rate)
+            torch._foreach_lerp_(self.lagging, self.leading, config.target_rate)
             value = critic.centre + critic.spread * values[:, : self.n_logged, 0].mean()
         losses = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss}
         return {name: loss.detach() for name, loss in losses.items()} | {"value": value}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -145,7 +145,13 @@ class Imagination:
     def _ask(self, name: str, situation: Situation, actions: Tensor, after: Situation) -> Tensor:
         """[batch, agents], from a user's function that answers for the team or for each agent."""
         state, next_state = (self.format.states(s.frames[:, 0]).cpu().numpy() for s in (situation, after))
-        answer = np.asarray(getattr(self.rules, name)(state, actions.cpu().numpy().copy(), next_state), np.float32)
+        given = getattr(self.rules, name)(state, actions.cpu().numpy().copy(), next_state)
+        try:
+            answer = np.asarray(given, np.float32)
+        except (ValueError, TypeError) as error:
+            raise ConfigError(
+                f"{name} must give numbers, the team's or one for each agent in order: {error}"
+            ) from error
         if answer.shape not in (situation.alive.shape, situation.alive.shape[:1]):
             raise ConfigError(
                 f"{name} must give one value for the team, or one for each of the {self.spec.n_agents} agents, "
@@ -155,11 +161,11 @@ class Imagination:
             raise ConfigError(f"{name} gave NaN or an infinite value")
         return torch.tensor(answer, device=self.device).reshape(len(state), -1).expand_as(situation.alive)
 
-    def _states(self, given: object, count: int) -> Tensor:
+    def _states(self, given: Any, count: int) -> Tensor:
         """[1 or count, features]"""
         spec, given = self.spec, given.cpu().numpy() if isinstance(given, Tensor) else given
         try:
-            many = np.shape(given) == (count, spec.state_size)  # type: ignore[arg-type]
+            many = np.shape(given) == (count, spec.state_size)
             states = torch.tensor(np.array(given, np.float32) if many else flatten(spec.state_space, given)[None])
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ConfigError(
@@ -168,9 +174,8 @@ class Imagination:
         low, high = self.network.structure.bounds[:, : spec.state_size].cpu()
         if (outside := ~(states.isfinite() & (states >= low) & (states <= high))).any():
             row, column = outside.nonzero()[0].tolist()
-            raise ConfigError(
-                f"state[{column}] is {states[row, column]:g}, not a finite number from {low[column]:g} to {high[column]:g}"
-            )
+            allowed = f"a finite number from {low[column]:g} to {high[column]:g}"
+            raise ConfigError(f"state[{column}] is {states[row, column]:g}, not {allowed}")
         return states.to(self.device)
 
     def _present(self, frames: Tensor, alive: Tensor) -> Tensor:

@@ -48,10 +48,12 @@ class WorldModel:
             raise ConfigError(
                 f"fit takes a Dataset, not {type(data).__name__}: see Dataset.load and Dataset.from_arrays"
             )
-        if not isinstance(config, WorldModelConfig):
+        if config is None or isinstance(config, str):
             config = WorldModelConfig.preset("default" if config is None else config)
+        if not isinstance(config, WorldModelConfig):
+            raise ConfigError(f"config must be a WorldModelConfig or a preset's name, not {type(config).__name__}")
         device = pick_device(device)
-        with seeded(seed, device):
+        with seeded(seed, device), torch.enable_grad():
             training, held_out = data.split(config.held_out, seed)
             network = fit_network(training, held_out, config, device, progress)
             return cls(config, network, Provenance.of(network, data, training, held_out).to(device))

@@ -96,13 +96,12 @@ class Network(nn.Module):
         after = self.structure.derive(after) * shown
         if self.readout is not None:
             wanted = self.readout.targets.column
-            after[wanted] = self.readout.head.sample(
-                *self.readout(self.columns.whole(before, after)), shown[wanted], generator
-            )
+            tokens, choices = self.readout(self.columns.whole(before, after))
+            after[wanted] = self.readout.head.sample(tokens, choices, shown[wanted], generator)
         return after
 
     def settle(self, step: Tensor, acting: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Rewards, each member's expectation of them, who is alive, and the disagreement, from `step` [columns, batch]."""
+        """Rewards, the members' expectations of them, who is alive, and disagreement, from `step` [columns, batch]."""
         wanted, (tokens, choices), n_agents = self.outcome.targets.column, self.outcome(step), acting.shape[1]
         always = torch.ones_like(acting.T)
         told = torch.cat([always[:1], always[:1], acting.T, always])[wanted]

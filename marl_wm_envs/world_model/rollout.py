@@ -8,6 +8,7 @@ import torch
 
 from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
 from marl_wm_envs.core.errors import ActionError
+from marl_wm_envs.core.evaluation import check_policy
 from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
@@ -77,6 +78,7 @@ def play(
 ) -> Rollout:
     """One episode from each of `starts`. A policy with memory plays them one after another."""
     policy = RandomPolicy(imagination.spec) if policy is None else policy
+    check_policy(policy)
     count = len(starts.steps)
     alone = hasattr(policy, "reset") and not hasattr(policy, "act_batch")
     groups = np.arange(count).reshape(count if alone else 1, -1)

@@ -52,7 +52,7 @@ class Transitions(NamedTuple):
     @property
     def ended(self) -> np.ndarray:
         """[steps]"""
-        return ~self.alive_after.any(1)
+        return ~np.any(self.alive_after, axis=1)
 
     def sample(self, most: int = 50_000) -> np.ndarray:
         """[rows, step columns]: enough whole rows to choose scales from."""

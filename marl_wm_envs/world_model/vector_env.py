@@ -165,8 +165,8 @@ class VectorWorldModelEnv(VectorEnv):
         fine = ((given >= low) & (given <= high) & given.isfinite()).all(-1)
         chosen = given[..., :1] - low[:, :1] == torch.arange(masks.shape[-1], device=device)
         if (acting & ~(fine & (~self._discrete | (chosen & masks).any(-1)))).any():
-            arrays = (tensor.cpu().numpy() for tensor in (given, acting, masks))
-            check_actions(spec, *arrays, where=lambda row: f"episode {row}, step {int(situation.steps[row])}")  # type: ignore[misc]
+            joint, alive, legal, steps = (tensor.cpu().numpy() for tensor in (given, acting, masks, situation.steps))
+            check_actions(spec, joint, alive, legal, lambda row: f"episode {row}, step {steps[row]}")
         given = torch.where(acting[..., None], given.nan_to_num(), 0).clamp(low, high).reshape(shape)
         return given.long() if all(spec.action_counts) else given
 

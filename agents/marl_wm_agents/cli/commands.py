@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from tyro.conf import OmitArgPrefixes, Positional
 
@@ -38,7 +38,7 @@ class Tasks:
     """List the built-in tasks."""
 
     def run(self) -> None:
-        table = Table("Names", "For example", "Use", box=None)
+        table = Table(Column("Names", no_wrap=True), "For example", "Use", box=None)
         for family in FAMILIES:
             use = "simulator and logs" if family.env else "logs only"
             table.add_row(Text(family.form), ", ".join(family.examples), use)

@@ -83,7 +83,7 @@ def one_step(imagination: Imagination, data: Dataset, seed: int) -> Measures:
             "r2_given_next_state": _reward_given_next_state(imagination, data),
             "mean_error": float((rewards - data.rewards)[acting].mean()),
         },
-        "endings": detection(~alive.any(1), data.team_ended),
+        "endings": detection(~np.any(alive, axis=1), data.team_ended),
         "deaths": detection((acting & ~alive)[goes_on], (acting & ~alive_after)[goes_on]),
         "masks": {
             "accuracy": None if legal.all() else float((masks[judged] == legal).mean()),

@@ -15,15 +15,14 @@ def policy_measures(rollout: Rollout, data: Dataset, fitted: Dataset, held_out: 
     returns, logged = rollout.returns, data.returns
     slack = 1e-4 * max(1.0, abs(logged).max())
     visited = rollout.states[:, :-1][rollout.taken]
+    fitted_states, held_out_states = (part.states[part.step_frames] for part in (fitted, held_out))
     return {
         "episodes": len(returns),
         "imagined_return": float(returns.mean()),
         "standard_error": float(returns.std() / np.sqrt(max(1, len(returns) - 1))),
         "highest_imagined_return": float(returns.max()),
         "share_beyond_logged": float((returns > logged.max() + slack).mean()),
-        "share_far_from_data": share_far(
-            visited, *(part.states[part.step_frames] for part in (fitted, held_out)), seed
-        ),
+        "share_far_from_data": share_far(visited, fitted_states, held_out_states, seed),
         "share_uncertain": float((rollout.uncertainty[rollout.taken] > 0.5).mean()),
     }
 
