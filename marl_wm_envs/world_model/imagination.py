@@ -125,7 +125,7 @@ class Imagination:
         rules, acting = self.rules, situation.alive
         predicted = self.network(situation, actions, self.generator)
         after, rewards = predicted.situation, predicted.rewards
-        uncertainty = self.provenance.uncertainty(predicted.disagreement)
+        uncertainty = self.provenance.uncertainty(predicted)
         if rules.reward_fn is not None:
             rewards = self._ask("reward_fn", situation, actions, after)
         elif rules.pessimism is not None:

@@ -14,6 +14,9 @@ from marl_wm_envs.world_model.stage import Stage
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.structure import Structure
 
+# In standard deviations of the logs: an error or a disagreement this small is float32's, not the model's.
+ROUNDING = 1e-5
+
 
 class Prediction(NamedTuple):
     """One sampled step, with what the ensemble expected of it."""
@@ -22,7 +25,8 @@ class Prediction(NamedTuple):
     rewards: Tensor  # [batch, agents]
     expected_rewards: Tensor  # [members, batch, agents], given the sampled state and ending
     expected_state: Tensor  # [batch, features]
-    disagreement: Tensor  # [batch], in standard deviations of the logs
+    state_doubt: Tensor  # [batch]: the members' disagreement, in standard deviations of the logs
+    outcome_doubt: Tensor  # [batch]: likewise, about the ending, the rewards and the deaths
 
 
 class Network(nn.Module):
@@ -61,14 +65,14 @@ class Network(nn.Module):
         before, shown = columns.before(situation, codes), columns.shown(situation.alive | self.agents_join)
 
         after = structure.step(before)
-        expected, disagreement = after.clone(), None
+        expected, state_doubt = after.clone(), after.new_zeros(len(actions))
         if self.dynamics is not None:
             targets, (tokens, choices) = self.dynamics.targets, self.dynamics(before)
             told = shown[targets.column]
             after[targets.column] = self.dynamics.head.sample(tokens, choices, told, generator)
             opinions = self.dynamics.head(tokens, choices).expectations()
             expected[targets.column] = opinions.mean(0)
-            disagreement = _disagreement(opinions / choices.spread * told)
+            state_doubt = _disagreement(opinions / choices.spread * told)
         after = self._observe(before, after, shown, generator)
         after = torch.where(structure.static[:, None], before[: len(after)], after)
         after = structure.derive(after) * shown
@@ -80,7 +84,8 @@ class Network(nn.Module):
             rewards,
             expected_rewards,
             columns.format.states((structure.derive(expected) * shown).T),
-            doubt if disagreement is None else disagreement,
+            state_doubt,
+            doubt,
         )
 
     @torch.no_grad()
@@ -121,4 +126,5 @@ class Network(nn.Module):
 
 def _disagreement(opinions: Tensor) -> Tensor:
     """[members, columns, batch] to [batch]."""
-    return (opinions - opinions.mean(0)).square().mean((0, 1)).sqrt()
+    spread = (opinions - opinions.mean(0)).square().mean((0, 1)).sqrt()
+    return torch.where(spread > ROUNDING, spread, 0)

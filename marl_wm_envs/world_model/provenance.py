@@ -24,7 +24,8 @@ class Provenance(Tables):
     start_alive: Tensor  # [starts, agents]
     typical_frames: Tensor  # [frames, frame columns], which fix the view that is rendered
     fitted_on: Tensor  # [episodes], their fingerprints
-    usual_disagreement: Tensor  # what 99% of the held-out steps stay below
+    usual_outcome_doubt: Tensor  # what 99.9% of the held-out steps stay below
+    usual_disagreement: Tensor  # what 99% of them stay below
     reward_spread: Tensor
 
     @classmethod
@@ -32,7 +33,10 @@ class Provenance(Tables):
         rng = np.random.default_rng(0)
         first = data.first_frames[np.sort(rng.permutation(data.n_episodes)[:MOST_STARTS])]
         rows = rng.permutation(held_out.n_transitions)[:MOST_CALIBRATION_STEPS]
-        disagreement = torch.cat([found.disagreement for found in predict_logged(network, held_out, rows)])
+        predictions = list(predict_logged(network, held_out, rows))
+        usual = float(torch.cat([found.outcome_doubt for found in predictions]).quantile(0.999))
+        usual *= network.dynamics is not None  # where laws give the whole state, the outcome is all there is to doubt
+        disagreement = torch.cat([_disagreement(found, usual) for found in predictions])
         typical = rng.permutation(data.step_frames)[:TYPICAL_FRAMES]
         starts, frames = (
             network.columns.format.pack(data.states[at], data.observations[at], data.masks[at])
@@ -43,13 +47,20 @@ class Provenance(Tables):
             typical_frames=frames,
             start_alive=data.alive[first],
             fitted_on=training.fingerprints(),
+            usual_outcome_doubt=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_spread=training.team_rewards.std(),
         )
 
-    def uncertainty(self, disagreement: Tensor) -> Tensor:
-        """From 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
+    def uncertainty(self, prediction: Prediction) -> Tensor:
+        """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
+        disagreement = _disagreement(prediction, self.usual_outcome_doubt)
         return disagreement / (disagreement + self.usual_disagreement)
+
+
+def _disagreement(prediction: Prediction, usual_outcome_doubt: Tensor | float) -> Tensor:
+    """[batch]. An error in the state compounds. One in the reward does not, so only an unusual doubt of it counts."""
+    return prediction.state_doubt + (prediction.outcome_doubt - usual_outcome_doubt).relu()
 
 
 def predict_logged(network: Network, data: Dataset, rows: np.ndarray, seed: int = 0) -> Iterator[Prediction]:

@@ -16,7 +16,7 @@ SHOWN_FEATURES = 4
 
 
 def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
-    data, reward, policy = measures["data"], measures["reward"], measures["policy"]
+    data, reward, policy, ranks = (measures[name] for name in ("data", "reward", "policy", "uncertainty"))
     rows = [("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']}")]
     rows += [
         (f"State error at horizon {row['steps']}", f"{row['model']:.3f} (no change: {row['no_change']:.3f})")
@@ -32,7 +32,10 @@ def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
         rows.append((f"{name.capitalize()}: precision / recall", quality))
     rows += [
         ("Mask entries right", _shown(measures["masks"]["accuracy"], ".2%")),
-        ("Spearman of uncertainty and error", _shown(measures["uncertainty"]["spearman"])),
+        (
+            "Spearman of uncertainty and error",
+            f"{_shown(ranks['spearman'])} (where the model errs: {_shown(ranks['spearman_where_wrong'])})",
+        ),
         ("Logged return", f"{data['mean_return']:.3f} (best: {data['best_return']:.3f})"),
     ]
     if policy is not None:
@@ -60,7 +63,7 @@ def figure(measures: Measures) -> Figure:
     horizon.set(title="Held-out error by horizon", xlabel="steps", ylabel="standard deviations", ylim=(0, None))
 
     bins = measures["uncertainty"]["bins"]
-    ranking.plot([b["uncertainty"] for b in bins], [b["error"] for b in bins], "o-", label="a tenth of the steps")
+    ranking.plot([b["uncertainty"] for b in bins], [b["error"] for b in bins], "o-", label="mean of a bin of steps")
     ranking.set(title="Uncertainty against error", xlabel="uncertainty", ylabel="error after one step")
 
     episode = measures["example_episode"]

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.values import tolerance
 from marl_wm_envs.world_model.imagination import Imagination
+from marl_wm_envs.world_model.network import ROUNDING
 from marl_wm_envs.world_model.provenance import CHUNK, predict_logged
 from marl_wm_envs.world_model.transitions import Transitions
 
@@ -62,7 +63,7 @@ def one_step(imagination: Imagination, data: Dataset, seed: int) -> Measures:
             format.masks(found.situation.frames[:, 0]),
             found.situation.alive,
             found.rewards,
-            imagination.provenance.uncertainty(found.disagreement),
+            imagination.provenance.uncertainty(found),
         )
         for found in predict_logged(network, data, np.arange(data.n_transitions), seed)
     ]
@@ -89,7 +90,7 @@ def one_step(imagination: Imagination, data: Dataset, seed: int) -> Measures:
             "accuracy": None if legal.all() else float((masks[judged] == legal).mean()),
             "illegal_allowed": _share((masks[judged] & ~legal).sum(), (~legal).sum()),
         },
-        "uncertainty": _ranking(uncertainty[known], state_errors(imagination, states, data.states[now + 1])[known]),
+        "uncertainty": ranking(uncertainty[known], state_errors(imagination, states, data.states[now + 1])[known]),
     }
 
 
@@ -163,14 +164,29 @@ def _reward_given_next_state(imagination: Imagination, data: Dataset) -> float |
     return r_squared(torch.cat(expected)[acting].cpu().numpy(), steps.rewards[usable][steps.acting[usable]])
 
 
-def _ranking(uncertainty: np.ndarray, errors: np.ndarray) -> Measures:
-    if len(errors) < BINS:
-        return {"spearman": None, "bins": []}
-    bins = np.array_split(np.argsort(uncertainty, kind="stable"), BINS)
+def ranking(uncertainty: np.ndarray, errors: np.ndarray) -> Measures:
+    """How well `uncertainty` [rows] orders `errors` [rows]. Steps that are right up to rounding are tied."""
+    wrong = errors > ROUNDING
+    order = np.argsort(uncertainty, kind="stable")
+    # Most steps of an accurate model have no uncertainty. They get one bin, and the others share the rest.
+    sure, unsure = np.split(order, [(uncertainty == 0).sum()])
+    bins = [rows for rows in (sure, *np.array_split(unsure, BINS)) if len(rows)]
     return {
-        "spearman": float(spearmanr(uncertainty, errors).statistic) if np.ptp(errors) and np.ptp(uncertainty) else None,
-        "bins": [{"uncertainty": float(uncertainty[b].mean()), "error": float(errors[b].mean())} for b in bins],
+        "spearman": _spearman(uncertainty, errors * wrong),
+        "spearman_where_wrong": _spearman(uncertainty[wrong], errors[wrong]),
+        "spearman_with_rounding": _spearman(uncertainty, errors),
+        "share_wrong": _share(wrong.sum(), len(wrong)),
+        "bins": [
+            {"steps": len(rows), "uncertainty": float(uncertainty[rows].mean()), "error": float(errors[rows].mean())}
+            for rows in bins
+        ],
     }
+
+
+def _spearman(uncertainty: np.ndarray, errors: np.ndarray) -> float | None:
+    if len(errors) < BINS or not np.ptp(errors):
+        return None
+    return float(spearmanr(uncertainty, errors).statistic) if np.ptp(uncertainty) else 0.0
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -1,0 +1,96 @@
+"""The measures on tasks whose simulator can judge the model. Each takes a run and gives plain numbers."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from marl_wm_agents import CQL
+from marl_wm_envs import Dataset, WorldModel, evaluate, make, record, report, scripted_policy
+from marl_wm_envs.core.policy import Policy
+from stock_ppo import train_ppo
+
+LOG_NOISE = {"lbf/6x6-2p-1f-coop": 0.85, "cn/3": 0.55}
+LOGGED_EPISODES = 2000
+FIXED_NOISES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+FIXED_EPISODES = 2000
+LEARNER_EPISODES = 500
+EVALUATION_SEED = 1_000_000  # no log or learner has it
+
+Figures = dict[str, Any]
+
+
+@dataclass
+class Run:
+    """One task and seed. Its logs and its model are kept in `folder`."""
+
+    task: str
+    seed: int
+    folder: Path
+
+    @cached_property
+    def data(self) -> Dataset:
+        if not (path := self.folder / "data.h5").exists():
+            record(make(self.task), scripted_policy(self.task, LOG_NOISE[self.task]), LOGGED_EPISODES, self.seed).save(
+                path
+            )
+        return Dataset.load(path)
+
+    @cached_property
+    def model(self) -> WorldModel:
+        return WorldModel.load(self.folder / "model.safetensors", "cpu")
+
+    def imagined(self, policy: Policy, episodes: int) -> float:
+        return float(self.model.rollout(None, policy, None, episodes, seed=EVALUATION_SEED + self.seed).returns.mean())
+
+    def real(self, policy: Policy, episodes: int) -> float:
+        return evaluate(make(self.task), policy, episodes, EVALUATION_SEED + self.seed).mean
+
+
+def reference(run: Run) -> Figures:
+    return {"real": [run.real(scripted_policy(run.task, noise), FIXED_EPISODES) for noise in FIXED_NOISES]}
+
+
+def fit(run: Run) -> Figures:
+    data, started = run.data, time.perf_counter()
+    model = WorldModel.fit(data, seed=run.seed, device="cpu")
+    seconds = time.perf_counter() - started
+    model.save(run.folder / "model.safetensors")
+    return {"seconds": seconds, "data_return": float(data.returns.mean())}
+
+
+def held_out(run: Run) -> Figures:
+    trust = report(run.model, run.data, seed=run.seed)
+    trust.save(run.folder)
+    measures = trust.measures
+    return {
+        "exact_observations": measures["exact_observations"],
+        "reward_r2": measures["reward"]["r2"],
+        **{name: value for name, value in measures["uncertainty"].items() if name != "bins"},
+    }
+
+
+def fixed_policies(run: Run) -> Figures:
+    return {"imagined": [run.imagined(scripted_policy(run.task, noise), FIXED_EPISODES) for noise in FIXED_NOISES]}
+
+
+def ppo(run: Run) -> Figures:
+    started = time.perf_counter()
+    return _judged(run, train_ppo(run.model, run.seed), started)
+
+
+def cql(run: Run) -> Figures:
+    started = time.perf_counter()
+    return _judged(run, CQL(seed=run.seed, device="cpu").learn(run.data, model=run.model), started)
+
+
+def _judged(run: Run, policy: Policy, started: float) -> Figures:
+    return {
+        "seconds": time.perf_counter() - started,
+        "imagined": run.imagined(policy, LEARNER_EPISODES),
+        "real": run.real(policy, LEARNER_EPISODES),
+    }
+
+
+STAGES = (fit, held_out, fixed_policies, ppo, cql)

@@ -1,0 +1,81 @@
+"""The measures on real StarCraft logs. With no game to ask, the model is held to what is known of the game."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from marl_wm_agents import BC
+from marl_wm_envs import Dataset
+from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
+from marl_wm_envs.tasks.smac_maps import UNAIMED_ACTIONS
+from simulated import EVALUATION_SEED, Figures, Run, fit, held_out
+
+TASK = "smac/3m"
+ENEMY_HEALTH = [12, 15, 18]  # columns of the state
+STOP = 1
+
+
+def logs_path() -> Path | None:
+    folder = os.environ.get("MARL_WM_TEST_DATA")
+    return Path(folder, "pymarl", "smac-3m-medium.h5") if folder else None
+
+
+class Battles(Run):
+    @cached_property
+    def data(self) -> Dataset:
+        return Dataset.load(logs_path(), TASK)
+
+
+class Wandering(RandomPolicy):
+    """Moves at random and never attacks."""
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return super().act_batch(observations, masks & (np.arange(masks.shape[-1]) < UNAIMED_ACTIONS))
+
+
+class Advancing(BatchPolicy):
+    """Walks east, where the enemy is, and never attacks."""
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        east = 4
+        return np.select([masks[..., east], masks[..., STOP]], [east, STOP], 0)
+
+
+class FocusFire(Advancing):
+    """Attacks the last enemy in range, as all its teammates do."""
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        last = masks.shape[-1] - 1 - masks[..., ::-1].argmax(-1)
+        return np.where(last >= UNAIMED_ACTIONS, last, super().act_batch(observations, masks))
+
+
+def won(final_states: np.ndarray) -> np.ndarray:
+    """[episodes, features] to [episodes]."""
+    return (final_states[:, ENEMY_HEALTH] == 0).all(1)
+
+
+def policies(run: Run) -> Figures:
+    data, spec = run.data, run.data.spec
+    clone = BC(seed=run.seed, device="cpu").learn(data)
+    players = {
+        "clone": (clone, 2000),
+        "random": (RandomPolicy(spec), 1000),
+        "wandering": (Wandering(spec), 300),
+        "advancing": (Advancing(spec), 300),
+        "focus_fire": (FocusFire(spec), 300),
+    }
+    wins = won(data.states[data.first_frames + data.lengths])
+    figures = {"logs": {"return": float(data.returns.mean()), "wins": float(wins.mean())}}
+    for name, (policy, episodes) in players.items():
+        played = run.model.rollout(None, policy, None, episodes, seed=EVALUATION_SEED + run.seed)
+        figures[name] = {
+            "return": float(played.returns.mean()),
+            "highest": float(played.returns.max()),
+            "wins": float(won(played.states[np.arange(episodes), played.lengths]).mean()),
+        }
+    return figures
+
+
+STAGES = (fit, held_out, policies)

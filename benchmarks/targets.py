@@ -1,0 +1,85 @@
+"""Holds the measured figures against the targets."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from simulated import Figures
+
+
+class Row(NamedTuple):
+    """A target is met only if every seed lies from `low` to `high`."""
+
+    measure: str
+    values: list[float]
+    low: float = -math.inf
+    high: float = math.inf
+
+    def cells(self) -> list[str]:
+        bounded = math.isfinite(self.low), math.isfinite(self.high)
+        target = {
+            (True, True): f"{self.low:g} to {self.high:g}",
+            (True, False): f"≥ {self.low:g}",
+            (False, True): f"≤ {self.high:g}",
+        }.get(bounded, "")
+        met = "yes" if all(self.low <= value <= self.high for value in self.values) else "**no**"
+        digits = 0 if min(map(abs, self.values)) > 50 else 3
+        mean = f"{np.mean(self.values):.{digits}f} ± {np.std(self.values, ddof=len(self.values) > 1):.{digits}f}"
+        return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
+
+
+def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterator[Row]:
+    """`real` has the fixed policies' returns, from the expert's to random play's."""
+    foraging, random, span = task.startswith("lbf"), real[-1], real[0] - real[-1]
+
+    def each(stage: str, name: str) -> list[float]:
+        return [run[stage][name] for run in runs]
+
+    yield Row("Fit, seconds", each("fit", "seconds"), high=600)
+    yield Row("Logs' score", [(value - random) / span for value in each("fit", "data_return")])
+    exact = each("held_out", "exact_observations")
+    yield Row("Next joint observations exact", exact, 0.995 if foraging else -math.inf)
+    if not foraging:
+        yield Row("Reward R²", each("held_out", "reward_r2"), 0.98)
+        yield Row("Spearman of uncertainty and error, exact steps tied", each("held_out", "spearman"), 0.62)
+        yield Row("The same over the inexact steps alone", each("held_out", "spearman_where_wrong"))
+        yield Row("The same with float32 rounding ranked as error", each("held_out", "spearman_with_rounding"))
+    gaps = [(np.array(imagined) - real) / span for imagined in each("fixed_policies", "imagined")]
+    yield Row("Six fixed policies: worst imagined minus real score", [max(gap, key=abs) for gap in gaps], -0.05, 0.05)
+    for stage, least, most_gap in (("ppo", 0.9 if foraging else 0.7, 0.1), ("cql", 0.9, math.inf)):
+        name, gaps = stage.upper(), (np.array(each(stage, "imagined")) - each(stage, "real")) / span
+        yield Row(f"{name}: real score", [(value - random) / span for value in each(stage, "real")], least)
+        yield Row(f"{name}: imagined minus real score", list(gaps), -most_gap, most_gap)
+        yield Row(f"{name}: training, seconds", each(stage, "seconds"))
+
+
+def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
+    played = [run["policies"] for run in runs]
+
+    def each(policy: str, name: str) -> list[float]:
+        return [figures[policy][name] for figures in played]
+
+    yield Row("Fit, seconds", [run["fit"]["seconds"] for run in runs], high=600)
+    yield Row("Reward R²", [run["held_out"]["reward_r2"] for run in runs])
+    yield Row("Spearman of uncertainty and error", [run["held_out"]["spearman"] for run in runs])
+    yield Row("Cloned policy: return (logs: 14.0)", each("clone", "return"), 13, 15)
+    yield Row("Cloned policy: wins (logs: 0.54)", each("clone", "wins"), 0.48, 0.6)
+    yield Row("Never attacking, wandering: return", each("wandering", "return"), high=0.5)
+    yield Row("Never attacking, walking at the enemy: return", each("advancing", "return"), high=0.5)
+    yield Row("Random play: wins", each("random", "wins"), high=0.05)
+    yield Row("Focus fire: wins", each("focus_fire", "wins"))
+    highest = [max(figures[policy]["highest"] for policy in figures if policy != "logs") for figures in played]
+    yield Row("Highest return of any episode", highest, high=20.5)
+
+
+def table(task: str, figures: Figures) -> str:
+    """Markdown for one task's entry of the results."""
+    runs = list(figures["seeds"].values())
+    real = figures.get("reference", {}).get("real")
+    rows = simulated_rows(task, real, runs) if real else starcraft_rows(runs)
+    header = ["Measure", "Mean ± standard deviation", f"Seeds {', '.join(figures['seeds'])}", "Target", "Met"]
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * 5, *(row.cells() for row in rows))]
+    scale = [f"Score 0 is a return of {real[-1]:.3f}, and score 1 of {real[0]:.3f}.", ""] if real else []
+    return "\n".join([f"## {task}", "", *scale, *lines, ""])

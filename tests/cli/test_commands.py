@@ -1,0 +1,131 @@
+"""The `marl-wm` command, on budgets too small to learn. benchmarks/ measures what it learns."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from marl_wm_agents import BC, CQL, load_agent
+from marl_wm_agents.cli import main
+from marl_wm_envs import Dataset, WorldModel, evaluate, make
+
+
+def run(line):
+    return main(shlex.split(line))
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A folder with data.h5, model.safetensors and agent.safetensors."""
+    out = tmp_path_factory.mktemp("made")
+    for line in (
+        "record cn/2 --episodes 6 --noise 0.5",
+        f"fit {out}/data.h5 --updates 2 --width 8",
+        f"train {out}/data.h5 --model {out}/model.safetensors --updates 2 --cql.rollout-episodes 4",
+    ):
+        assert run(f"{line} --out {out} --overwrite") == 0
+    return out
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_installed_command_lists_the_tasks():
+    listed = subprocess.run([Path(sys.executable).with_name("marl-wm"), "tasks"], capture_output=True, text=True)
+    assert all(name in listed.stdout for name in ("lbf/<size>x<size>-<n>p-<n>f[-coop]", "cn/5", "smac/3m"))
+
+
+def test_the_demo_leaves_files_that_give_its_summary():
+    assert run("demo --episodes 12 --updates 2") == 0
+    found, data = summary("runs/demo"), Dataset.load("runs/demo/data.h5")
+    model, agent = WorldModel.load("runs/demo/model.safetensors"), load_agent("runs/demo/agent.safetensors")
+    assert found["data_return"] == data.returns.mean()
+    assert found["imagined_return"] == model.rollout(None, agent, None, 500).returns.mean()
+    assert 0 <= found["real_return"] < 0.5
+
+
+def test_flags_reach_the_library(made):
+    assert Dataset.load(made / "data.h5").n_episodes == 6
+    assert WorldModel.load(made / "model.safetensors").config.width == 8
+    agent = load_agent(made / "agent.safetensors")
+    assert (type(agent), agent.updates_done, agent.config.rollout_episodes) == (CQL, 2, 4)
+    assert run(f"train {made}/data.h5 --method bc --bc.updates 3") == 0
+    assert repr(load_agent("runs/train/agent.safetensors")) == f"{BC.algorithm}(cn/2: 3 updates)"
+
+
+def test_flags_change_a_preset_even_to_the_default_value(made):
+    assert run(f"fit {made}/data.h5 --preset paper --updates 1 --layers 1 --batch-size 4") == 0
+    config = WorldModel.load("runs/fit/model.safetensors").config
+    assert (config.width, config.layers) == (128, 1)
+
+
+def test_evaluate_plays_in_the_real_task_or_in_the_model(made):
+    agent = made / "agent.safetensors"
+    assert run(f"evaluate {agent} --episodes 3 --seed 4") == 0
+    assert run(f"evaluate {agent} --episodes 3 --model {made}/model.safetensors") == 0
+    assert summary("runs/evaluate")["real_return"] == evaluate(make("cn/2"), load_agent(agent), 3, 4).mean
+    assert "real_return" not in summary("runs/evaluate-2")
+    assert len(summary("runs/evaluate-2")["returns"]) == 3
+
+
+def test_report_prints_and_saves(made, capsys):
+    assert run(f"report {made}/model.safetensors {made}/data.h5 --agent {made}/agent.safetensors --episodes 2") == 0
+    assert "Warning (few-held-out)" in capsys.readouterr().out
+    assert sorted(path.suffix for path in Path("runs/report").glob("report.*")) == [".json", ".png", ".txt"]
+    assert summary("runs/report")["policy"]["episodes"] == 2
+
+
+def test_an_agent_can_be_recorded(made):
+    assert run(f"record cn/2 --episodes 2 --agent {made}/agent.safetensors") == 0
+    played = evaluate(make("cn/2"), load_agent(made / "agent.safetensors"), 20)
+    assert (
+        played.returns.min() - 10 < summary("runs/record")["data_return"] < Dataset.load(made / "data.h5").returns.max()
+    )
+
+
+def test_pymarl_logs_go_from_file_to_report(real_logs):
+    logs = real_logs / "pymarl/smac-3m-medium.h5"
+    assert run(f"fit {logs} --task smac/3m --updates 1 --width 8 --held-out 0.01") == 0
+    assert run(f"report runs/fit/model.safetensors {logs}") == 0
+    assert summary("runs/report")["data"]["held_out_episodes"] == 20
+
+
+def test_nothing_is_overwritten_unasked(made, capsys):
+    before = (made / "data.h5").read_bytes()
+    assert run(f"record cn/3 --episodes 1 --out {made}") == 1
+    assert "--overwrite" in capsys.readouterr().err
+    assert (made / "data.h5").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("record cn3", "Did you mean 'cn/3'"),
+        ("record cn/2 --noise 2", "noise"),
+        ("record cn/2 --seed -1", "seed"),
+        ("record cn/2 --device tpu", "unknown device"),
+        ("record cn/2 --out {made}/data.h5", "is a file"),
+        ("record cn/3 --agent {made}/agent.safetensors", "does not fit"),
+        ("fit missing.h5", "missing.h5"),
+        ("fit {made}/data.h5 --preset huge", "unknown preset"),
+        ("fit {made}/data.h5 --heads 3", "multiple of heads"),
+        ("fit {made}/model.safetensors", "model.safetensors"),
+        ("report {made}/agent.safetensors {made}/data.h5", "but a marl-wm-envs agent"),
+        ("train {made}/data.h5 --method bc --model {made}/model.safetensors", "--method bc"),
+        ("train {made}/data.h5 --cql.alpha -1", "alpha"),
+        ("evaluate {made}/agent.safetensors --task cn/3", "does not fit"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_no_folder(line, cause, made, capsys):
+    assert run(line.format(made=made)) == 1
+    assert cause in capsys.readouterr().err
+    assert not list(Path().glob("runs/*"))
