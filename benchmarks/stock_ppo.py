@@ -7,9 +7,10 @@ from marl_wm_envs import WorldModel
 from marl_wm_envs.interop.sb3 import SB3Policy, WorldModelVecEnv
 
 GAMMA = 0.9
+IMAGINED_STEPS = 1_000_000
 
 
-def train_ppo(model: WorldModel, imagined_steps: int, seed: int, callback=None, **kw) -> SB3Policy:
+def train_ppo(model: WorldModel, seed: int) -> SB3Policy:
     """The environment has its default options: no pessimism, and no truncation by uncertainty."""
     env = VecNormalize(WorldModelVecEnv(model, episodes=256), gamma=GAMMA)
     learner = PPO(
@@ -26,4 +27,4 @@ def train_ppo(model: WorldModel, imagined_steps: int, seed: int, callback=None, 
         seed=seed,
         device="cpu",
     )
-    return SB3Policy(learner.learn(imagined_steps * model.spec.n_agents, callback), model.spec)
+    return SB3Policy(learner.learn(IMAGINED_STEPS * model.spec.n_agents), model.spec)

@@ -10,7 +10,8 @@ import pytest
 
 from marl_wm_agents import BC, CQL, load_agent
 from marl_wm_agents.cli import main
-from marl_wm_envs import Dataset, WorldModel, evaluate, make
+from marl_wm_envs import Dataset, WorldModel, evaluate, make, record
+from marl_wm_envs.core.policy import NoisyPolicy
 
 
 def run(line):
@@ -63,9 +64,9 @@ def test_flags_reach_the_library(made):
 
 
 def test_flags_change_a_preset_even_to_the_default_value(made):
-    assert run(f"fit {made}/data.h5 --preset paper --updates 1 --layers 1 --batch-size 4") == 0
+    assert run(f"fit {made}/data.h5 --preset paper --updates 1 --layers 1 --batch-size 4 --heads 64") == 0
     config = WorldModel.load("runs/fit/model.safetensors").config
-    assert (config.width, config.layers) == (128, 1)
+    assert (config.width, config.layers, config.heads) == (128, 1, 64)
 
 
 def test_evaluate_plays_in_the_real_task_or_in_the_model(made):
@@ -86,10 +87,8 @@ def test_report_prints_and_saves(made, capsys):
 
 def test_an_agent_can_be_recorded(made):
     assert run(f"record cn/2 --episodes 2 --agent {made}/agent.safetensors") == 0
-    played = evaluate(make("cn/2"), load_agent(made / "agent.safetensors"), 20)
-    assert (
-        played.returns.min() - 10 < summary("runs/record")["data_return"] < Dataset.load(made / "data.h5").returns.max()
-    )
+    played = record(make("cn/2"), NoisyPolicy(load_agent(made / "agent.safetensors"), 0), 2, seed=0)
+    assert Dataset.load("runs/record/data.h5").actions.tolist() == played.actions.tolist()
 
 
 def test_pymarl_logs_go_from_file_to_report(real_logs):

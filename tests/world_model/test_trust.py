@@ -9,7 +9,18 @@ from matplotlib.image import imread
 
 from fitted import ENVS, always, barely_fitted, logs, model, tiny
 from marl_wm_agents import CQL, CQLConfig
-from marl_wm_envs import ConfigError, DataError, Dataset, WorldModel, WorldModelEnv, evaluate, make, record, report
+from marl_wm_envs import (
+    ConfigError,
+    DataError,
+    Dataset,
+    WorldModel,
+    WorldModelEnv,
+    evaluate,
+    make,
+    record,
+    report,
+    scripted_policy,
+)
 from marl_wm_envs.world_model.trust.held_out import ranking
 from marl_wm_envs.world_model.trust.policy_check import share_far
 from toys import Corridor, Drift, walk_right
@@ -44,12 +55,12 @@ def test_errors_match_what_the_noise_allows():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_policy_that_exploits_a_weak_model_is_flagged(seed):
-    data = record(make("lbf/6x6-2p-1f-coop"), None, 400, seed=seed)
+    data = record(make("cn/2"), scripted_policy("cn/2", 0.55), 150, seed=seed)
     weak = WorldModel.fit(data, tiny(updates=15), seed=seed, device="cpu")
     config = CQLConfig(width=16, updates=200, alpha=0, imagined_share=1, rollout_every=50, rollout_episodes=200)
     agent = CQL(config, seed=seed, device="cpu").learn(data, model=weak)
     trust = report(weak, data, agent)
-    assert trust.measures["policy"]["imagined_return"] > evaluate(make(data.spec.name), agent, 50).mean + 0.3
+    assert trust.measures["policy"]["imagined_return"] > evaluate(make(data.spec.name), agent, 50).mean + 5
     assert codes(trust) & ABOUT_THE_POLICY
 
 

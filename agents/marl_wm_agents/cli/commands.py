@@ -11,6 +11,7 @@ from tyro.conf import OmitArgPrefixes, Positional
 
 from marl_wm_agents import BC, CQL, BCConfig, CQLConfig, load_agent
 from marl_wm_agents.agent import check_same_task
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, ModelFlags
 from marl_wm_agents.cli.job import Job, Summary
 from marl_wm_envs import (
     ConfigError,
@@ -78,14 +79,15 @@ class Fit(Job):
     """Supplies the spec and Layout that PyMARL's files lack, such as smac/3m."""
     preset: str = "default"
     """default, or paper for SOLAR's sizes. The config's flags change it."""
-    config: OmitArgPrefixes[WorldModelConfig] = field(default_factory=WorldModelConfig)
+    config: OmitArgPrefixes[ModelFlags] = field(default_factory=ModelFlags)
 
     writes = (MODEL,)
 
     def compute(self, out: Path) -> Summary:
+        config = WorldModelConfig(**asdict(self.config))
         data = Dataset.load(self.data, self.task)
-        WorldModel.fit(data, self.config, seed=self.seed, device=self.device, progress=True).save(out / MODEL)
-        return describe(data) | {"config": asdict(self.config)}
+        WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True).save(out / MODEL)
+        return describe(data) | {"config": asdict(config)}
 
 
 @dataclass(kw_only=True)
@@ -126,23 +128,24 @@ class Train(Job):
     """Supplies the spec and Layout that PyMARL's files lack, such as smac/3m."""
     updates: int | None = None
     """Gradient steps. By default those of the method's config."""
-    cql: CQLConfig = field(default_factory=CQLConfig)
-    bc: BCConfig = field(default_factory=BCConfig)
+    cql: CQLFlags = field(default_factory=CQLFlags)
+    bc: BCFlags = field(default_factory=BCFlags)
 
     writes = (AGENT,)
 
     def compute(self, out: Path) -> Summary:
-        if self.method == "bc" and (self.model or self.cql != CQLConfig()):
+        cql, bc = CQLConfig(**asdict(self.cql)), BCConfig(**asdict(self.bc))
+        if self.method == "bc" and (self.model or cql != CQLConfig()):
             raise ConfigError("--method bc takes neither --model nor the --cql flags")
-        if self.method == "cql" and self.bc != BCConfig():
+        if self.method == "cql" and bc != BCConfig():
             raise ConfigError("the --bc flags need --method bc")
         data = Dataset.load(self.data, self.task)
         agent: BC | CQL
         if self.method == "bc":
-            agent = BC(self.bc, seed=self.seed, device=self.device).learn(data, self.updates, progress=True)
+            agent = BC(bc, seed=self.seed, device=self.device).learn(data, self.updates, progress=True)
         else:
             model = WorldModel.load(self.model, self.device) if self.model else None
-            agent = CQL(self.cql, seed=self.seed, device=self.device)
+            agent = CQL(cql, seed=self.seed, device=self.device)
             agent.learn(data, self.updates, model=model, progress=True)
         agent.save(out / AGENT)
         return describe(data) | {"method": self.method, "updates": agent.updates_done, "config": asdict(agent.config)}

@@ -1,0 +1,26 @@
+"""Configs as flags. They are checked after parsing, so that a preset counts and a fault reads like any other."""
+
+from dataclasses import dataclass
+
+from marl_wm_agents import BCConfig, CQLConfig
+from marl_wm_envs import WorldModelConfig
+
+
+class Unchecked:
+    def __post_init__(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(Unchecked, WorldModelConfig):
+    """The model's size, and how long it is fitted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CQLFlags(Unchecked, CQLConfig):
+    """Settings of conservative Q-learning."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCFlags(Unchecked, BCConfig):
+    """Settings of behaviour cloning."""
