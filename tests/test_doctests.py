@@ -27,7 +27,7 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", ["data.md", "tasks.md"])
+@pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("*.md") if b">>> " in page.read_bytes()))
 def test_manual_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (DOCS / page).read_text(encoding="utf-8").replace("```", "")  # a fence would count as expected output

@@ -1,0 +1,50 @@
+"""The scripts in examples/, on small budgets."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from fitted import barely_fitted, logs
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def printed(capsys):
+    """Runs an example, and gives the decimal numbers of each line that it printed."""
+
+    def run(name, **arguments):
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](**arguments)
+        lines = capsys.readouterr().out.splitlines()
+        return [[float(number) for number in re.findall(r"-?\d+\.\d+", line)] for line in lines]
+
+    return run
+
+
+@pytest.fixture
+def demo_run(tmp_path):
+    logs("foraging", 30).save(tmp_path / "data.h5")
+    barely_fitted("foraging").save(tmp_path / "model.safetensors")
+    return tmp_path
+
+
+def test_plain_arrays_finds_a_better_controller(printed):
+    logged, imagined = printed("plain_arrays", steps=5000, updates=300)[-1]
+    assert logged / 2 < imagined < 0
+
+
+def test_logs_to_policy(printed):
+    returns = printed("logs_to_policy", task="cn/2", episodes=6, updates=2)[-1]
+    assert len(returns) == 3 and max(returns) < 0
+
+
+def test_what_if(printed, demo_run):
+    rows = printed("what_if", run=demo_run)
+    assert len(rows) == 7 and all(0 <= uncertainty <= 1 for _, uncertainty in rows)
+
+
+def test_sb3_ppo(printed, demo_run):
+    _, real = printed("sb3_ppo", run=demo_run, agent_steps=1)[-1]
+    assert 0 <= real < 0.9
