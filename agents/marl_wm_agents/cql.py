@@ -150,4 +150,9 @@ class Training:
             seed=model_seed,
             pessimism=config.pessimism,
         )
+        # Pessimism, or a model of other logs, can pay what these logs never do. Other imagined steps are no evidence.
+        logged, rewards = self.data.team_rewards, imagined.team_rewards
+        if (novel := (rewards < logged.min()) | (rewards > logged.max())).any():
+            low, high = value_bounds(rewards[novel], imagined.team_ended[novel], self.gamma)
+            self.bounds = min(low, self.bounds[0]), max(high, self.bounds[1])
         return Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined))

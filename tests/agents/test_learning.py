@@ -119,8 +119,7 @@ class PerfectModel:
 
 def test_cql_learns_from_rollouts_what_the_logs_never_show():
     data = random_logs(Corridor(), 200)
-    wins = data.returns > 0
-    data = data.select(~wins | (np.cumsum(wins) == 0))
+    data = data.select(data.returns == 0)
     model = PerfectModel(data.spec)
     agent = cql(updates=400, rollout_every=100, rollout_episodes=100, pessimism=0.5).learn(data, model=model)
     assert evaluate(Corridor(), agent, 60, seed=1).mean > 0.95
