@@ -1,19 +1,22 @@
 """The measures on real StarCraft logs. With no game to ask, the model is held to what is known of the game."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from marl_wm_agents import BC
-from marl_wm_envs import Dataset
+from marl_wm_envs import Dataset, Slot, VectorWorldModelEnv
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
+from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.tasks.smac_maps import UNAIMED_ACTIONS
 from simulated import EVALUATION_SEED, Figures, Run, fit, held_out
 
 TASK = "smac/3m"
 ENEMY_HEALTH = [12, 15, 18]  # columns of the state
+LAST_ACTIONS = slice(21, None)
 STOP = 1
 
 
@@ -78,4 +81,37 @@ def policies(run: Run) -> Figures:
     return figures
 
 
-STAGES = (fit, held_out, policies)
+def with_last_actions(observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """[rows, agents, features], each followed by that agent's own last action, one-hot."""
+    return np.concatenate([observations, states[:, LAST_ACTIONS].reshape(*observations.shape[:2], -1)], -1)
+
+
+def remembering_clone(run: Run, episodes: int = 2000) -> Figures:
+    """The logged agents were recurrent. A clone that cannot recall its own last action changes target at random."""
+    data, spec = run.data, run.data.spec
+    seen, recalled = (
+        with_last_actions(data.observations, data.states),
+        [f"did_{k}" for k in range(spec.action_counts[0])],
+    )
+    slots = {agent: [*own, Slot(agent, "self", recalled)] for agent, own in spec.layout.observations.items()}
+    wider = replace(
+        spec,
+        observation_spaces=dict.fromkeys(spec.agents, unbounded(seen.shape[-1])),
+        layout=replace(spec.layout, observations=slots),
+    )
+    clone = BC(seed=run.seed, device="cpu").learn(replace(data, spec=wider, observations=seen))
+
+    env = VectorWorldModelEnv(run.model, episodes)
+    observations, info = env.reset(seed=EVALUATION_SEED + run.seed)
+    returns, wins, going = np.zeros(episodes), np.zeros(episodes, bool), np.ones(episodes, bool)
+    while going.any():
+        acting = np.maximum(info["alive"].sum(1), 1)
+        actions = clone.act_batch(with_last_actions(observations, info["state"]), info["action_mask"])
+        observations, rewards, _, _, info = env.step(actions)
+        returns += going * rewards.sum(1) / acting
+        wins |= going & info["episode_over"] & won(info["state"])
+        going &= ~info["episode_over"]
+    return {"return": float(returns.mean()), "highest": float(returns.max()), "wins": float(wins.mean())}
+
+
+STAGES = (fit, held_out, policies, remembering_clone)

@@ -56,7 +56,7 @@ def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterato
 
 
 def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
-    played = [run["policies"] for run in runs]
+    played = [run["policies"] | {"remembering_clone": run["remembering_clone"]} for run in runs]
 
     def each(policy: str, name: str) -> list[float]:
         return [figures[policy][name] for figures in played]
@@ -64,8 +64,9 @@ def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
     yield Row("Fit, seconds", [run["fit"]["seconds"] for run in runs], high=600)
     yield Row("Reward R²", [run["held_out"]["reward_r2"] for run in runs])
     yield Row("Spearman of uncertainty and error", [run["held_out"]["spearman"] for run in runs])
-    yield Row("Cloned policy: return (logs: 14.0)", each("clone", "return"), 13, 15)
-    yield Row("Cloned policy: wins (logs: 0.54)", each("clone", "wins"), 0.48, 0.6)
+    for clone, name in (("remembering_clone", "Clone that recalls its last action"), ("clone", "Clone with no memory")):
+        yield Row(f"{name}: return (logs: 14.0)", each(clone, "return"), 13, 15)
+        yield Row(f"{name}: wins (logs: 0.54)", each(clone, "wins"), 0.48, 0.6)
     yield Row("Never attacking, wandering: return", each("wandering", "return"), high=0.5)
     yield Row("Never attacking, walking at the enemy: return", each("advancing", "return"), high=0.5)
     yield Row("Random play: wins", each("random", "wins"), high=0.05)
