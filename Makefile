@@ -1,29 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+PIP := $(BIN)/pip install --quiet --constraint tested-versions.txt
 
 .PHONY: install demo test lint benchmarks
 
-install: $(INSTALLED)
+install: .venv/with-extras
 
 # torch goes first and alone, so that no other package's requirement chooses its build.
-$(INSTALLED): tested-versions.txt pyproject.toml
+.venv/core: tested-versions.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' tested-versions.txt)
-	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable '.[sb3,dev]'
+	$(PIP) --editable .
 	touch $@
 
-demo: $(INSTALLED)
+.venv/with-extras: .venv/core
+	$(PIP) --editable '.[mujoco,smax,vault,sb3,dev]'
+	touch $@
+
+demo: .venv/core
 	$(BIN)/marl-wm demo
 
-test: $(INSTALLED)
+test: install
 	$(BIN)/pytest
 
-lint: $(INSTALLED)
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(INSTALLED)
+benchmarks: install
 	$(BIN)/python benchmarks/run.py

@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from dataclasses import replace
 from itertools import combinations, count
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test
 
-from marl_wm_envs import ActionError, ResetNeededError
+from marl_wm_envs import ActionError, ResetNeededError, TaskStream, make
 
 SEEDS = range(2)
 
@@ -29,13 +30,29 @@ class Moment(NamedTuple):
     agents: list
 
 
-def check_conformance(make_env):
+def check_conformance(make_env, skip=()):
     """Raise AssertionError for the first promise that `make_env(render_mode=None)` breaks.
 
     Random play must reach the time limit in one of 50 episodes, and nothing else may truncate.
     """
     for check in CHECKS:
-        check(make_env)
+        if check not in skip:
+            check(make_env)
+
+
+def shortened(name, horizon):
+    """Makes a built-in task whose time limit comes soon enough for random play to reach it."""
+
+    def make_env(render_mode=None):
+        env = make(name, render_mode=render_mode)
+        env.task_spec = replace(env.task_spec, horizon=horizon)
+        return env
+
+    return make_env
+
+
+def time_limit(env):
+    return env.specs[env.task_index].horizon if isinstance(env, TaskStream) else env.task_spec.horizon
 
 
 def reset(env, seed, options=None):
@@ -160,7 +177,7 @@ def check_endings(make_env):
             flags = [*moment.terminated.values(), *moment.truncated.values()]
             assert all(isinstance(flag, bool) for flag in flags), "an ending flag is no bool"
             survivors = [agent for agent in acting if not moment.terminated[agent]]
-            if steps == env.task_spec.horizon:
+            if steps == time_limit(env):
                 assert all(moment.truncated[agent] for agent in survivors), "no truncation at the time limit"
                 timed_out |= bool(survivors)
                 survivors = []
@@ -252,7 +269,7 @@ def check_bad_actions(make_env):
         for steps, moment in enumerate(play(env, seed)):
             seen.append(deepcopy(moment))
             good, where = legal_actions(env, moment, np.random.default_rng(0)), f"episode {index}, step {steps}"
-            for agent in good:
+            for agent in (agent for agent in good if not moment.infos[agent].get("dummy")):
                 refused({a: action for a, action in good.items() if a != agent}, where, str(agent), "missing")
                 for action, cause in bad_actions(env.action_space(agent), moment.infos[agent]):
                     refused(good | {agent: action}, where, str(agent), cause)

@@ -47,6 +47,8 @@ def pack_actions(
     spec: TaskSpec, actions: Mapping[str, Any], alive: np.ndarray, masks: np.ndarray, where: str
 ) -> np.ndarray:
     """The checked joint action of the `alive` [agents]. Actions of agents that have left are ignored."""
+    if type(actions) is dict and (plain := _plainly_right(spec, actions, alive, masks)) is not None:
+        return plain
     if not isinstance(actions, Mapping):
         raise ActionError(f"{where}: actions must be a dict by agent, not {type(actions).__name__}")
     if unknown := [agent for agent in actions if agent not in spec.action_spaces]:
@@ -64,6 +66,29 @@ def pack_actions(
             ) from error
     check_actions(spec, packed[None], alive[None], masks[None], lambda _: where)
     return packed.reshape(spec.action_shape).astype(spec.action_dtype)
+
+
+def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, masks: np.ndarray) -> np.ndarray | None:
+    """The joint action if it needs no conversion and has no fault. The full check costs as much as a cheap step."""
+    if not actions.keys() <= spec.action_spaces.keys():
+        return None
+    packed = np.zeros(spec.action_shape, spec.action_dtype)
+    for index, (agent, acts) in enumerate(zip(spec.agents, alive.tolist(), strict=True)):
+        if not acts:
+            continue
+        action, count, size = actions.get(agent), spec.action_counts[index], spec.action_sizes[index]
+        if packed.ndim == 1 and isinstance(action, int | np.integer):
+            if not (0 <= (chosen := int(action) - spec.action_starts[index]) < count and masks[index, chosen]):
+                return None
+            packed[index] = action
+        elif not count and type(action) is np.ndarray and action.shape == (size,) and action.dtype == np.float32:
+            packed[index, :size] = action
+        else:
+            return None
+    if packed.ndim == 1:
+        return packed
+    low, high = spec.action_bounds
+    return packed if ((packed >= low) & (packed <= high) & np.isfinite(packed)).all() else None
 
 
 def unpack_actions(spec: TaskSpec, actions: np.ndarray, acting: Sequence[bool] | np.ndarray) -> dict[str, Any]:

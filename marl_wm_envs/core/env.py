@@ -20,16 +20,19 @@ class SpecEnv(ParallelEnv):
     def __init__(self, spec: TaskSpec, render_mode: str | None) -> None:
         if render_mode not in (None, "rgb_array"):
             raise ConfigError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
-        self.task_spec = spec
         self.render_mode = render_mode
+        self.agents: list[str] = []
+        self._episode = -1
+        self._serve(spec)
+
+    def _serve(self, spec: TaskSpec) -> None:
+        self.task_spec = spec
         self.metadata = {"name": spec.name, "render_modes": ["rgb_array"], "render_fps": 5, "is_parallelizable": True}
         self.possible_agents = list(spec.agents)
-        self.agents: list[str] = []
         own = TaskSpec.from_dict(spec.to_dict())  # a space holds a random generator, so none is shared
         self.observation_spaces = dict(own.observation_spaces)
         self.action_spaces = dict(own.action_spaces)
         self.state_space = own.state_space
-        self._episode = -1
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self.observation_spaces[agent]

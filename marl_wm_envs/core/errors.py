@@ -32,6 +32,14 @@ class ResetNeededError(MarlWmError, RuntimeError):
     """An environment was used with no episode running."""
 
 
+class MissingDependencyError(MarlWmError, ImportError):
+    """An extra, a simulator or a game is not installed."""
+
+
+class SimulatorVersionWarning(UserWarning):
+    """A policy plays in another version of the simulator than the one that it came from."""
+
+
 def check_counts(minimum: int = 1, /, **values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, Integral) or int(value) < minimum:

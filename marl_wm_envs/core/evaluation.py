@@ -1,14 +1,16 @@
 """Plays a policy in any ParallelEnv."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
+from marl_wm_envs.core.errors import ConfigError, DataError, SimulatorVersionWarning, check_counts
 from marl_wm_envs.core.policy import Policy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
+from marl_wm_envs.core.spec import TaskSpec
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -39,6 +41,16 @@ def check_policy(policy: Any) -> None:
         raise ConfigError(f"a policy is a callable (observations, infos) -> actions, not {type(policy).__name__}")
 
 
+def warn_of_another_version(env: ParallelEnv, policy: Policy) -> None:
+    """A bundled agent's `spec` is that of its logs, which names their simulator's version."""
+    ours, theirs = getattr(env, "task_spec", None), getattr(policy, "spec", None)
+    if isinstance(ours, TaskSpec) and isinstance(theirs, TaskSpec) and ours.simulator == theirs.simulator:
+        here, there = ours.simulator_version, theirs.simulator_version
+        if here and there and here != there:
+            message = f"this policy comes from {ours.simulator} {there}, but plays in {here}: scores may not compare"
+            warnings.warn(message, SimulatorVersionWarning, stacklevel=3)
+
+
 def check_episode_ends(episode: int, step: int) -> None:
     if step >= MAX_EPISODE_STEPS:
         raise DataError(f"episode {episode} has not ended after {MAX_EPISODE_STEPS} steps: pass max_steps")
@@ -67,6 +79,7 @@ def evaluate(
     """Play `episodes` episodes. The team's reward at a step is the mean over the agents that acted."""
     check_parallel(env)
     check_policy(policy)
+    warn_of_another_version(env, policy)
     check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)
     seeds = episode_seeds(seed, episodes)
     returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)

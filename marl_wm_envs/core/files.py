@@ -55,7 +55,7 @@ def memory_bytes() -> int:
     return physical if limit == "max" else min(physical, int(limit))
 
 
-def check_fits_memory(path: PathLike, claimed: int, copies: int = 1) -> None:
+def check_fits_memory(path: PathLike, claimed: int, copies: float = 1) -> None:
     """Refuse a file whose `claimed` bytes do not fit, given how many `copies` of them reading holds at once."""
     if claimed * copies > memory_bytes():
         raise FileFormatError(

@@ -1,7 +1,8 @@
 """The policy protocol, and policies that act on whole batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
 
 class BatchPolicy(ABC):
     """A memoryless policy that acts on arrays, and through them on PettingZoo's dicts."""
+
+    provenance: Mapping[str, Any] = MappingProxyType({})
+    """What `record` notes in a dataset's metadata."""
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec
@@ -67,6 +71,7 @@ class NoisyPolicy(RandomPolicy):
         check_range(0, 1, noise=noise)
         super().__init__(base.spec)
         self.base, self.noise = base, noise
+        self.provenance = {**base.provenance, "noise": float(noise)}
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)

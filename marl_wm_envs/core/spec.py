@@ -88,6 +88,11 @@ class TaskSpec:
         return tuple(int(getattr(self.action_spaces[agent], "n", 0)) for agent in self.agents)
 
     @cached_property
+    def action_starts(self) -> tuple[int, ...]:
+        """Each agent's lowest discrete action; 0 for a Box."""
+        return tuple(int(getattr(self.action_spaces[agent], "start", 0)) for agent in self.agents)
+
+    @cached_property
     def action_sizes(self) -> tuple[int, ...]:
         return tuple(flat.flat_size(self.action_spaces[agent]) for agent in self.agents)
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, SpaceError
+from marl_wm_envs.core.extras import missing_extra
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spaces import MASK_KEY
@@ -19,7 +20,7 @@ try:
     from stable_baselines3.common.base_class import BaseAlgorithm
     from stable_baselines3.common.vec_env import VecEnv
 except ImportError as error:
-    raise ImportError("this needs Stable-Baselines3: pip install 'marl-wm-envs[sb3]'") from error
+    raise missing_extra("Stable-Baselines3", "sb3") from error
 
 __all__ = ["SB3Policy", "WorldModelVecEnv"]
 

@@ -1,16 +1,18 @@
 """Level-Based Foraging, on lbforaging."""
 
 from collections import deque
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec, default_agents
-from marl_wm_envs.tasks.base import TeamTask
+from marl_wm_envs.tasks.base import Outcome, TeamTask
+from marl_wm_envs.tasks.options import Settings, option
 
 MAX_LEVEL = 2
 FEATURES = "row column level"
@@ -18,11 +20,35 @@ ABSENT = (-1, -1, 0)
 WAIT, LOAD = 0, 5
 MOVES = {1: (-1, 0), 2: (1, 0), 3: (0, -1), 4: (0, 1)}
 Cell = tuple[int, int]
+FOOD_CELLS = {"bottom-left": (4, 0), "bottom": (4, 2), "bottom-right": (4, 4), "right": (2, 4), "top-right": (0, 4)}
 
 
-def foraging_spec(size: int, players: int, foods: int, coop: bool) -> TaskSpec:
-    if not (5 <= size <= 19 and 2 <= players <= 9 and 1 <= foods <= 4):
-        raise ConfigError("foraging takes a side of 5 to 19, 2 to 9 players and 1 to 4 foods")
+@dataclass(frozen=True)
+class Board(Settings):
+    """The defaults are those of the boards whose food lies in a fixed `place`."""
+
+    size: int = 5
+    players: int = 2
+    foods: int = 1
+    coop: bool = True
+    place: str | None = None
+    sight: int | None = option(None, int)
+
+    def __post_init__(self) -> None:
+        if not (5 <= self.size <= 19 and 2 <= self.players <= 9 and 1 <= self.foods <= 4):
+            raise ConfigError("foraging takes a side of 5 to 19, 2 to 9 players and 1 to 4 foods")
+        if self.sight is not None:
+            check_counts(sight=self.sight)
+            if self.sight >= self.size - 1:  # which is the whole board
+                object.__setattr__(self, "sight", None)
+
+    @property
+    def stem(self) -> str:
+        return "lbf/" + (self.place or f"{self.size}x{self.size}-{self.players}p-{self.foods}f{'-coop' * self.coop}")
+
+
+def foraging_spec(board: Board) -> TaskSpec:
+    size, players, foods = board.size, board.players, board.foods
     agents = default_agents(players)
     food_slots = [Slot(f"food_{index}", "food", FEATURES) for index in range(foods)]
     layout = Layout(
@@ -48,7 +74,7 @@ def foraging_spec(size: int, players: int, foods: int, coop: bool) -> TaskSpec:
         box,
         horizon=25 if size <= 6 else 50,
         layout=layout,
-        name=f"lbf/{size}x{size}-{players}p-{foods}f{'-coop' * coop}",
+        name=board.name,
         simulator="lbforaging",
         simulator_version=version("lbforaging"),
     )
@@ -57,12 +83,12 @@ def foraging_spec(size: int, players: int, foods: int, coop: bool) -> TaskSpec:
 class Foraging(TeamTask):
     """A cleared board pays the team 1. A food keeps its slot for the whole episode, which it does not in lbforaging."""
 
-    def __init__(self, size: int, players: int, foods: int, coop: bool, render_mode: str | None = None) -> None:
-        from lbforaging.foraging import ForagingEnv
+    def __init__(self, board: Board, render_mode: str | None = None) -> None:
+        from marl_wm_envs.tasks.foraging_simulator import FixedFoodSimulator, Simulator
 
-        spec = foraging_spec(size, players, foods, coop)
+        spec, size, players, foods = foraging_spec(board), board.size, board.players, board.foods
         super().__init__(spec, np.outer([0, size - 1], np.ones(spec.state_size)), render_mode)
-        self._simulator = ForagingEnv(
+        self._simulator = (FixedFoodSimulator if board.place else Simulator)(
             players=players,
             min_player_level=1,
             max_player_level=MAX_LEVEL,
@@ -72,8 +98,11 @@ class Foraging(TeamTask):
             max_num_food=foods,
             sight=size,
             max_episode_steps=spec.horizon,
-            force_coop=coop,
+            force_coop=board.coop,
         )
+        if board.place:
+            self._simulator.food_cell = FOOD_CELLS[board.place]
+        self._sight, self._foods = board.sight, foods
         self._food_cells: list[Cell] = []
         everyone = range(foods, foods + players)
         self._views = np.array([[*range(foods), own, *(i for i in everyone if i != own)] for own in everyone])
@@ -84,9 +113,9 @@ class Foraging(TeamTask):
         self._simulator.reset(seed=seed)
         self._food_cells = [(row, column) for row, column in np.argwhere(self._simulator.field)]
 
-    def _advance(self, actions: list[int]) -> tuple[float, bool]:
-        rewards = self._simulator.step(actions)[1]
-        return float(sum(rewards)), not self._simulator.field.any()  # its own flag also covers the time limit
+    def _advance(self, actions: np.ndarray) -> Outcome:
+        rewards = self._simulator.step(actions.tolist())[1]
+        return Outcome(float(sum(rewards)), not self._simulator.field.any())  # its own flag also covers the time limit
 
     def _state(self) -> np.ndarray:
         field = self._simulator.field
@@ -96,15 +125,25 @@ class Foraging(TeamTask):
         return np.array(foods + players, np.float32).ravel()
 
     def _observations(self) -> np.ndarray:
-        return self._state().reshape(-1, 3)[self._views].reshape(len(self._views), -1)
+        views = self._state().reshape(-1, 3)[self._views]
+        return (views if self._sight is None else self._windowed(views, self._sight)).reshape(len(views), -1)
+
+    def _windowed(self, views: np.ndarray, sight: int) -> np.ndarray:
+        """[agents, entities, 3], in lbforaging's window: cells count from its corner, which stops at the board's."""
+        own = views[:, self._foods, None, :2]
+        corner = np.maximum(own - sight, 0)
+        is_food = np.arange(views.shape[1])[:, None] < self._foods
+        far = np.where(is_food, own + sight, corner + 2 * sight)
+        seen = ((views[..., :2] >= corner) & (views[..., :2] <= far)).all(-1, keepdims=True)
+        return np.where(seen, np.concatenate([views[..., :2] - corner, views[..., 2:]], -1), ABSENT)
 
 
 class ForagingExpert(BatchPolicy):
-    """The team gathers round the food nearest to it and loads."""
+    """The team gathers round the food nearest to it and loads. A player who sees no food wanders."""
 
-    def __init__(self, size: int, players: int, foods: int, coop: bool) -> None:
-        super().__init__(foraging_spec(size, players, foods, coop))
-        self.size, self.foods = size, foods
+    def __init__(self, board: Board) -> None:
+        super().__init__(foraging_spec(board))
+        self.size, self.foods = board.size, board.foods
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         views = observations.round().astype(int).reshape(*observations.shape[:2], -1, 3).tolist()
@@ -112,10 +151,12 @@ class ForagingExpert(BatchPolicy):
 
     def _act(self, view: list[list[int]], agent: int) -> int:
         foods = [(row, column) for row, column, level in view[: self.foods] if level]
-        own, *team = [(row, column) for row, column, _ in view[self.foods :]]
-        team.insert(agent, own)
         if not foods:
-            return WAIT
+            return int(self.rng.choice(list(MOVES)))
+        own, *others = view[self.foods :]
+        others.insert(agent, own)
+        team = [(row, column) for row, column, level in others if level]
+        agent = sum(level > 0 for _, _, level in others[:agent])
         food = min(foods, key=lambda cell: sum(_distance(cell, member) for member in team))
         # Everyone works out the same plan, nearest first, so that no two step into one cell.
         blocked, sides = {*foods, *team}, {(food[0] + dr, food[1] + dc) for dr, dc in MOVES.values()} - set(team)

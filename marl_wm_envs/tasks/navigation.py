@@ -1,5 +1,6 @@
 """Cooperative Navigation, on mpe2's simple_spread."""
 
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import permutations
 from typing import Any
@@ -12,15 +13,28 @@ from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.core.spec import TaskSpec, default_agents
-from marl_wm_envs.tasks.base import TeamTask
+from marl_wm_envs.tasks.base import Outcome, TeamTask
+from marl_wm_envs.tasks.options import Settings
 
 PUSHES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])
 PYGAME_PARTS = ("screen", "game_font")
 
 
-def navigation_spec(n_agents: int) -> TaskSpec:
-    if not 2 <= n_agents <= 5:
-        raise ConfigError(f"navigation takes 2 to 5 agents, not {n_agents}")
+@dataclass(frozen=True)
+class Spread(Settings):
+    agents: int
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.agents <= 5:
+            raise ConfigError(f"navigation takes 2 to 5 agents, not {self.agents}")
+
+    @property
+    def stem(self) -> str:
+        return f"cn/{self.agents}"
+
+
+def navigation_spec(spread: Spread) -> TaskSpec:
+    n_agents = spread.agents
     agents, landmarks = default_agents(n_agents), [f"landmark_{index}" for index in range(n_agents)]
     layout = Layout(
         {
@@ -41,7 +55,7 @@ def navigation_spec(n_agents: int) -> TaskSpec:
         unbounded(6 * n_agents),
         horizon=25,
         layout=layout,
-        name=f"cn/{n_agents}",
+        name=spread.name,
         simulator="mpe2",
         simulator_version=version("mpe2"),
     )
@@ -50,23 +64,23 @@ def navigation_spec(n_agents: int) -> TaskSpec:
 class Navigation(TeamTask):
     """Every agent gets the mean of mpe2's rewards. The state lists each agent and landmark once."""
 
-    def __init__(self, n_agents: int, render_mode: str | None = None) -> None:
+    def __init__(self, spread: Spread, render_mode: str | None = None) -> None:
         from mpe2 import simple_spread_v4
 
-        spec = navigation_spec(n_agents)
+        spec = navigation_spec(spread)
         super().__init__(spec, np.outer([-1.1, 1.1], np.ones(spec.state_size)), render_mode)
-        self._simulator = simple_spread_v4.raw_env(N=n_agents, max_cycles=spec.horizon)
+        self._simulator = simple_spread_v4.raw_env(N=spread.agents, max_cycles=spec.horizon)
 
     def _restart(self, seed: int | None) -> None:
         self._simulator.reset(seed=seed)
 
-    def _advance(self, actions: list[int]) -> tuple[float, bool]:
-        for action in actions:
+    def _advance(self, actions: np.ndarray) -> Outcome:
+        for action in actions.tolist():
             self._simulator.step(action)
-        return sum(self._simulator.rewards.values()) / len(actions), False
+        return Outcome(float(sum(self._simulator.rewards.values())) / len(actions), False)
 
-    def _observations(self) -> np.ndarray:
-        return np.stack([self._simulator.observe(agent) for agent in self.possible_agents])
+    def _observations(self) -> list[np.ndarray]:
+        return [self._simulator.observe(agent) for agent in self.possible_agents]
 
     def _state(self) -> np.ndarray:
         world = self._simulator.world
@@ -85,9 +99,9 @@ class Navigation(TeamTask):
 class NavigationExpert(BatchPolicy):
     """Agents take landmarks by the shortest matching, and push so that they would coast onto them."""
 
-    def __init__(self, n_agents: int) -> None:
-        super().__init__(navigation_spec(n_agents))
-        self.matchings = np.array(list(permutations(range(n_agents))))
+    def __init__(self, spread: Spread) -> None:
+        super().__init__(navigation_spec(spread))
+        self.matchings = np.array(list(permutations(range(spread.agents))))
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         n = self.spec.n_agents

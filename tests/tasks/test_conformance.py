@@ -5,20 +5,35 @@ from functools import partial
 import numpy as np
 import pytest
 
-from conformance import check_conformance
+from conformance import check_conformance, shortened
 from marl_wm_envs import make, record
 from marl_wm_envs.core.arrays import pack_actions, pack_observations, unpack_actions, unpack_observations
 from marl_wm_envs.core.env import SpecEnv
 from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.tasks.robot_models import PARTITIONS
 from toys import TOYS, Corridor, Drift, Mixed
 
-LBF = ["lbf/6x6-2p-1f-coop", "lbf/8x8-2p-2f-coop", "lbf/5x5-4p-4f"]
+LBF = ["lbf/6x6-2p-1f-coop", "lbf/8x8-2p-2f-coop", "lbf/5x5-4p-4f", "lbf/top-right", "lbf/bottom-sight1"]
 
 
-@pytest.mark.parametrize("name", [*LBF, "cn/2", "cn/3", "cn/4", "cn/5"])
+@pytest.mark.parametrize("name", [*LBF, "cn/2", "cn/3", "cn/4", "cn/5", "grid-cn/2", "grid-cn/5"])
 def test_built_in_task_conforms(name):
     check_conformance(partial(make, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "horizon"),
+    [
+        ("smax/3m", 14),
+        ("smax/zerg_2_vs_3-sparse", 8),
+        ("mamujoco/ant-4x2-heading90-mass2-friction0.5-gravity1.5", 6),
+        ("mamujoco/ant-2x4-contacts", 2),
+        *((f"mamujoco/{partition}", 2) for partition in PARTITIONS),
+    ],
+)
+def test_task_of_an_extra_conforms(name, horizon):
+    check_conformance(shortened(name, horizon))
 
 
 class Sound(SpecEnv):

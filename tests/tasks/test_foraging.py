@@ -60,3 +60,36 @@ def test_the_expert_clears_every_board(name):
 
 def test_mostly_random_play_seldom_succeeds():
     assert 0.03 < evaluate(make(COOP), scripted_policy(COOP, noise=0.85), episodes=100).mean < 0.17
+
+
+@pytest.mark.parametrize(
+    ("place", "cell"),
+    {"bottom-left": [4, 0], "bottom": [4, 2], "bottom-right": [4, 4], "right": [2, 4], "top-right": [0, 4]}.items(),
+)
+def test_fixed_food_lies_in_its_place_and_can_be_loaded_from_every_side(place, cell):
+    data = record(make(f"lbf/{place}"), scripted_policy(f"lbf/{place}"), episodes=30)
+    food, *players = data.states[data.first_frames].reshape(-1, 3, 3).swapaxes(0, 1)
+    assert (food[:, :2] == cell).all() and np.array_equal(food[:, 2], players[0][:, 2] + players[1][:, 2])
+    assert {tuple(row) for row in np.concatenate(players).tolist()} == {
+        (row, column, level) for row in (0, 1) for column in (0, 1) for level in (1, 2)
+    }
+    assert (players[0][:, :2] != players[1][:, :2]).any(1).all()
+    assert data.returns == pytest.approx(np.ones(30)) and data.spec.horizon == 25
+
+
+@pytest.mark.parametrize("sight", [1, 2])
+def test_limited_sight_shows_lbforagings_window(sight):
+    env = make("lbf/8x8-3p-3f", sight=sight)
+    policy, hidden = scripted_policy(env.task_spec.name, noise=0.3), 0
+    for seed in range(3):
+        raw = ForagingEnv(3, 1, 2, 1, None, (8, 8), 3, sight=sight, max_episode_steps=50, force_coop=False)
+        ours, infos = env.reset(seed=seed)
+        raw.reset(seed=seed), policy.reset(seed)
+        while env.agents:
+            actions = policy(ours, infos)
+            ours, *_, infos = env.step(actions)
+            for mine, other in zip(ours.values(), raw.step(list(actions.values()))[0], strict=True):
+                assert foods(mine) == foods(other) and foods(mine[9:]) == foods(other[9:])
+                assert mine[9:12].tolist() == other[9:12].tolist()
+                hidden += mine[-1] == 0
+    assert hidden

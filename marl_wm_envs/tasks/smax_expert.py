@@ -1,0 +1,129 @@
+"""A scripted SMAX team. Each unit weighs a few tactical cues, with weights that tools/search_battles.py found."""
+
+from typing import Any
+
+import numpy as np
+
+from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.tasks.bundled import read_json
+from marl_wm_envs.tasks.smax_maps import MAP_SIDE, UNAIMED_ACTIONS, UNITS, Battle, smax_spec
+
+WEIGHTS = "battle_weights.json"
+STEP_SECONDS = 0.5
+# By unit type: speed, range, sight, health, damage and seconds between shots.
+TRAITS = np.array(
+    [
+        (3.15, 5, 9, 45, 9, 0.61),
+        (2.25, 6, 10, 125, 10, 1.07),
+        (4.13, 6, 10, 160, 13, 1.87),
+        (3.15, 2, 9, 150, 8, 0.86),
+        (4.13, 2, 8, 35, 5, 0.5),
+        (3.15, 5, 9, 80, 12, 0.59),
+    ],
+    np.float32,
+)
+DIRECTIONS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)], np.float32)
+FAR = 99.0
+
+Array = Any  # NumPy's, or JAX's while the weights are searched
+
+
+def weight_set(battle: Battle) -> str:
+    """Battles between the same kinds of unit share their weights."""
+    units = {UNITS[unit] for _, unit in battle.armies[0]}
+    return battle.race or ("stalker-zealot" if units & {"stalker", "zealot"} else "marines")
+
+
+def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
+    """From observations [..., features]: [..., moves, cues] and [..., enemies, cues]. `xp` is numpy or jax.numpy."""
+    own, units = observations[..., -10:], observations[..., :-10].reshape(*observations.shape[:-1], -1, 13)
+    speed, reach, sight, _, _, reload = xp.moveaxis(own[..., None, 4:] @ TRAITS, -1, 0)
+    health, busy = own[..., :1], (own[..., 3:4] * reload > STEP_SECONDS - 0.1) * 1.0
+    their_speed, their_reach, _, their_health, damage, their_reload = xp.moveaxis(units[..., 7:] @ TRAITS, -1, 0)
+    offsets, power = units[..., 1:3] * sight[..., None], damage / xp.maximum(their_reload, 0.1) / 15
+    friends, foes = slice(None, -n_enemies), slice(-n_enemies, None)
+    seen = units[..., 0] > 0
+    engaged, company = seen[..., foes].any(-1, keepdims=True) * 1.0, seen[..., friends].any(-1, keepdims=True) * 1.0
+
+    def norm(vectors: Array) -> Array:
+        return xp.sqrt((vectors**2).sum(-1))
+
+    def least(values: Array, valid: Array) -> Array:
+        return xp.where(valid, values, FAR).min(-1, initial=FAR)
+
+    steps = DIRECTIONS * (STEP_SECONDS * speed)[..., None]
+    gaps = norm(offsets[..., None, :, :] - steps[..., None, :])  # [..., moves, units]
+    visible = seen[..., None, :]
+    nearest = least(gaps[..., foes], visible[..., foes])
+
+    def danger(lead: float) -> Array:
+        margins = (their_reach + lead * their_speed)[..., None, foes] - gaps[..., foes]
+        return (power[..., None, foes] * (1 + xp.tanh(margins)) / 2).sum(-1)
+
+    apart = norm(offsets[..., friends, None, :] - offsets[..., None, foes, :])  # [..., friends, foes]
+    distance, friendly = gaps[..., -1, foes], seen[..., friends, None]
+    foremost = (seen[..., foes] & ~(friendly & (apart < distance[..., None, :])).any(-2)).any(-1, keepdims=True) * 1.0
+    hit_points = (units[..., 0] * their_health)[..., foes] / 100
+    weakest = seen[..., foes] & (hit_points <= least(hit_points, seen[..., foes])[..., None])
+    crowd = xp.maximum(seen[..., friends].sum(-1, keepdims=True), 1)
+    spread = (gaps * visible)[..., friends].sum(-1) / crowd
+    outward = own[..., None, 1:3] * MAP_SIDE - MAP_SIDE / 2
+    radius, wall = norm(outward + steps), MAP_SIDE / 2 - abs(outward + steps).max(-1)
+    circling = (outward[..., 0] * steps[..., 1] - outward[..., 1] * steps[..., 0]) / (norm(outward) + 1)
+    following = (units[..., None, friends, 3:5].sum(-2) * DIRECTIONS).sum(-1) / crowd
+    now, soon, hurt, idle = danger(0), danger(STEP_SECONDS), 1 - health, 1 - engaged
+    moves = xp.stack(
+        xp.broadcast_arrays(
+            *(cue * mood for cue in (now, soon, nearest) for mood in (1, busy, hurt, foremost, hurt * foremost)),
+            abs(nearest - reach),
+            least(gaps[..., foes], weakest[..., None, :]),
+            spread * engaged,
+            spread * idle,
+            company * xp.minimum(least(gaps[..., friends], visible[..., friends]), 3),
+            radius * engaged,
+            radius * idle,
+            radius**2 / 16 * idle,
+            circling * engaged,
+            circling * idle,
+            following * idle,
+            xp.maximum(4 - wall, 0),
+            xp.maximum(1 - wall, 0) * 10,
+        ),
+        -1,
+    )
+    order = xp.arange(n_enemies)
+    aimed = xp.round(units[..., friends, 5:6] * (UNAIMED_ACTIONS - 1 + n_enemies)) == UNAIMED_ACTIONS + order
+    covering = friendly & (apart < their_reach[..., friends, None])
+    attacks = xp.stack(
+        xp.broadcast_arrays(
+            xp.ones_like(distance),
+            busy,
+            hurt * foremost,
+            hit_points,
+            units[..., foes, 0],
+            distance / 5,
+            power[..., foes],
+            order / n_enemies,
+            aimed.sum(-2) / 2,
+            covering.sum(-2) / 2,
+        ),
+        -1,
+    )
+    return moves - moves[..., -1:, :], attacks
+
+
+def choose(xp: Any, weights: Array, observations: Array, masks: Array) -> Array:
+    """`weights` [unit types, cues], `observations` [..., features] and `masks` [..., actions] to actions [...]."""
+    moves, attacks = cues(xp, observations, masks.shape[-1] - UNAIMED_ACTIONS)
+    own, count = (observations[..., -len(UNITS) :] @ weights)[..., None, :], moves.shape[-1]
+    scores = xp.concatenate([(moves * own[..., :count]).sum(-1), (attacks * own[..., count:]).sum(-1)], -1)
+    return xp.where(masks, scores, -xp.inf).argmax(-1)
+
+
+class SmaxExpert(BatchPolicy):
+    def __init__(self, battle: Battle) -> None:
+        super().__init__(smax_spec(battle))
+        self.weights = np.array(read_json(WEIGHTS)[weight_set(battle)], np.float32)
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return choose(np, self.weights, observations, masks)
