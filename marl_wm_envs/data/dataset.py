@@ -15,6 +15,7 @@ from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import storage
 from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
 from marl_wm_envs.tasks.registry import task_spec
 
@@ -86,12 +87,20 @@ class Dataset(Episodes):
 
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":
-        """Read our file, or PyMARL's file or folder of parts. `task` supplies the spec and Layout that those lack."""
+        """Read our file, PyMARL's file or folder of parts, or a Vault. `task` supplies the spec that those lack."""
         content = storage.read(path, _spec_of(task))
         try:
             return cls(**content)
         except DataError as error:
             raise DataError(f"{path}: {error}") from None
+
+    @classmethod
+    def join(cls, datasets: Sequence["Dataset"]) -> "Dataset":
+        """All their episodes, in order. They must have the same agents and shapes."""
+        parts = [datasets] if isinstance(datasets, Dataset) else list(datasets)
+        if not parts or not all(isinstance(part, Dataset) for part in parts):
+            raise ConfigError("join takes a list of one or more Datasets")
+        return cls(metadata={"parts": [dict(part.metadata) for part in parts]}, **joined(parts))
 
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file. An interrupted save leaves what was at `path` whole."""
@@ -107,6 +116,39 @@ class Dataset(Episodes):
         except IndexError as error:
             raise ConfigError(f"cannot select these from {self.n_episodes} episodes: {error}") from error
         return Dataset(self.spec, metadata=self.metadata, **self._rows_of(chosen))
+
+    def subsample(self, episodes: int | None = None, *, transitions: int | None = None, seed: int = 0) -> "Dataset":
+        """Random whole episodes in their order: that many, or just enough to hold `transitions` steps."""
+        if (episodes is None) == (transitions is None):
+            raise ConfigError("subsample takes either episodes or transitions")
+        check_counts(0, seed=seed)
+        order = np.random.default_rng(seed).permutation(self.n_episodes)
+        unit, wanted = ("episodes", episodes) if transitions is None else ("transitions", transitions)
+        check_counts(1, **{unit: wanted})
+        held = np.cumsum(np.ones_like(order) if transitions is None else self.lengths[order])
+        if wanted > held[-1]:
+            raise ConfigError(f"cannot take {wanted} {unit} from a dataset that has {held[-1]}")
+        return self.select(np.sort(order[: (held < wanted).sum() + 1]))
+
+    def summary(self) -> dict[str, Any]:
+        """What the dataset holds, as plain data. Every figure is measured on its episodes."""
+        spec, returns = self.spec, self.returns
+        return {
+            "task": spec.name,
+            "simulator": spec.simulator,
+            "simulator_version": spec.simulator_version,
+            "agents": spec.n_agents,
+            "episodes": self.n_episodes,
+            "transitions": self.n_transitions,
+            "mean_return": float(returns.mean()),
+            "return_std": float(returns.std()),
+            "min_return": float(returns.min()),
+            "max_return": float(returns.max()),
+            "mean_length": float(self.lengths.mean()),
+            "share_ended": float(self.team_ended.sum() / self.n_episodes),
+            "share_with_final_observation": float(self.has_final.mean()),
+            "metadata": dict(self.metadata),
+        }
 
     def split(self, held_out: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole."""

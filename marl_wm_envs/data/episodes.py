@@ -1,6 +1,6 @@
 """The arrays of a dataset, and the checks that they pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -9,6 +9,7 @@ from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.spaces import flat_bounds, widened
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.reading import block_rows, blocks
 
 PER_FRAME = ("observations", "states", "masks", "alive")
 PER_STEP = ("actions", "rewards", "terminated", "truncated")
@@ -78,9 +79,8 @@ class Episodes:
 
     def _check_values(self, actions: np.ndarray) -> None:
         for name in ("observations", "states", "rewards"):
-            array = getattr(self, name)
-            if not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
-                where = self._locate(int(finite.argmin()), per_frame=name in PER_FRAME)
+            if found := _first(getattr(self, name), lambda values, _: ~np.isfinite(values)):
+                where = self._locate(found[0], per_frame=name in PER_FRAME)
                 raise DataError(f"{where}: {name} hold NaN or an infinite value")
         acting = self.alive[self.step_frames]
         if not acting.any(1).all():
@@ -91,13 +91,14 @@ class Episodes:
 
     def _check_bounds(self, name: str, bounds: np.ndarray, relevant: np.ndarray) -> None:
         array, (lowest, highest) = getattr(self, name), widened(bounds, 1e-4)
-        outside = ((array < lowest) | (array > highest)) & relevant
-        outside[~self.logged_frames] = False
-        if outside.any():
-            row, *column = np.unravel_index(outside.argmax(), outside.shape)
+        if np.isinf(bounds).all():
+            return
+        relevant = (relevant.T & self.logged_frames).T
+        if found := _first(array, lambda values, rows: ((values < lowest) | (values > highest)) & relevant[rows]):
+            row, *column = found
             low, high = bounds[:, *column]
             raise DataError(
-                f"{self._locate(int(row), per_frame=True)}: {name}{[int(c) for c in column]} is "
+                f"{self._locate(row, per_frame=True)}: {name}{column} is "
                 f"{array[row, *column]:g}, outside its space's bounds of {low:g} to {high:g}"
             )
 
@@ -164,6 +165,15 @@ class Episodes:
         rows |= dict.fromkeys(PER_STEP, ranges(self.first_steps[chosen], self.lengths[chosen]))
         rows |= dict.fromkeys(PER_FRAME, ranges(self.first_frames[chosen], self.lengths[chosen] + 1))
         return {name: array[rows[name]] for name, array in self.arrays().items()}
+
+
+def _first(array: np.ndarray, is_bad: Callable[[np.ndarray, slice], np.ndarray]) -> list[int] | None:
+    """The index of the first bad entry. `is_bad(values, rows)` sees a block at a time, which bounds the memory."""
+    for rows in blocks(len(array), block_rows(array[0].nbytes)):
+        if (bad := is_bad(array[rows], rows)).any():
+            row, *rest = map(int, np.unravel_index(bad.argmax(), bad.shape))
+            return [rows.start + row, *rest]
+    return None
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -5,17 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
+from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.errors import DataError, check_counts
-from marl_wm_envs.core.evaluation import ask, check_episode_ends, check_parallel, check_policy, live_agents
+from marl_wm_envs.core.evaluation import (
+    ask,
+    check_episode_ends,
+    check_parallel,
+    check_policy,
+    live_agents,
+    warn_of_another_version,
+)
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
-from marl_wm_envs.core.spaces import check_observation_space, flatten, unbounded
-from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 
 Log = defaultdict[str, list[Any]]
@@ -41,10 +48,11 @@ def record(
     check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)
     seeds = episode_seeds(seed, episodes)
     env.reset(seed=seeds[0][0])
-    spec, has_state, knows_horizon = _describe(env)
+    spec, has_state, knows_horizon = describe(env)
     spec = replace(spec, layout=layout or spec.layout)
     policy = RandomPolicy(spec) if policy is None else policy
     check_policy(policy)
+    warn_of_another_version(env, policy)
 
     parts: Log = defaultdict(list)
     for episode in counted(episodes, "Recording", progress):
@@ -60,32 +68,7 @@ def record(
         horizon=max(limit, int(arrays["lengths"].max())),
         state_is_observations=np.array_equal(arrays["states"], spec.join(arrays["observations"])),
     )
-    return Dataset(spec, metadata={}, blocks=np.arange(episodes), **arrays)
-
-
-def _describe(env: ParallelEnv) -> tuple[TaskSpec, bool, bool]:
-    """The spec of a running `env`, whether it has a state, and whether the spec's horizon is its own."""
-    agents = list(env.possible_agents)
-    observation_spaces = {agent: env.observation_space(agent) for agent in agents}
-    action_spaces = {agent: env.action_space(agent) for agent in agents}
-    for agent, space in observation_spaces.items():
-        check_observation_space(space, f"the observation of {agent}")
-    try:
-        state = env.state()
-    except (NotImplementedError, AttributeError):
-        state = None
-    state_space: spaces.Space = joined_state_space(list(observation_spaces.values()))
-    if state is not None:
-        state_space = env.state_space if hasattr(env, "state_space") else unbounded(*np.shape(state))
-
-    name = str(getattr(env, "metadata", {}).get("name", type(env).__name__))
-    found = TaskSpec(agents, observation_spaces, action_spaces, state_space, horizon=1, name=name)
-    own = getattr(env, "task_spec", None)
-    # A wrapper passes task_spec through even when it has changed the spaces.
-    if isinstance(own, TaskSpec) and own.describe_shapes() == found.describe_shapes() and own.agents == found.agents:
-        own = replace(own, observation_spaces=observation_spaces, action_spaces=action_spaces, state_space=state_space)
-        return own, state is not None, True
-    return found, state is not None, False
+    return Dataset(spec, metadata=dict(getattr(policy, "provenance", {})), blocks=np.arange(episodes), **arrays)
 
 
 def _play(

@@ -10,14 +10,16 @@ import h5py
 import numpy as np
 
 from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError
-from marl_wm_envs.core.files import PathLike, atomic_path, check_version, checksum, existing_file
+from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.data import pymarl
+from marl_wm_envs.data import pymarl, vault
 from marl_wm_envs.data.episodes import PER_EPISODE, PER_FRAME, PER_STEP, Episodes
-from marl_wm_envs.data.hdf5 import adopted, open_arrays
+from marl_wm_envs.data.hdf5 import open_arrays
+from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, row_bytes
 
 FORMAT = "marl-wm-envs dataset"
 VERSION = 1
+CHUNK_BYTES = 2**19
 
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
@@ -27,7 +29,10 @@ def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> No
             format=FORMAT, format_version=VERSION, header=header, checksum=checksum(header, episodes.arrays())
         )
         for name, array in episodes.arrays().items():
-            file.create_dataset(name, data=array, compression="gzip" if array.size else None)
+            # Whole rows in a chunk, so that reading needs no reshuffling. Higher levels save little and take long.
+            rows = int(np.clip(CHUNK_BYTES // max(1, array[0].nbytes), 1, len(array)))
+            packing = {"compression": "gzip", "compression_opts": 1, "chunks": (rows, *array.shape[1:])}
+            file.create_dataset(name, data=array, **(packing if array.size else {}))
 
 
 def _plain(value: Any) -> Any:
@@ -38,6 +43,8 @@ def _plain(value: Any) -> Any:
 
 def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
     """The fields of a Dataset."""
+    if (folder := vault.find(Path(path))) is not None:
+        return vault.read(folder, task)
     with ExitStack() as opened:
         files = []
         for part in _parts(Path(path)):
@@ -59,7 +66,7 @@ def _parts(path: Path) -> list[Path]:
     if not path.is_dir():
         return [existing_file(path)]
     if not (parts := sorted(path.glob("part_*.h5"), key=lambda part: (len(part.name), part.name))):
-        raise FileFormatError(f"{path} is a folder without PyMARL's part_<number>.h5: name a file")
+        raise FileFormatError(f"{path} is a folder without PyMARL's part_<number>.h5 or a Vault: name a file")
     return parts
 
 
@@ -75,7 +82,8 @@ def _blaming(path: PathLike) -> Iterator[None]:
 
 def _read_ours(path: PathLike, file: h5py.File, task: TaskSpec | None) -> dict[str, Any]:
     check_version(path, int(file.attrs["format_version"]), VERSION)
-    [handles] = open_arrays(path, [file], PER_FRAME + PER_STEP + PER_EPISODE)
+    handles = open_arrays(file, PER_FRAME + PER_STEP + PER_EPISODE)
+    check_fits_memory(path, sum(row_bytes(array.shape, array.dtype) for array in handles.values()), PEAK_WHILE_READING)
     arrays = {name: handle[()] for name, handle in handles.items()}
     if checksum(str(file.attrs["header"]), arrays) != file.attrs["checksum"]:
         raise FileFormatError(f"{path} is damaged: its content does not match its checksum")

@@ -1,0 +1,54 @@
+"""Several datasets as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.data.episodes import Episodes
+
+
+def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
+    """The fields of a Dataset. What the parts' specs disagree on is widened, or left unknown."""
+    specs, first = [part.spec for part in parts], parts[0].spec
+    for index, spec in enumerate(specs):
+        if spec.describe_shapes() != first.describe_shapes() or spec.agents != first.agents:
+            raise DataError(
+                f"dataset {index} ({spec.name}) has the agents {list(spec.agents)} with {spec.describe_shapes()}, "
+                f"but dataset 0 ({first.name}) has {list(first.agents)} with {first.describe_shapes()}"
+            )
+    names = list(dict.fromkeys(spec.name for spec in specs if spec.name != "unnamed"))
+    origin = {
+        "simulator": {spec.simulator for spec in specs},
+        "simulator_version": {s.simulator_version for s in specs},
+    }
+    spec = replace(
+        first,
+        observation_spaces={agent: _hull([s.observation_spaces[agent] for s in specs]) for agent in first.agents},
+        action_spaces={agent: _hull([s.action_spaces[agent] for s in specs]) for agent in first.agents},
+        state_space=_hull([spec.state_space for spec in specs]),
+        horizon=max(spec.horizon for spec in specs),
+        layout=next((spec.layout for spec in specs if spec.layout), None),
+        name=" + ".join(names) or first.name,
+        state_is_observations=all(spec.state_is_observations for spec in specs),
+        **{field: found.pop() if len(found) == 1 else None for field, found in origin.items()},  # type: ignore[arg-type]
+    )
+    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0].arrays()}
+    numbered = [np.unique(part.blocks, return_inverse=True)[1] for part in parts]
+    offsets = np.cumsum([0, *(blocks.max() + 1 for blocks in numbered)])
+    return {"spec": spec, **arrays, "blocks": np.concatenate([b + o for b, o in zip(numbered, offsets, strict=False)])}
+
+
+def _hull(given: Sequence[spaces.Space]) -> spaces.Space:
+    """Bounds that were read from logs differ between two logs of one task."""
+    first = given[0]
+    if all(space == first for space in given):
+        return first
+    boxes = [space for space in given if isinstance(space, spaces.Box) and space.shape == first.shape]
+    if len(boxes) < len(given):
+        raise DataError(f"datasets with different spaces cannot be joined: {list(given)}")
+    low, high = np.min([box.low for box in boxes], 0), np.max([box.high for box in boxes], 0)
+    return spaces.Box(low, high, dtype=low.dtype.type)

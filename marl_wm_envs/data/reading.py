@@ -1,0 +1,75 @@
+"""What the readers of all formats share: the memory budget, the named task, and what peers' files leave unsaid."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.spec import TaskSpec
+
+PEAK_WHILE_READING = 1.5  # times the arrays' size
+BLOCK_BYTES = 2**24
+
+
+def block_rows(row_bytes: int, chunk: int = 1) -> int:
+    """Rows to handle at once. Whole chunks, since a file decompresses all of one to give any of it."""
+    return chunk * max(1, BLOCK_BYTES // max(1, chunk * row_bytes))
+
+
+def blocks(rows: int, at_once: int) -> Iterator[slice]:
+    return (slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once))
+
+
+def row_bytes(shape: tuple[int, ...], dtype: np.dtype | type) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def adopted(path: PathLike, found: TaskSpec, task: TaskSpec | None, longest: int) -> TaskSpec:
+    """The `task` that the caller named in place of the spec `found` in the file, keeping what only the file knows."""
+    if task is None:
+        return found
+    if task.describe_shapes() != found.describe_shapes():
+        raise DataError(f"{path} has {found.describe_shapes()}, but {task.name} has {task.describe_shapes()}")
+    return replace(
+        task,
+        horizon=max(task.horizon, longest),
+        state_is_observations=found.state_is_observations,
+        simulator_version=found.simulator_version if found.simulator == task.simulator else None,
+    )
+
+
+def really_ended(flagged: np.ndarray, rewards: np.ndarray, lengths: np.ndarray, horizon: int) -> np.ndarray:
+    """[episodes], where time-outs are `flagged` like endings. A last reward that only endings pay tells them apart."""
+    last_steps, early = np.cumsum(lengths) - 1, lengths < horizon
+    last = rewards[last_steps]
+    return flagged & (early | (np.isin(last, last[early]) & ~np.isin(last, np.delete(rewards, last_steps))))
+
+
+def who_is_alive(observations: np.ndarray, masks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """[frames, agents]. An agent is dead once it sees zeros and can only do nothing for the rest of the episode."""
+    active = observations.any(-1) | (masks[..., 1:].any(-1) if masks.shape[-1] > 1 else True)
+    frames, first = np.arange(len(active), dtype=np.int32)[:, None], np.cumsum(lengths + 1) - lengths - 1
+    last_active = np.maximum.reduceat(np.where(active, frames, -1), first)
+    # Some logs run on for a step after the last death. Whoever died last sees it out, so that no reward is lost.
+    died_last = (last_active == last_active.max(1, keepdims=True)) & (last_active >= 0)
+    last_active = np.maximum(last_active, np.where(died_last, (first + lengths - 1)[:, None], -1))
+    return frames <= np.repeat(last_active.astype(np.int32), lengths + 1, axis=0)
+
+
+def ending_flags(alive: np.ndarray, lengths: np.ndarray, rewards: np.ndarray) -> dict[str, np.ndarray]:
+    """The fields of a Dataset that follow from `alive` [frames, agents]. `rewards` is [steps, agents or 1]."""
+    last_frames = np.cumsum(lengths + 1) - 1
+    frames = np.delete(np.arange(len(alive)), last_frames)
+    truncated = np.zeros((len(frames), alive.shape[1]), bool)
+    truncated[np.cumsum(lengths) - 1] = alive[last_frames]
+    return {
+        "alive": alive,
+        "rewards": np.where(alive[frames], rewards, 0),
+        "terminated": alive[frames] & ~alive[frames + 1],
+        "truncated": truncated,
+        "lengths": lengths,
+        "blocks": np.arange(len(lengths)),
+    }
