@@ -9,7 +9,9 @@ from marl_wm_envs.core.errors import (
     DataError,
     FileFormatError,
     MarlWmError,
+    MissingDependencyError,
     ResetNeededError,
+    SimulatorVersionWarning,
     SpaceError,
 )
 from marl_wm_envs.core.evaluation import evaluate
@@ -17,7 +19,10 @@ from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
-from marl_wm_envs.tasks.registry import make, scripted_policy
+from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
+from marl_wm_envs.streams.stream import TaskStream
+from marl_wm_envs.tasks.behaviours import behaviour_policy
+from marl_wm_envs.tasks.registry import make, register_with_pettingzoo, scripted_policy
 
 if TYPE_CHECKING:
     from marl_wm_envs.world_model.config import WorldModelConfig
@@ -34,20 +39,29 @@ __all__ = [
     "FileFormatError",
     "Layout",
     "MarlWmError",
+    "MissingDependencyError",
     "ResetNeededError",
+    "SimulatorVersionWarning",
     "Slot",
     "SpaceError",
     "TaskSpec",
+    "TaskStream",
     "VectorWorldModelEnv",
     "WorldModel",
     "WorldModelConfig",
     "WorldModelEnv",
+    "average_performance",
+    "backward_transfer",
+    "behaviour_policy",
     "evaluate",
+    "forward_transfer",
     "make",
     "record",
     "report",
     "scripted_policy",
 ]
+
+register_with_pettingzoo()
 
 # Loaded on first use, so that stepping a task or reading data imports no torch.
 _NEEDS_TORCH = {

@@ -1,8 +1,9 @@
-"""Offline multi-agent learners. Each learns from a Dataset, acts as a policy, and saves to one file."""
+"""Multi-agent learners. Each acts as a policy and saves to one file. All but MAPPO learn from a Dataset."""
 
 from marl_wm_agents.bc import BC
-from marl_wm_agents.config import BCConfig, CQLConfig
+from marl_wm_agents.config import BCConfig, CQLConfig, MAPPOConfig
 from marl_wm_agents.cql import CQL
 from marl_wm_agents.loading import load_agent
+from marl_wm_agents.mappo.agent import MAPPO
 
-__all__ = ["BC", "CQL", "BCConfig", "CQLConfig", "load_agent"]
+__all__ = ["BC", "CQL", "MAPPO", "BCConfig", "CQLConfig", "MAPPOConfig", "load_agent"]

@@ -8,13 +8,13 @@ import torch
 from marl_wm_agents.actors import Actors
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.spec import TaskSpec
 
 ROWS_AT_ONCE = 512  # bounds the memory, and keeps a CPU's work in its cache
 
 
-def act(actors: Actors, observations: np.ndarray, masks: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """Joint actions for [batch, agents, ...] arrays, drawn with `rng`, or the likeliest if there is none."""
-    spec, device = actors.spec, actors.codes.box.device
+def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[batch, agents, ...] arrays that a network can read."""
     observations, masks = np.asarray(observations, np.float32), np.asarray(masks, bool)
     needed = (spec.n_agents, max(spec.observation_sizes))
     if observations.shape[1:] != needed or masks.shape != (len(observations), *spec.full_masks.shape):
@@ -26,6 +26,13 @@ def act(actors: Actors, observations: np.ndarray, masks: np.ndarray, rng: np.ran
         raise DataError(f"the observation of {spec.agents[finite.argmin()]} holds NaN or an infinite value")
     masks = masks & spec.full_masks
     masks |= spec.full_masks & ~masks.any(-1, keepdims=True)  # an agent that has left may have no legal action
+    return observations, masks
+
+
+def act(actors: Actors, observations: np.ndarray, masks: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    """Joint actions for [batch, agents, ...] arrays, drawn with `rng`, or the likeliest if there is none."""
+    spec, device = actors.spec, actors.codes.box.device
+    observations, masks = checked_batch(spec, observations, masks)
     parts = np.zeros((3, *observations.shape[:2], actors.codes.box.shape[1]), np.float32)
     with torch.no_grad():
         for start in range(0, len(observations), ROWS_AT_ONCE):

@@ -67,6 +67,10 @@ class Agent(TeamPolicy, Generic[Config]):
         return self._actors.spec
 
     @property
+    def provenance(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return {"behaviour": self.algorithm, "updates": self.updates_done}
+
+    @property
     def _actors(self) -> Actors:
         if not self._networks:
             raise ConfigError(f"this {self.algorithm} agent has not learned yet: call learn(dataset) first")

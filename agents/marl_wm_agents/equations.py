@@ -1,4 +1,4 @@
-"""The agents' equations as pure functions. Numbers are those of the SOLAR paper."""
+"""The agents' equations as pure functions. Each names its paper."""
 
 import math
 
@@ -57,3 +57,21 @@ def value_moments(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> tuple
     if spread <= 1e-6 * (size := float(np.abs(rewards).max())):  # constant rewards: only an episode's length counts
         spread = size or 1.0
     return float(rewards.mean()) / (1 - decay), spread / math.sqrt(1 - decay**2)
+
+
+def generalised_advantages(
+    rewards: Tensor, values: Tensor, next_values: Tensor, over: Tensor, gamma: float, trace: float
+) -> Tensor:
+    """Schulman et al. (2016), eq. 16. All are [steps, episodes], and a trace stops where an episode is `over`.
+
+    `next_values` are zero after an ending, but not after a time limit.
+    """
+    advantages = rewards + gamma * next_values - values
+    for step in reversed(range(len(rewards) - 1)):
+        advantages[step] += gamma * trace * ~over[step] * advantages[step + 1]
+    return advantages
+
+
+def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Schulman et al. (2017), eq. 7, element by element."""
+    return torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)

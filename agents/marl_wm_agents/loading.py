@@ -3,15 +3,16 @@
 from marl_wm_agents.agent import KIND
 from marl_wm_agents.bc import BC
 from marl_wm_agents.cql import CQL
+from marl_wm_agents.mappo.agent import MAPPO
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device
 
-ALGORITHMS: dict[str, type[BC] | type[CQL]] = {BC.algorithm: BC, CQL.algorithm: CQL}
+ALGORITHMS: dict[str, type[BC] | type[CQL] | type[MAPPO]] = {kind.algorithm: kind for kind in (BC, CQL, MAPPO)}
 
 
-def load_agent(path: PathLike, device: Device = None) -> BC | CQL:
+def load_agent(path: PathLike, device: Device = None) -> BC | CQL | MAPPO:
     """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
     with checkpoint.reading(path, KIND) as (header, tensors):
         if (name := header["algorithm"]) not in ALGORITHMS:

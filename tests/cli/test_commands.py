@@ -12,6 +12,8 @@ from marl_wm_agents import BC, CQL, load_agent
 from marl_wm_agents.cli import main
 from marl_wm_envs import Dataset, WorldModel, evaluate, make, record
 from marl_wm_envs.core.policy import NoisyPolicy
+from marl_wm_envs.streams.named import STREAMS
+from marl_wm_envs.tasks.registry import EXAMPLES
 
 
 def run(line):
@@ -42,7 +44,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_the_installed_command_lists_the_tasks():
     listed = subprocess.run([Path(sys.executable).with_name("marl-wm"), "tasks"], capture_output=True, text=True)
-    assert all(name in listed.stdout for name in ("lbf/<size>x<size>-<n>p-<n>f[-coop]", "cn/5", "smac/3m"))
+    assert all(name in listed.stdout for name in ("lbf/<size>x<size>-<n>p-<n>f[-coop]", "cn/5*", "smac/3m"))
+    assert all(name in listed.stdout for name in (*EXAMPLES, *(f"stream {name}," for name, _ in STREAMS)))
 
 
 def test_the_demo_leaves_files_that_give_its_summary():
@@ -91,6 +94,20 @@ def test_an_agent_can_be_recorded(made):
     assert Dataset.load("runs/record/data.h5").actions.tolist() == played.actions.tolist()
 
 
+def test_a_quality_is_recorded_with_its_provenance():
+    assert run("record grid-cn/3 --quality medium --episodes 5") == 0
+    found, data = summary("runs/record"), Dataset.load("runs/record/data.h5")
+    assert (found["quality"], found["simulator_version"], found["data_return"]) == ("medium", "1", data.returns.mean())
+    assert found["behaviour"] == data.metadata["behaviour"] == "MAPPO guided by the scripted expert"
+
+
+def test_mappo_trains_in_a_task_or_a_model_and_can_be_recorded(made):
+    small = "train --method mappo --mappo.steps 16 --mappo.episodes 2 --mappo.rollout-steps 4"
+    assert run(f"{small} --task cn/2") == run(f"{small} --model {made}/model.safetensors") == 0
+    assert run("record cn/2 --episodes 1 --agent runs/train-2/agent.safetensors") == 0
+    assert Dataset.load("runs/record/data.h5").metadata == {"behaviour": "MAPPO", "training_steps": 16, "noise": 0}
+
+
 def test_pymarl_logs_go_from_file_to_report(real_logs):
     logs = real_logs / "pymarl/smac-3m-medium.h5"
     assert run(f"fit {logs} --task smac/3m --updates 1 --width 8 --held-out 0.01") == 0
@@ -114,6 +131,12 @@ def test_nothing_is_overwritten_unasked(made, capsys):
         ("record cn/2 --device tpu", "unknown device"),
         ("record cn/2 --out {made}/data.h5", "is a file"),
         ("record cn/3 --agent {made}/agent.safetensors", "does not fit"),
+        ("record cn/2 --quality poor --noise 0.1", "--quality takes neither"),
+        ("record lbf/9x9-2p-1f --quality poor", "no bundled behaviours"),
+        ("record smac/3m --noise 1", "git+https://github.com/oxwhirl/smac.git"),
+        ("train --method mappo", "--task or --model"),
+        ("train", "needs a dataset"),
+        ("train {made}/data.h5 --mappo.clip 0.1", "--method mappo"),
         ("fit missing.h5", "missing.h5"),
         ("fit {made}/data.h5 --preset huge", "unknown preset"),
         ("fit {made}/data.h5 --heads 3", "multiple of heads"),

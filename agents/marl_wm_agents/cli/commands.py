@@ -1,17 +1,18 @@
 """One command for each step from a task to a score."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from textwrap import fill
 from typing import Literal
 
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 from tyro.conf import OmitArgPrefixes, Positional
 
-from marl_wm_agents import BC, CQL, BCConfig, CQLConfig, load_agent
+from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, load_agent
 from marl_wm_agents.agent import check_same_task
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, ModelFlags
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags
 from marl_wm_agents.cli.job import Job, Summary
 from marl_wm_envs import (
     ConfigError,
@@ -19,6 +20,7 @@ from marl_wm_envs import (
     TaskSpec,
     WorldModel,
     WorldModelConfig,
+    behaviour_policy,
     evaluate,
     make,
     record,
@@ -27,8 +29,11 @@ from marl_wm_envs import (
 )
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.evaluation import Evaluation
-from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy
-from marl_wm_envs.tasks.registry import FAMILIES
+from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy, RandomPolicy
+from marl_wm_envs.streams.named import STREAMS
+from marl_wm_envs.tasks.behaviours import CATALOGUE, Quality
+from marl_wm_envs.tasks.bundled import read_json
+from marl_wm_envs.tasks.registry import FAMILIES, find
 
 DATA, MODEL, AGENT = "data.h5", "model.safetensors", "agent.safetensors"
 REPORT = ("report.txt", "report.json", "report.png")
@@ -36,14 +41,31 @@ REPORT = ("report.txt", "report.json", "report.png")
 
 @dataclass
 class Tasks:
-    """List the built-in tasks."""
+    """List the built-in tasks and the named streams."""
 
     def run(self) -> None:
-        table = Table(Column("Names", no_wrap=True), "For example", "Use", box=None)
+        bundled = read_json(CATALOGUE)
         for family in FAMILIES:
-            use = "simulator and logs" if family.env else "logs only"
-            table.add_row(Text(family.form), ", ".join(family.examples), use)
-        Console().print(table)
+            options = ", ".join(
+                f"-{n}{'' if kind is bool else '<n>'}" for n, kind in family.settings.option_kinds().items()
+            )
+            variants = [name for name in bundled if find(name)[0] is family]
+            names = [name + "*" * (name in bundled) for name in dict.fromkeys([*family.examples, *variants])]
+            _print_entry(
+                family.form + f"  options: {options}" * bool(options) + f"  needs {family.needs}" * bool(family.needs),
+                names,
+            )
+        print("* has expert, medium and poor behaviours, for `record --quality`\n")
+        for stream in STREAMS.values():
+            _print_entry(f"stream {stream.name}, version {stream.version}", stream.tasks)
+
+
+def _print_entry(heading: str, names: Sequence[str]) -> None:
+    print(
+        heading,
+        fill("  ".join(names), 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False),
+        sep="\n",
+    )
 
 
 @dataclass(kw_only=True)
@@ -52,8 +74,10 @@ class Record(Job):
 
     task: Positional[str]
     """A name such as cn/3. See `marl-wm tasks`."""
-    episodes: int = 2000
-    """Episodes to play."""
+    quality: Quality | None = None
+    """Plays the bundled behaviour of that quality. By default the task's scripted expert plays."""
+    episodes: int | None = None
+    """Episodes to play. By default 2,000, or as many as could hold 100,000 steps where one may exceed 200."""
     noise: float = 0.0
     """The chance that an agent acts at random."""
     agent: Path | None = None
@@ -62,11 +86,20 @@ class Record(Job):
     writes = (DATA,)
 
     def compute(self, out: Path) -> Summary:
-        env = make(self.task)
-        player = _agent_for(env.task_spec, self.agent, self.device) if self.agent else scripted_policy(self.task)
-        data = record(env, NoisyPolicy(player, self.noise), self.episodes, self.seed, progress=True)
+        if self.quality and (self.agent or self.noise):
+            raise ConfigError("--quality takes neither --agent nor --noise")
+        with closing(make(self.task)) as env:
+            spec = env.task_spec
+            if self.quality:
+                player = behaviour_policy(self.task, self.quality)
+            elif self.agent:
+                player = NoisyPolicy(_agent_for(spec, self.agent, self.device), self.noise)
+            else:
+                player = RandomPolicy(spec) if self.noise == 1 else scripted_policy(self.task, self.noise)
+            usual = 2000 if spec.horizon <= 200 else 100_000 // spec.horizon
+            data = record(env, player, usual if self.episodes is None else self.episodes, self.seed, progress=True)
         data.save(out / DATA)
-        return describe(data)
+        return describe(data) | {"simulator_version": spec.simulator_version, **data.metadata, "data": data.summary()}
 
 
 @dataclass(kw_only=True)
@@ -74,9 +107,9 @@ class Fit(Job):
     """Fit a world model to logs."""
 
     data: Positional[Path]
-    """A dataset: ours or PyMARL's."""
+    """A dataset: ours, PyMARL's or a Vault."""
     task: str | None = None
-    """Supplies the spec and Layout that PyMARL's files lack, such as smac/3m."""
+    """Supplies the spec and Layout that other people's files lack, such as smac/3m."""
     preset: str = "default"
     """default, or paper for SOLAR's sizes. The config's flags change it."""
     config: OmitArgPrefixes[ModelFlags] = field(default_factory=ModelFlags)
@@ -116,29 +149,35 @@ class Report(Job):
 
 @dataclass(kw_only=True)
 class Train(Job):
-    """Train an agent on logs, and on a world model if one is given. It never sees the real task."""
+    """Train an agent. CQL and BC learn from logs and never see the real task; MAPPO plays in a task or a model."""
 
-    data: Positional[Path]
-    """A dataset: ours or PyMARL's."""
-    method: Literal["cql", "bc"] = "cql"
-    """Conservative Q-learning, or behaviour cloning."""
+    data: Positional[Path | None] = None
+    """A dataset: ours, PyMARL's or a Vault."""
+    method: Literal["cql", "bc", "mappo"] = "cql"
+    """Conservative Q-learning, behaviour cloning, or multi-agent PPO."""
     model: Path | None = None
-    """A world model's checkpoint, whose rollouts CQL mixes with the logs."""
+    """A world model's checkpoint, whose rollouts CQL mixes with the logs, or in which MAPPO plays."""
     task: str | None = None
-    """Supplies the spec and Layout that PyMARL's files lack, such as smac/3m."""
+    """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
     updates: int | None = None
     """Gradient steps. By default those of the method's config."""
     cql: CQLFlags = field(default_factory=CQLFlags)
     bc: BCFlags = field(default_factory=BCFlags)
+    mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
 
     writes = (AGENT,)
 
     def compute(self, out: Path) -> Summary:
         cql, bc = CQLConfig(**asdict(self.cql)), BCConfig(**asdict(self.bc))
-        if self.method == "bc" and (self.model or cql != CQLConfig()):
-            raise ConfigError("--method bc takes neither --model nor the --cql flags")
-        if self.method == "cql" and bc != BCConfig():
-            raise ConfigError("the --bc flags need --method bc")
+        for method, flags in (("cql", self.cql), ("bc", self.bc), ("mappo", self.mappo)):
+            if method != self.method and flags != type(flags)():
+                raise ConfigError(f"the --{method} flags need --method {method}")
+        if self.method == "mappo":
+            return self._play(out)
+        if self.method == "bc" and self.model:
+            raise ConfigError("--method bc takes no --model")
+        if self.data is None:
+            raise ConfigError(f"--method {self.method} needs a dataset")
         data = Dataset.load(self.data, self.task)
         agent: BC | CQL
         if self.method == "bc":
@@ -149,6 +188,19 @@ class Train(Job):
             agent.learn(data, self.updates, model=model, progress=True)
         agent.save(out / AGENT)
         return describe(data) | {"method": self.method, "updates": agent.updates_done, "config": asdict(agent.config)}
+
+    def _play(self, out: Path) -> Summary:
+        if self.data or self.updates is not None or bool(self.task) == bool(self.model):
+            raise ConfigError("--method mappo takes --task or --model, and --mappo.steps, but no dataset or --updates")
+        agent = MAPPO(MAPPOConfig(**asdict(self.mappo)), seed=self.seed, device=self.device)
+        agent.learn(WorldModel.load(self.model, self.device) if self.model else str(self.task), progress=True)
+        agent.save(out / AGENT)
+        return {
+            "task": agent.spec.name,
+            "method": self.method,
+            "steps": agent.steps_done,
+            "config": asdict(agent.config),
+        }
 
 
 @dataclass(kw_only=True)
@@ -177,9 +229,9 @@ class Evaluate(Job):
         else:
             if self.task is None and agent.spec.simulator is None:
                 raise ConfigError(f"the agent's task, {agent.spec.name}, is not built in: pass --model or --task")
-            env = make(self.task or agent.spec.name)
-            check_same_task(agent.spec, "the agent", env.task_spec, "the task")
-            played = evaluate(env, agent, self.episodes, self.seed, progress=True)
+            with closing(make(self.task or agent.spec.name)) as env:
+                check_same_task(agent.spec, "the agent", env.task_spec, "the task")
+                played = evaluate(env, agent, self.episodes, self.seed, progress=True)
         return {
             "task": self.task or agent.spec.name,
             "episodes": self.episodes,

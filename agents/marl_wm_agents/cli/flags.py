@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marl_wm_agents import BCConfig, CQLConfig
+from marl_wm_agents import BCConfig, CQLConfig, MAPPOConfig
 from marl_wm_envs import WorldModelConfig
 
 
@@ -24,3 +24,8 @@ class CQLFlags(Unchecked, CQLConfig):
 @dataclass(frozen=True, kw_only=True)
 class BCFlags(Unchecked, BCConfig):
     """Settings of behaviour cloning."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAPPOFlags(Unchecked, MAPPOConfig):
+    """Settings of multi-agent PPO."""

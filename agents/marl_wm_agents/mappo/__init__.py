@@ -1,0 +1,1 @@
+"""MAPPO, the one bundled agent that learns by playing."""

@@ -1,0 +1,107 @@
+"""One round of MAPPO: play, then improve on what was played."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.config import MAPPOConfig
+from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
+from marl_wm_agents.mappo.arena import Arena, Sight
+from marl_wm_agents.mappo.networks import Networks
+from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.tasks.network_policy import NetworkPolicy
+
+
+class Played(NamedTuple):
+    """All are [steps, episodes, ...]. A situation is the state joined with who is alive."""
+
+    observations: Tensor
+    masks: Tensor
+    alive: Tensor
+    situations: Tensor
+    samples: Tensor
+    advice: Tensor
+    rewards: Tensor
+    over: Tensor
+    next_situations: Tensor
+    continues: Tensor
+
+
+class Training:
+    """What lives for one call to `learn`."""
+
+    def __init__(self, config: MAPPOConfig, networks: Networks, arena: Arena, teacher: BatchPolicy | None) -> None:
+        self.config, self.networks, self.arena, self.teacher = config, networks, arena, teacher
+        self.optimiser = torch.optim.Adam(networks.parameters(), config.learning_rate, eps=1e-5, fused=True)
+        self.running = np.zeros(len(arena.now.alive))
+
+    def play(self, policy: NetworkPolicy) -> tuple[Played, list[float]]:
+        """Also gives the returns of the episodes that finished."""
+        rows, returns = [], []
+        for _ in range(self.config.rollout_steps):
+            now = self.arena.now
+            samples = policy.sample(now.observations, now.masks)
+            advice = policy.encode(self.teacher.act_batch(now.observations, now.masks)) if self.teacher else samples
+            rewards, over, after = self.arena.step(policy.decode(samples))
+            ahead = _situations(after), after.alive.any(1)
+            rows.append(
+                (now.observations, now.masks, now.alive, _situations(now), samples, advice, rewards, over, *ahead)
+            )
+            self.running += rewards
+            returns += self.running[over].tolist()
+            self.running[over] = 0
+        columns = (
+            torch.from_numpy(np.array(column)).to(self.networks.box.device) for column in zip(*rows, strict=True)
+        )
+        return Played(*(column.float() if column.is_floating_point() else column for column in columns)), returns
+
+    def improve(self, played: Played, remaining: float) -> dict[str, float]:
+        """`remaining` falls from 1 to 0 over the call to `learn`, and the rate and the teacher's weight with it."""
+        config, networks = self.config, self.networks
+        batch = Played(*(part.flatten(0, 1) for part in played))
+        with torch.no_grad():
+            played_with = networks.log_likelihood(networks.choices(batch.observations, batch.masks), batch.samples)
+            advantages, targets = self._advantages_and_targets(played)
+            networks.seen.absorb(batch.observations[batch.alive])
+            networks.states.absorb(batch.situations)
+        self.optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, 2 * remaining)
+
+        for _ in range(config.epochs):
+            for rows in torch.randperm(len(targets), device=targets.device).chunk(config.minibatches):
+                choices = networks.choices(batch.observations[rows], batch.masks[rows])
+                weights = batch.alive[rows] / batch.alive[rows].sum()
+                ratios = (networks.log_likelihood(choices, batch.samples[rows]) - played_with[rows]).clamp(max=20).exp()
+                gain = (weights * clipped_surrogate(ratios, advantages[rows, None], config.clip)).sum()
+                entropy = (weights * networks.entropy(choices)).sum()
+                critic_loss = (networks.standard_values(batch.situations[rows]) - targets[rows]).square().mean()
+                loss = critic_loss - gain - config.entropy * entropy
+                if self.teacher:
+                    imitation = (weights * networks.log_likelihood(choices, batch.advice[rows])).sum()
+                    loss = loss - config.guidance * remaining * imitation
+                self.optimiser.zero_grad()
+                loss.backward()
+                nn.utils.clip_grad_norm_(networks.parameters(), 1.0, foreach=True)
+                self.optimiser.step()
+        return {"critic_loss": critic_loss.item(), "entropy": entropy.item()}
+
+    def _advantages_and_targets(self, played: Played) -> tuple[Tensor, Tensor]:
+        """Both [steps * episodes], in standard scores."""
+        returns, config = self.networks.returns, self.config
+        # A critic that has never seen a return has no idea of their size.
+        values, next_values = (
+            (returns.count > 0) * (returns.mean + self.networks.standard_values(situations) / returns.scale)
+            for situations in (played.situations, played.next_situations)
+        )
+        advantages = generalised_advantages(
+            played.rewards, values, next_values * played.continues, played.over, config.gamma, config.trace
+        ).flatten()
+        targets = advantages + values.flatten()
+        returns.absorb(targets[:, None])
+        spread = advantages.std(correction=0) + 1e-12
+        return (advantages - advantages.mean()) / spread, (targets - returns.mean) * returns.scale
+
+
+def _situations(sight: Sight) -> np.ndarray:
+    return np.concatenate([sight.states, sight.alive], 1)

@@ -1,0 +1,59 @@
+"""What a stream knows of one of its tasks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pettingzoo import ParallelEnv
+
+from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS, ask, check_parallel
+from marl_wm_envs.core.policy import RandomPolicy
+from marl_wm_envs.core.spaces import MASK_KEY
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.tasks.base import TeamTask
+from marl_wm_envs.tasks.registry import make
+
+Task = str | Callable[[], ParallelEnv]
+
+
+@dataclass(frozen=True)
+class Member:
+    build: Callable[[], ParallelEnv]
+    spec: TaskSpec
+    has_state: bool
+    blank_info: dict[str, Any]
+    """Zeros for each numeric key of its infos."""
+
+
+def member_of(task: Task, render_mode: str | None) -> Member:
+    """Builds the task once. One that is not built in also takes one step, which shows its infos."""
+    if not (isinstance(task, str) or callable(task)):
+        raise ConfigError(f"a stream takes names, or functions that make an environment, not a {type(task).__name__}")
+    build = partial(make, task, render_mode=render_mode) if isinstance(task, str) else task
+    env = build()
+    check_parallel(env)
+    try:
+        if isinstance(env, TeamTask):
+            return Member(build, env.task_spec, True, dict.fromkeys(env.facts, 0.0))
+        observations, infos = env.reset(seed=0)
+        spec, has_state, knows_horizon = describe(env)
+        policy = RandomPolicy(spec)
+        policy.reset(0)
+        shown = [*map(dict, infos.values()), *env.step(ask(policy, env, observations, infos))[-1].values()]
+    finally:
+        env.close()
+    blank = {key: _zeros_like(value) for info in shown for key, value in info.items() if _is_numeric(value)}
+    blank.pop(MASK_KEY, None)
+    return Member(build, spec if knows_horizon else replace(spec, horizon=MAX_EPISODE_STEPS), has_state, blank)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype.kind in "biuf"
+
+
+def _zeros_like(value: Any) -> Any:
+    return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)(0)

@@ -1,0 +1,236 @@
+"""A ParallelEnv that plays one task after another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.recording import record
+from marl_wm_envs.streams.members import Task, member_of
+from marl_wm_envs.streams.named import NamedStream, named_stream, reference_returns
+from marl_wm_envs.streams.padding import paddings
+from marl_wm_envs.streams.views import NativeView, PaddedView
+from marl_wm_envs.tasks.behaviours import Quality, behaviour_policy
+from marl_wm_envs.tasks.registry import make
+
+INDEX_KEY = "task_index"
+DEFAULT_EPISODES = 1000
+MOST_TASKS = 1000
+
+
+class TaskStream(SpecEnv):
+    """Moves to the next task only at a reset, and stays on the last. Each info holds `task_index`.
+
+    Args:
+        tasks: Names, or functions that make a ParallelEnv, which may be a world model.
+        steps_per_task: The stream moves on once a task has had this many steps. One number, one for each task, or
+            None to move by `set_task` alone.
+        native: Shows each task's own agents and spaces, which then change at a reset. By default they are padded
+            to one set for the whole stream.
+        render_mode: None or "rgb_array". A function's environment draws only if the function asks it to.
+
+    >>> stream = TaskStream(["cn/2", "cn/3"], steps_per_task=10_000)
+    >>> observations, infos = stream.reset(seed=0)
+    >>> observations["agent_0"].shape, [info["dummy"] for info in infos.values()]
+    ((18,), [False, False, True])
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        steps_per_task: int | Sequence[int] | None = None,
+        *,
+        native: bool = False,
+        render_mode: str | None = None,
+    ) -> None:
+        if isinstance(tasks, str) or not isinstance(tasks, Sequence) or not 0 < len(tasks) <= MOST_TASKS:
+            raise ConfigError(f"tasks must be a list of 1 to {MOST_TASKS}; TaskStream.named takes a stream's name")
+        self.tasks, self.native = tuple(tasks), native
+        self._budgets = _budgets(steps_per_task, len(tasks))
+        self._members = [member_of(task, render_mode) for task in tasks]
+        self.specs = tuple(member.spec for member in self._members)
+        """Each task's own spec."""
+        self._paddings = [] if native else paddings(self.specs, "stream")
+        super().__init__(self.specs[0] if native else self._paddings[0].stream, render_mode)
+        self._blank_info = {key: zero for member in self._members for key, zero in member.blank_info.items()}
+        self.definition: NamedStream | None = None
+        """Of a named stream: its `name`, `version`, `tasks`, `episodes`, `seeds` and `reference_returns`."""
+        self.training = True
+        """While false, no steps count, and `set_task` only visits: the stream is back in its place once true again."""
+        self._index = self._place = self._steps = 0
+        self._visit: int | None = None
+        self._view: NativeView | None = None
+        self._rng, self._step = np.random.default_rng(), 0
+
+    @classmethod
+    def named(
+        cls, name: str, steps_per_task: int | Sequence[int] | None = None, *, version: int = 1, **options: Any
+    ) -> Self:
+        """One of the streams that `marl-wm tasks` lists. It takes the constructor's options."""
+        definition = named_stream(name, version)
+        stream = cls(definition.tasks, steps_per_task, **options)
+        stream.definition = definition
+        return stream
+
+    @property
+    def task_index(self) -> int:
+        """The task of the present, or the last, episode."""
+        return self._index
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last task has had its steps."""
+        return self._place == len(self.tasks) - 1 and self._spent
+
+    def set_task(self, index: int) -> None:
+        """Takes effect at the next reset. The task gets all its steps, and the stream goes on from there."""
+        if self.training:
+            self._place, self._steps, self._visit = self._checked(index), 0, None
+        else:
+            self._visit = self._checked(index)
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
+        """With a seed, the episode is the one that the bare task plays with it. `options` go to the task."""
+        self.agents = []
+        if self.training:
+            self._visit = None
+            if self._spent and not self.finished:
+                self._place, self._steps = self._place + 1, 0
+        view = self._enter(self._place if self._visit is None else self._visit)
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        observations, infos = view.reset(int(self._rng.integers(2**31) if seed is None else seed), options)
+        self._episode, self._step, self.agents = self._episode + 1, 0, list(view.agents)
+        return observations, self._marked(infos)
+
+    def step(self, actions: dict[str, Any]) -> StepResult:
+        self._require_running()
+        view = self._open_view("step")
+        observations, rewards, terminated, truncated, infos = view.step(
+            actions, f"episode {self._episode}, step {self._step}"
+        )
+        self._step, self.agents = self._step + 1, list(view.agents)
+        self._steps += self.training and self._index == self._place
+        return observations, rewards, terminated, truncated, self._marked(infos)
+
+    def state(self) -> Any:
+        return self._open_view("state").state()
+
+    def close(self) -> None:
+        if self._view is not None:
+            self._view.env.close()
+        self._view, self.agents = None, []
+
+    def state_dict(self) -> dict[str, Any]:
+        """The stream's position, as data that JSON can hold. A running episode is not part of it."""
+        return {
+            "tasks": [spec.name for spec in self.specs],
+            "task_index": self._place,
+            "steps": self._steps,
+            "random_state": self._rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, position: Mapping[str, Any]) -> None:
+        """Go to a saved position. The next reset plays the episode that the saved stream's would have."""
+        rng, names = np.random.default_rng(), [spec.name for spec in self.specs]
+        try:
+            tasks, index, steps = list(position["tasks"]), position["task_index"], position["steps"]
+            rng.bit_generator.state = position["random_state"]
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise ConfigError(f"this is not a position from TaskStream.state_dict: {error!r}") from error
+        if tasks != names:
+            raise ConfigError(f"the position is in a stream of {tasks}, but this one has {names}")
+        check_counts(0, steps=steps)
+        self._place, self._steps, self._visit, self._rng = self._checked(index), steps, None, rng
+        self.close()
+        self._move_to(self._place)
+
+    def datasets(self, quality: Quality, *, episodes: int | None = None, progress: bool = False) -> list[Dataset]:
+        """One Dataset for each task, in order, recorded with its bundled behaviour, in this stream's spaces.
+
+        A named stream fixes their sizes and seeds. With other `episodes`, results no longer compare with others'.
+        """
+        names = [self._name_of(index) for index in range(len(self.tasks))]
+        policies = [behaviour_policy(name, quality) for name in names]
+        plan = self.definition or NamedStream("", tuple(names), (DEFAULT_EPISODES,) * len(names))
+        datasets = []
+        for index, (name, policy) in enumerate(zip(names, policies, strict=True)):
+            count = plan.episodes[index] if episodes is None else episodes
+            datasets.append(self.adapt(record(make(name), policy, count, plan.seeds[index], progress=progress), index))
+        return datasets
+
+    def adapt(self, dataset: Dataset, task: int) -> Dataset:
+        """Logs of the task with that index, in this stream's spaces."""
+        spec = self.specs[self._checked(task)]
+        if dataset.spec.describe_shapes() != spec.describe_shapes():
+            raise DataError(
+                f"the dataset has {dataset.spec.describe_shapes()}, but {spec.name} has {spec.describe_shapes()}"
+            )
+        return dataset if self.native else self._paddings[task].dataset(dataset)
+
+    def score(self, returns: ArrayLike, task: int) -> float:
+        """The mean of `returns` in the task with that index, on the scale of its reference returns, 0 to 100."""
+        if self.definition is None:
+            low, high = reference_returns(self._name_of(task))
+        else:
+            low, high = self.definition.reference_returns[self._checked(task)]
+        return 100 * (float(np.mean(np.asarray(returns))) - low) / (high - low)
+
+    def _name_of(self, index: int) -> str:
+        if not isinstance(name := self.tasks[self._checked(index)], str):
+            raise ConfigError(
+                f"task {index} is made by a function, and so has no bundled behaviours or reference returns"
+            )
+        return name
+
+    def _checked(self, index: int) -> int:
+        check_counts(0, task=index)
+        if index >= len(self.tasks):
+            raise ConfigError(f"there is no task {index}: the stream has {len(self.tasks)}")
+        return int(index)
+
+    @property
+    def _spent(self) -> bool:
+        return self._budgets is not None and self._steps >= self._budgets[self._place]
+
+    def _enter(self, index: int) -> NativeView:
+        """Only one task is open at a time, since one may hold a game."""
+        if self._view is None or index != self._index:
+            self.close()
+            self._move_to(index)
+            member, blank = self._members[index], self._blank_info
+            self._view = NativeView(member, blank) if self.native else PaddedView(member, blank, self._paddings[index])
+        return self._view
+
+    def _move_to(self, index: int) -> None:
+        if self.native and index != self._index:
+            self._serve(self.specs[index])
+        self._index = index
+
+    def _open_view(self, call: str) -> NativeView:
+        if self._view is None:
+            raise ResetNeededError(f"{call}() was called before reset()")
+        return self._view
+
+    def _marked(self, infos: Infos) -> Infos:
+        for info in infos.values():
+            info[INDEX_KEY] = self._index
+        return infos
+
+    def _draw(self) -> np.ndarray:
+        return self._open_view("render").env.render()
+
+
+def _budgets(steps_per_task: int | Sequence[int] | None, count: int) -> list[int] | None:
+    if steps_per_task is None:
+        return None
+    budgets = np.ravel(steps_per_task).tolist() * (1 if np.ndim(steps_per_task) else count)
+    if len(budgets) != count:
+        raise ConfigError(f"steps_per_task has {len(budgets)} numbers, but the stream has {count} tasks")
+    for budget in budgets:
+        check_counts(steps_per_task=budget)
+    return budgets

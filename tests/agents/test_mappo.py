@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+
+from fitted import barely_fitted
+from marl_wm_agents import MAPPO, MAPPOConfig, load_agent
+from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
+from marl_wm_agents.mappo.arena import open_arena
+from marl_wm_agents.mappo.networks import Moments
+from marl_wm_envs import (
+    ConfigError,
+    DataError,
+    TaskStream,
+    VectorWorldModelEnv,
+    WorldModel,
+    WorldModelConfig,
+    WorldModelEnv,
+    evaluate,
+    make,
+    record,
+    scripted_policy,
+)
+from toys import Corridor, Drift, Mixed
+
+
+def mappo(seed=0, **changes):
+    config = {"episodes": 16, "rollout_steps": 10, "minibatches": 1, "learning_rate": 5e-3, "width": 32} | changes
+    return MAPPO(MAPPOConfig(**config), seed=seed, device="cpu")
+
+
+def test_advantages_worked_out_by_hand():
+    rewards, values, next_values = torch.tensor([[1.0, 2, 4], [1, 1, 1], [1, 6, 0]])[..., None]
+    over = torch.tensor([[False], [True], [True]])  # a time limit, and then an ending
+    advantages = generalised_advantages(rewards, values, next_values, over, gamma=0.5, trace=0.5)
+    assert advantages[:, 0].tolist() == [0.5 + 0.25 * 4, 2 + 3 - 1, 4 - 1]
+
+
+def test_the_surrogate_caps_gains_but_not_losses():
+    ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
+    assert clipped_surrogate(ratios, advantages, 0.25).tolist() == [1.25, -2, 0.5, -0.75]
+
+
+def test_running_moments_are_those_of_all_rows():
+    rows, moments = torch.randn(50, 2) * 3 + 7, Moments(2)
+    for part in rows.split([1, 19, 30]):
+        moments.absorb(part)
+    torch.testing.assert_close((moments.mean, moments.variance), (rows.mean(0), rows.var(0, correction=0)))
+
+
+@pytest.mark.parametrize(("toy", "good"), [(Corridor, 0.95), (Drift, -1.3), (Mixed, 6.3)])
+def test_it_learns_with_masks_boxes_and_deaths(toy, good):
+    agent = mappo().learn(toy(), steps=8000)
+    assert evaluate(toy(), agent, 60).mean > good > agent.metrics[0]["return"]
+
+
+def test_what_it_learns_in_a_model_holds_in_the_task():
+    model = WorldModel.fit(record(Corridor(), episodes=300), WorldModelConfig(updates=300, members=2, width=16))
+    assert evaluate(Corridor(), mappo(episodes=64).learn(model, steps=12_000), 60).mean > 0.95
+
+
+def test_a_teacher_gets_it_past_a_reward_that_it_would_not_find():
+    task = "lbf/top-right"
+    alone, guided = (mappo().learn(task, 6000, teacher=teacher) for teacher in (None, scripted_policy(task)))
+    assert evaluate(make(task), alone, 20).mean < 0.2 < 0.8 < evaluate(make(task), guided, 20).mean
+
+
+@pytest.mark.parametrize("imagined", [False, True])
+def test_a_time_limit_leaves_agents_alive_to_bootstrap_from(imagined):
+    env = VectorWorldModelEnv(
+        barely_fitted("foraging"),
+        2,
+        autoreset_mode="same-step",
+        tensors=True,
+        termination_fn=lambda states, *_: np.zeros(len(states), bool),
+    )
+    arena = open_arena(env if imagined else "lbf/6x6-2p-1f-coop", 2, seed=0)
+    turns = [arena.step(np.zeros((2, 2), int)) for _ in range(25)]
+    assert [turn.over.any() for turn in turns] == [False] * 24 + [True] and turns[-1].after.alive.all()
+    assert not np.array_equal(turns[-1].after.states, arena.now.states)
+    assert not np.array_equal(*arena.now.states)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "smax/3m",
+        "mamujoco/hopper-3x1",
+        lambda: WorldModelEnv(barely_fitted("foraging")),
+        lambda: TaskStream(["grid-cn/2", "cn/3", Drift], steps_per_task=5),
+    ],
+)
+def test_it_plays_legally_in_every_kind_of_environment(env):
+    agent = mappo(episodes=2, rollout_steps=30).learn(env, steps=120)
+    data = record(make(env) if isinstance(env, str) else env(), agent, episodes=2, max_steps=20)
+    assert data.metadata == {"behaviour": "MAPPO", "training_steps": 120}
+    assert np.isfinite([row["critic_loss"] for row in agent.metrics]).all()
+
+
+def test_the_numpy_actor_is_the_one_that_torch_trains():
+    agent = mappo().learn(Mixed, steps=640)
+    data = record(Mixed(), episodes=5)
+    seen, masks = data.observations[data.step_frames], data.masks[data.step_frames]
+    log_probabilities, means = agent._networks.choices(torch.tensor(seen), torch.tensor(masks))
+    actions = agent.policy(greedy=True).act_batch(seen, masks)[..., 0]
+    assert actions[:, 0].tolist() == (log_probabilities[:, 0].exp() * torch.tensor(masks[:, 0])).argmax(-1).tolist()
+    np.testing.assert_allclose(actions[:, 1], means[:, 1, 0].detach().clamp(-1, 1), atol=1e-5)
+
+
+def test_a_seed_fixes_it_and_a_checkpoint_goes_on_alike(tmp_path):
+    agent, twin, other = (mappo(seed).learn(Drift, steps=320) for seed in (0, 0, 1))
+    agent.save(tmp_path / "agent.safetensors")
+    snapshot, before = agent.policy(), evaluate(Drift(), agent, 2).mean
+    loaded = load_agent(tmp_path / "agent.safetensors", "cpu")
+    assert evaluate(Drift(), loaded, 2).mean == before != evaluate(Drift(), other, 2).mean
+    assert loaded.learn(Drift, 160).metrics == agent.learn(Drift, 160).metrics == twin.learn(Drift, 160).metrics
+    assert evaluate(Drift(), snapshot, 2).mean == before != evaluate(Drift(), agent, 2).mean
+
+
+def test_a_callback_can_stop_it():
+    assert mappo().learn(Drift, 10**6, after_round=lambda agent: agent.steps_done > 200).steps_done == 320
+
+
+def test_bad_input_is_explained():
+    env = Drift()
+    with pytest.raises(ConfigError, match="has not learned"):
+        mappo().policy()
+    with pytest.raises(ConfigError, match=r"ParallelEnv.*not Dataset"):
+        mappo().learn(record(env, episodes=1))
+    with pytest.raises(ConfigError, match="same environment twice"):
+        mappo().learn(lambda: env)
+    with pytest.raises(ConfigError, match="same-step"):
+        mappo().learn(VectorWorldModelEnv(barely_fitted("foraging"), 2))
+    with pytest.raises(DataError, match="does not fit this agent"):
+        mappo().learn(env, 1).learn(Corridor, 1)
+    with pytest.raises(DataError, match="the teacher"):
+        mappo().learn("cn/2", teacher=scripted_policy("cn/3"))
