@@ -31,3 +31,5 @@ lint: install
 
 benchmarks: install
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/loading.py

@@ -12,14 +12,20 @@ from pathlib import Path
 import torch
 import tyro
 
+import families
 import simulated
 import starcraft
 import targets
 from marl_wm_envs.core.files import atomic_path
 from simulated import Figures, Run
 
-TASKS = (*simulated.LOG_NOISE, starcraft.TASK)
-PACKAGES = ("torch", "stable-baselines3", "lbforaging", "mpe2")
+PLANS = {
+    **dict.fromkeys(simulated.LOG_NOISE, (Run, simulated.STAGES)),
+    starcraft.TASK: (starcraft.Battles, starcraft.STAGES),
+    **families.PLANS,
+}
+TASKS, FROM_REAL_LOGS = tuple(PLANS), (starcraft.TASK, families.GRID)
+PACKAGES = ("torch", "stable-baselines3", "lbforaging", "mpe2", "jaxmarl", "gymnasium-robotics", "mujoco")
 
 Stages = Sequence[Callable[[Run], Figures]]
 
@@ -44,19 +50,19 @@ def main(
     workers: int = 2,
     out: Path = Path("runs/benchmarks"),
 ) -> None:
-    """Writes results.json and results.md in `out`. Delete that folder to measure afresh.
+    """Prints a table for each task, and writes its figures as JSON in `out`. Delete that folder to measure afresh.
 
     Args:
-        tasks: smac/3m needs its logs in the folder that MARL_WM_TEST_DATA names.
+        tasks: smac/3m and grid-cn/2 need their logs in the folder that MARL_WM_TEST_DATA names.
         seeds: Each has its own logs, model and learners.
         workers: Processes of one thread each.
         out: Keeps the logs, the models and each stage's figures.
     """
     if unknown := set(tasks) - set(TASKS):
         raise SystemExit(f"unknown tasks {sorted(unknown)}: choose from {list(TASKS)}")
-    if starcraft.TASK in tasks and starcraft.logs_path() is None:
-        print(f"Leaving out {starcraft.TASK}: MARL_WM_TEST_DATA is not set")
-        tasks = tuple(task for task in tasks if task != starcraft.TASK)
+    if not os.environ.get("MARL_WM_TEST_DATA"):
+        print(f"Leaving out {' and '.join(FROM_REAL_LOGS)}: MARL_WM_TEST_DATA is not set")
+        tasks = tuple(task for task in tasks if task not in FROM_REAL_LOGS)
 
     def folder(task: str, name: object) -> Path:
         return out / f"{task.replace('/', '-')}-{name}"
@@ -65,19 +71,19 @@ def main(
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         runs, references = {}, {}
         for task in tasks:
-            kind, stages = (starcraft.Battles, starcraft.STAGES) if task == starcraft.TASK else (Run, simulated.STAGES)
+            kind, stages = PLANS[task]
             runs[task] = {seed: pool.submit(measure, kind(task, seed, folder(task, seed)), stages) for seed in seeds}
-            if task != starcraft.TASK:
-                references[task] = pool.submit(measure, Run(task, 0, folder(task, "real")), [simulated.reference])
+            if simulated.fixed_policies in stages:
+                references[task] = pool.submit(measure, kind(task, 0, folder(task, "real")), [simulated.reference])
         results = {task: {"seeds": {str(seed): run.result() for seed, run in runs[task].items()}} for task in tasks}
         for task, reference in references.items():
             results[task] |= reference.result()
 
     versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-    (out / "results.json").write_text(json.dumps({"versions": versions, **results}, indent=1) + "\n", encoding="utf-8")
-    tables = "\n".join(targets.table(task, figures) for task, figures in results.items())
-    (out / "results.md").write_text(tables, encoding="utf-8")
-    print(tables)
+    for task, figures in results.items():
+        text = json.dumps({"task": task, "versions": versions, **figures}, indent=1)
+        (out / f"{task.replace('/', '-')}.json").write_text(text + "\n", encoding="utf-8")
+        print(targets.table(task, figures))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The measures on tasks whose simulator can judge the model. Each takes a run and gives plain numbers."""
 
+import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,27 +31,41 @@ class Run:
     seed: int
     folder: Path
 
+    fixed_episodes = FIXED_EPISODES
+    fixed_steps = None  # whole episodes
+    learner_episodes = LEARNER_EPISODES
+
+    def logs(self) -> Dataset:
+        return record(make(self.task), scripted_policy(self.task, LOG_NOISE[self.task]), LOGGED_EPISODES, self.seed)
+
     @cached_property
     def data(self) -> Dataset:
         if not (path := self.folder / "data.h5").exists():
-            record(make(self.task), scripted_policy(self.task, LOG_NOISE[self.task]), LOGGED_EPISODES, self.seed).save(
-                path
-            )
+            self.logs().save(path)
         return Dataset.load(path)
 
     @cached_property
     def model(self) -> WorldModel:
         return WorldModel.load(self.folder / "model.safetensors", "cpu")
 
-    def imagined(self, policy: Policy, episodes: int) -> float:
-        return float(self.model.rollout(None, policy, None, episodes, seed=EVALUATION_SEED + self.seed).returns.mean())
+    def imagined(self, policy: Policy, episodes: int, steps: int | None = None) -> float:
+        return float(self.model.rollout(None, policy, steps, episodes, seed=EVALUATION_SEED + self.seed).returns.mean())
 
-    def real(self, policy: Policy, episodes: int) -> float:
-        return evaluate(make(self.task), policy, episodes, EVALUATION_SEED + self.seed).mean
+    def real(self, policy: Policy, episodes: int, steps: int | None = None) -> float:
+        return evaluate(make(self.task), policy, episodes, EVALUATION_SEED + self.seed, max_steps=steps).mean
+
+
+def real_logs(file: str) -> Path | None:
+    folder = os.environ.get("MARL_WM_TEST_DATA")
+    return Path(folder, "pymarl", file) if folder else None
+
+
+def _fixed(run: Run, play: Callable[[Policy, int, int | None], float]) -> list[float]:
+    return [play(scripted_policy(run.task, noise), run.fixed_episodes, run.fixed_steps) for noise in FIXED_NOISES]
 
 
 def reference(run: Run) -> Figures:
-    return {"real": [run.real(scripted_policy(run.task, noise), FIXED_EPISODES) for noise in FIXED_NOISES]}
+    return {"real": _fixed(run, run.real)}
 
 
 def fit(run: Run) -> Figures:
@@ -72,7 +88,7 @@ def held_out(run: Run) -> Figures:
 
 
 def fixed_policies(run: Run) -> Figures:
-    return {"imagined": [run.imagined(scripted_policy(run.task, noise), FIXED_EPISODES) for noise in FIXED_NOISES]}
+    return {"imagined": _fixed(run, run.imagined)}
 
 
 def ppo(run: Run) -> Figures:
@@ -88,8 +104,8 @@ def cql(run: Run) -> Figures:
 def _judged(run: Run, policy: Policy, started: float) -> Figures:
     return {
         "seconds": time.perf_counter() - started,
-        "imagined": run.imagined(policy, LEARNER_EPISODES),
-        "real": run.real(policy, LEARNER_EPISODES),
+        "imagined": run.imagined(policy, run.learner_episodes),
+        "real": run.real(policy, run.learner_episodes),
     }
 
 

@@ -1,9 +1,7 @@
 """The measures on real StarCraft logs. With no game to ask, the model is held to what is known of the game."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from marl_wm_envs import Dataset, Slot, VectorWorldModelEnv
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.tasks.smac_maps import UNAIMED_ACTIONS
-from simulated import EVALUATION_SEED, Figures, Run, fit, held_out
+from simulated import EVALUATION_SEED, Figures, Run, fit, held_out, real_logs
 
 TASK = "smac/3m"
 ENEMY_HEALTH = [12, 15, 18]  # columns of the state
@@ -20,15 +18,10 @@ LAST_ACTIONS = slice(21, None)
 STOP = 1
 
 
-def logs_path() -> Path | None:
-    folder = os.environ.get("MARL_WM_TEST_DATA")
-    return Path(folder, "pymarl", "smac-3m-medium.h5") if folder else None
-
-
 class Battles(Run):
     @cached_property
     def data(self) -> Dataset:
-        return Dataset.load(logs_path(), TASK)
+        return Dataset.load(real_logs("smac-3m-medium.h5"), TASK)
 
 
 class Wandering(RandomPolicy):

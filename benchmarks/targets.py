@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+import families
+import starcraft
 from simulated import Figures
 
 
@@ -26,7 +28,8 @@ class Row(NamedTuple):
         }.get(bounded, "")
         met = "yes" if all(self.low <= value <= self.high for value in self.values) else "**no**"
         digits = 0 if min(map(abs, self.values)) > 50 else 3
-        mean = f"{np.mean(self.values):.{digits}f} ± {np.std(self.values, ddof=len(self.values) > 1):.{digits}f}"
+        spread = f" ± {np.std(self.values, ddof=1):.{digits}f}" if len(self.values) > 1 else ""
+        mean = f"{np.mean(self.values):.{digits}f}{spread}"
         return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
 
 
@@ -55,6 +58,21 @@ def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterato
         yield Row(f"{name}: training, seconds", each(stage, "seconds"))
 
 
+def family_rows(task: str, real: list[float] | None, runs: list[Figures]) -> Iterator[Row]:
+    def each(stage: str, name: str) -> list[float]:
+        return [run[stage][name] for run in runs]
+
+    yield Row("Fit, seconds", each("fit", "seconds"))
+    yield Row("Reward R²", each("held_out", "reward_r2"))
+    if real:
+        gaps = [(np.array(imagined) - real) / (real[0] - real[-1]) for imagined in each("fixed_policies", "imagined")]
+        yield Row("Six fixed policies: worst imagined minus real score", [max(gap, key=abs) for gap in gaps], -0.1, 0.1)
+    yield Row("Logs' return", each("fit", "data_return"))
+    yield Row("CQL: imagined return", each("cql", "imagined"))
+    yield Row("CQL: real return", each("cql", "real"), 0.9 if task == families.GRID else -math.inf)
+    yield Row("CQL: real return minus the logs'", list(np.subtract(each("cql", "real"), each("fit", "data_return"))), 0)
+
+
 def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
     played = [run["policies"] | {"remembering_clone": run["remembering_clone"]} for run in runs]
 
@@ -79,7 +97,10 @@ def table(task: str, figures: Figures) -> str:
     """Markdown for one task's entry of the results."""
     runs = list(figures["seeds"].values())
     real = figures.get("reference", {}).get("real")
-    rows = simulated_rows(task, real, runs) if real else starcraft_rows(runs)
+    if task == starcraft.TASK:
+        rows = starcraft_rows(runs)
+    else:
+        rows = (family_rows if task in families.PLANS else simulated_rows)(task, real, runs)
     header = ["Measure", "Mean ± standard deviation", f"Seeds {', '.join(figures['seeds'])}", "Target", "Met"]
     lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * 5, *(row.cells() for row in rows))]
     scale = [f"Score 0 is a return of {real[-1]:.3f}, and score 1 of {real[0]:.3f}.", ""] if real else []

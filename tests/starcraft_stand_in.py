@@ -66,7 +66,9 @@ class StarCraft2Env:
         return np.resize([*self.allies / 24, *(e.health / 200 for e in self.enemies.values())], self.state_size)
 
     def get_obs(self):
-        return [np.resize(self.get_state(), self.obs_size) * (health > 0) for health in self.allies]
+        return [
+            np.resize(self.get_state(), self.obs_size) * (health > 0) * random.choice([1, 2]) for health in self.allies
+        ]
 
     def close(self):
         self.closed = True

@@ -27,7 +27,7 @@ TRAINED_TO_THE_END = STREAMS["lbf", 1].tasks  # where so small a network becomes
 TASKS = sorted(TRAINED | {"lbf/6x6-2p-1f-coop"} | {t for s in STREAMS.values() if s.episodes for t in s.tasks})
 AIMS = {"medium": 0.5, "poor": 0.08}
 CLOSE_ENOUGH = 0.035
-EPISODES = {"lbf": 500, "grid-cn": 500, "cn": 200, "smax": 300, "mamujoco": 24, "grid-cn/2": 3000}
+EPISODES = {"lbf": 500, "grid-cn": 500, "cn": 200, "smax": 300, "mamujoco": 20, "grid-cn/2": 3000}
 TUNING_SEED, MEASURING_SEED = 100, 0
 SIDE_BY_SIDE = 50
 

@@ -17,15 +17,19 @@ def evolve(
     spreads: np.ndarray,
     population: int,
     seed: int,
+    pace: float = 1.0,
 ) -> np.ndarray:
-    """One generation for each of `spreads`. `fitness` takes [population, *start.shape] and gives [population]."""
+    """One generation for each of `spreads`. `fitness` takes [population, *start.shape] and gives [population].
+
+    A `pace` below one moves only part of the way to the best candidates, which suits a noisy fitness.
+    """
     rng, mean = np.random.default_rng(seed), start.astype(float)
     shares = np.log(population / 2 + 0.5) - np.log(np.arange(population // 2) + 1)
     for generation, spread in enumerate(spreads):
         noise = rng.normal(size=(population // 2, *mean.shape))
         candidates = mean + spread * np.concatenate([noise, -noise])
         scores = fitness(candidates, rng)
-        mean = np.average(candidates[np.argsort(-scores)[: len(shares)]], 0, shares)
+        mean = (1 - pace) * mean + pace * np.average(candidates[np.argsort(-scores)[: len(shares)]], 0, shares)
         print(f"generation {generation}: mean {scores.mean():.3f}, best {scores.max():.3f}", flush=True)
     return mean
 

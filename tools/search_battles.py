@@ -7,19 +7,28 @@ import tyro
 
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.smax_engine import engine_of
-from marl_wm_envs.tasks.smax_expert import WEIGHTS, choose, weight_set
-from marl_wm_envs.tasks.smax_maps import UNITS, Battle
+from marl_wm_envs.tasks.smax_expert import WEIGHTS, choose
+from marl_wm_envs.tasks.smax_maps import UNITS
 from search import evolve, store
 
-HORIZON, POPULATION = 100, 32
-# Close in, keep together and off the walls, circle the middle while no enemy shows, and shoot the weakest.
-FIRST_MOVES = [*[0] * 10, -0.3, 0, 0, 0, 0, 0, 0, 0, -0.1, 0, 0, 0.5, -0.6, 0, 0.3, 0, -0.3, -3]
-FIRST_ATTACKS = [3, -1, 0, -1, -1, 0, 0, 0, 0, 0]
+HORIZON, POPULATION = 70, 40
+# For each map: the one whose weights it starts from, its generations, and the battles that judge a candidate.
+PLAN = {
+    "3m": (None, 30, 16),
+    "zerg_3_vs_3": ("3m", 40, 16),
+    "zerg_4_vs_4": ("zerg_3_vs_3", 30, 16),
+    "2s3z": (None, 20, 8),
+    "protoss_4_vs_4": ("2s3z", 20, 12),
+    "terran_4_vs_4": ("zerg_4_vs_4", 20, 12),
+}
+# Gather, close in unless outnumbered, keep off the walls, circle while no enemy shows, and shoot the weakest.
+FIRST_MOVES = [*[0] * 12, -0.3, 0, 0, 0, 0.5, 0.3, 0, 0, -0.1, -0.2, 0, 0, -0.5, -1, 1, 1]
+FIRST_MOVES += [0, 0, 0.5, -0.6, 0, 0.3, 0, -0.3, -3]
+FIRST_ATTACKS = [3, -1, 0, 0, -1, -1, -1, 0, 0.5, 0, 0, 0]
 
 
-def main(map_name: str, generations: int = 40, battles: int = 12, resume: bool = False, seed: int = 100) -> None:
-    """Searches the weights that `map_name` shares with its kind of battle. `resume` starts from the bundled ones."""
-    engine, name = engine_of(map_name), weight_set(Battle(map_name))
+def search(map_name: str, seed: int) -> None:
+    engine, (parent, generations, battles) = engine_of(map_name), PLAN[map_name]
 
     def play(weights: jax.Array, key: jax.Array) -> jax.Array:
         def going(loop: tuple) -> jax.Array:
@@ -33,7 +42,8 @@ def main(map_name: str, generations: int = 40, battles: int = 12, resume: bool =
 
         _, view, total, _ = jax.lax.while_loop(going, advance, (*engine.reset(key), jnp.zeros(()), 0))
         health = view.state.reshape(len(view.alive), -1)[: engine.allies, 0].mean()
-        return total + 2 * health * ~view.alive[engine.allies :].any()  # a wide margin tells more than a win
+        won = view.alive[: engine.allies].any() & ~view.alive[engine.allies :].any()
+        return total + (1.5 * health - 0.6) * won  # the margin tells more than the win
 
     # One candidate at a time, so that a battle that drags on holds up few others.
     play_all = jax.jit(jax.vmap(play, (None, 0)))
@@ -42,9 +52,19 @@ def main(map_name: str, generations: int = 40, battles: int = 12, resume: bool =
         keys = jax.random.split(jax.random.PRNGKey(rng.integers(2**31)), battles)
         return np.array([play_all(weights.astype(np.float32), keys).mean() for weights in candidates])
 
-    start = np.array(read_json(WEIGHTS)[name] if resume else [FIRST_MOVES + FIRST_ATTACKS] * len(UNITS))
-    weights = evolve(fitness, start, np.geomspace(0.3, 0.15, generations), POPULATION, seed)
-    store(WEIGHTS, name, weights.round(3).tolist())
+    start = np.array(read_json(WEIGHTS)[parent] if parent else [FIRST_MOVES + FIRST_ATTACKS] * len(UNITS))
+    if parent == "3m":  # whose other rows were never used
+        start[1:] = start[0]
+    elif map_name.startswith("terran"):
+        start[:2] = start[UNITS.index("hydralisk")]
+    weights = evolve(fitness, start, np.geomspace(0.3, 0.15, generations), POPULATION, seed, pace=0.6)
+    store(WEIGHTS, map_name, weights.round(3).tolist())
+
+
+def main(maps: tuple[str, ...] = tuple(PLAN), seed: int = 100) -> None:
+    for map_name in maps:
+        print(map_name, flush=True)
+        search(map_name, seed)
 
 
 if __name__ == "__main__":

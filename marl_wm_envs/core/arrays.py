@@ -72,7 +72,7 @@ def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, m
     """The joint action if it needs no conversion and has no fault. The full check costs as much as a cheap step."""
     if not actions.keys() <= spec.action_spaces.keys():
         return None
-    packed = np.zeros(spec.action_shape, spec.action_dtype)
+    packed: np.ndarray = np.zeros(spec.action_shape, spec.action_dtype)
     for index, (agent, acts) in enumerate(zip(spec.agents, alive.tolist(), strict=True)):
         if not acts:
             continue

@@ -96,7 +96,7 @@ class Episodes:
         relevant = (relevant.T & self.logged_frames).T
         if found := _first(array, lambda values, rows: ((values < lowest) | (values > highest)) & relevant[rows]):
             row, *column = found
-            low, high = bounds[:, *column]
+            low, high = (limits[tuple(column)] for limits in bounds)
             raise DataError(
                 f"{self._locate(row, per_frame=True)}: {name}{column} is "
                 f"{array[row, *column]:g}, outside its space's bounds of {low:g} to {high:g}"

@@ -51,7 +51,7 @@ def really_ended(flagged: np.ndarray, rewards: np.ndarray, lengths: np.ndarray, 
 def who_is_alive(observations: np.ndarray, masks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """[frames, agents]. An agent is dead once it sees zeros and can only do nothing for the rest of the episode."""
     active = observations.any(-1) | (masks[..., 1:].any(-1) if masks.shape[-1] > 1 else True)
-    frames, first = np.arange(len(active), dtype=np.int32)[:, None], np.cumsum(lengths + 1) - lengths - 1
+    frames, first = np.arange(len(masks), dtype=np.int32)[:, None], np.cumsum(lengths + 1) - lengths - 1
     last_active = np.maximum.reduceat(np.where(active, frames, -1), first)
     # Some logs run on for a step after the last death. Whoever died last sees it out, so that no reward is lost.
     died_last = (last_active == last_active.max(1, keepdims=True)) & (last_active >= 0)

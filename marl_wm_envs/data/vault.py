@@ -48,8 +48,9 @@ def _open(folder: Path) -> Stores:
     keys = {key.decode().partition("/")[0] for key in tensorstore.KvStore.open(base).result().list().result()}
 
     def opened(key: str) -> Any:
-        spec = {"driver": "zarr", "kvstore": base | {"path": key}}
-        return tensorstore.open(spec, read=True, fill_missing_data_reads=False).result()
+        # A chunk of zeros may be left out of the file. One of observations never is, unless the file is cut off.
+        spec = {"driver": "zarr", "kvstore": base | {"path": key}, "fill_missing_data_reads": key != "observations."}
+        return tensorstore.open(spec, read=True).result()
 
     if missing := [name for name in REQUIRED if f"{name}." not in keys]:
         raise FileFormatError(f"{folder} lacks OG-MARL's {missing}: it holds {sorted(keys)[:12]}")

@@ -48,7 +48,7 @@ class Padding:
         if masks.size:
             masks[:, :n, : data.masks.shape[-1]], masks[:, n:, 0] = data.masks, True
 
-        def with_dummies(array: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        def with_dummies(array: np.ndarray, theirs: Any) -> np.ndarray:
             return np.column_stack([array, *[theirs] * (stream.n_agents - n)])
 
         timed_out = ~data.team_ended & np.isin(np.arange(data.n_transitions), data.first_steps + data.lengths - 1)
@@ -68,7 +68,7 @@ class Padding:
 
     def _logged_actions(self, data: Dataset) -> np.ndarray:
         task, logged = self.task, data.actions.reshape(data.n_transitions, self.task.n_agents, -1)
-        actions = np.zeros((len(logged), self.stream.n_agents, self.stream.action_sizes[0]), self.stream.action_dtype)
+        actions = np.zeros((len(logged), self.stream.n_agents, self.stream.action_sizes[0]), np.float32)
         for index, (count, start) in enumerate(zip(task.action_counts, task.action_starts, strict=True)):
             values = logged[:, index, : task.action_sizes[index]] - start
             if count and not self.stream.action_counts[0]:

@@ -24,20 +24,25 @@ TRAITS = np.array(
 )
 DIRECTIONS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)], np.float32)
 FAR = 99.0
+RALLY = np.array([-12, 0], np.float32)  # from the middle of the map, through which scattered enemies walk
 
 Array = Any  # NumPy's, or JAX's while the weights are searched
 
 
 def weight_set(battle: Battle) -> str:
-    """Battles between the same kinds of unit share their weights."""
-    units = {UNITS[unit] for _, unit in battle.armies[0]}
-    return battle.race or ("stalker-zealot" if units & {"stalker", "zealot"} else "marines")
+    """The searched map whose weights a battle uses: the nearest in size among those with its kind of units."""
+
+    def kind(some: Battle) -> str | bool:
+        return some.race or any(UNITS[unit] in ("stalker", "zealot") for _, unit in some.armies[0])
+
+    searched = [other for other in map(Battle, read_json(WEIGHTS)) if kind(other) == kind(battle)]
+    return min(searched, key=lambda other: abs(other.sizes[0] - battle.sizes[0])).map
 
 
 def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
     """From observations [..., features]: [..., moves, cues] and [..., enemies, cues]. `xp` is numpy or jax.numpy."""
     own, units = observations[..., -10:], observations[..., :-10].reshape(*observations.shape[:-1], -1, 13)
-    speed, reach, sight, _, _, reload = xp.moveaxis(own[..., None, 4:] @ TRAITS, -1, 0)
+    speed, reach, sight, full_health, hit, reload = xp.moveaxis(own[..., None, 4:] @ TRAITS, -1, 0)
     health, busy = own[..., :1], (own[..., 3:4] * reload > STEP_SECONDS - 0.1) * 1.0
     their_speed, their_reach, _, their_health, damage, their_reload = xp.moveaxis(units[..., 7:] @ TRAITS, -1, 0)
     offsets, power = units[..., 1:3] * sight[..., None], damage / xp.maximum(their_reload, 0.1) / 15
@@ -71,14 +76,32 @@ def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
     radius, wall = norm(outward + steps), MAP_SIDE / 2 - abs(outward + steps).max(-1)
     circling = (outward[..., 0] * steps[..., 1] - outward[..., 1] * steps[..., 0]) / (norm(outward) + 1)
     following = (units[..., None, friends, 3:5].sum(-2) * DIRECTIONS).sum(-1) / crowd
-    now, soon, hurt, idle = danger(0), danger(STEP_SECONDS), 1 - health, 1 - engaged
+    # A scattered team gathers first. Wounds are its only memory that the fight has begun.
+    unhurt = (health > 0.999) & (~seen | (units[..., 0] > 0.999))[..., friends].all(-1, keepdims=True)
+    missing = (gaps[..., -1, friends] + FAR * ~seen[..., friends] > 7).sum(-1, keepdims=True)
+    gathering = (unhurt & (3 * missing > seen.shape[-1] - n_enemies)) * 1.0
+    rally = norm(outward + steps - RALLY) * gathering
+    now, soon, hurt, idle = danger(0), danger(STEP_SECONDS), 1 - health, (1 - engaged) * (1 - gathering)
+    might = power * units[..., 0] * their_health
+    ours = might[..., friends].sum(-1, keepdims=True) + health * full_health * hit / xp.maximum(reload, 0.1) / 15
+    odds = engaged * (
+        2 * might[..., foes].sum(-1, keepdims=True) / (might[..., foes].sum(-1, keepdims=True) + ours + 1) - 1
+    )
+    their_nearest = (least(apart, seen[..., None, foes]) * seen[..., friends]).sum(-1, keepdims=True) / crowd
+    lead = engaged * company * xp.tanh((their_nearest - nearest[..., -1:]) / 2)
     moves = xp.stack(
         xp.broadcast_arrays(
-            *(cue * mood for cue in (now, soon, nearest) for mood in (1, busy, hurt, foremost, hurt * foremost)),
+            *(cue * mood for cue in (now, soon, nearest) for mood in (1, busy, hurt, hurt * foremost, odds, lead)),
             abs(nearest - reach),
             least(gaps[..., foes], weakest[..., None, :]),
             spread * engaged,
             spread * idle,
+            spread * odds,
+            norm(steps) * engaged,
+            rally * engaged,
+            rally * (1 - engaged),
+            nearest * gathering,
+            xp.minimum(radius, 11) * gathering,
             company * xp.minimum(least(gaps[..., friends], visible[..., friends]), 3),
             radius * engaged,
             radius * idle,
@@ -94,11 +117,15 @@ def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
     order = xp.arange(n_enemies)
     aimed = xp.round(units[..., friends, 5:6] * (UNAIMED_ACTIONS - 1 + n_enemies)) == UNAIMED_ACTIONS + order
     covering = friendly & (apart < their_reach[..., friends, None])
+    ahead = (covering & (apart < distance[..., None, :])).sum(-2)
+    overkill = ahead * hit >= hit_points * 100 - 0.1
     attacks = xp.stack(
         xp.broadcast_arrays(
             xp.ones_like(distance),
             busy,
             hurt * foremost,
+            odds,
+            overkill * 1.0,
             hit_points,
             units[..., foes, 0],
             distance / 5,

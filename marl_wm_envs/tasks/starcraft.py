@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -74,7 +75,8 @@ class StarCraft(TeamTask):
 
     def _read(self) -> None:
         game, spec = self._game, self.task_spec
-        self._seen, self._world = np.array(game.get_obs(), np.float32), np.array(game.get_state(), np.float32)
+        with _seeded_random(int(self._rng.integers(2**31))):
+            self._seen, self._world = np.array(game.get_obs(), np.float32), np.array(game.get_state(), np.float32)
         self._masks = np.array(game.get_avail_actions(), bool)
         self._alive = ~self._masks[:, 0]  # only the dead may do nothing
         found = self._seen.shape, self._world.shape, self._masks.shape
@@ -135,13 +137,21 @@ def _build(scenario: Scenario, seed: int) -> Any:
 
 
 def _reset(game: Any, seed: int) -> None:
-    """SMACv2 draws teams and places from generators that no seed reaches, and from the `random` module."""
-    rng, callers = np.random.default_rng(seed), random.getstate()
+    """SMACv2 draws teams and places from generators that no seed reaches."""
+    rng = np.random.default_rng(seed)
     for distribution in _distributions(getattr(game, "env_key_to_distribution_map", {})):
         distribution.rng = rng
+    with _seeded_random(seed):
+        game.reset()
+
+
+@contextmanager
+def _seeded_random(seed: int) -> Iterator[None]:
+    """SMACv2 shuffles its teams with the `random` module, and also who sights an enemy first."""
+    callers = random.getstate()
     random.seed(seed)
     try:
-        game.reset()
+        yield
     finally:
         random.setstate(callers)
 

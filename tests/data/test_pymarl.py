@@ -108,7 +108,7 @@ def test_a_bad_part_is_named(tmp_path):
 
 
 def test_parts_must_fit_in_memory_together(tmp_path, monkeypatch):
-    arrays = buffer([0])
+    arrays = buffer([0, 0, 0])
     monkeypatch.setattr(files, "memory_bytes", lambda: 4 * sum(array.nbytes for array in arrays.values()))
     first, *_ = [write(tmp_path / f"part_{index}.h5", arrays) for index in range(30)]
     assert Dataset.load(first).n_episodes == 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from pettingzoo import ParallelEnv
@@ -17,7 +17,7 @@ from marl_wm_envs.tasks.registry import make
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv
 
-Playground = str | ParallelEnv | Callable[[], ParallelEnv] | WorldModel | VectorWorldModelEnv
+Playground: TypeAlias = str | ParallelEnv | Callable[[], ParallelEnv] | WorldModel | VectorWorldModelEnv
 
 
 class Sight(NamedTuple):
