@@ -13,6 +13,7 @@ from marl_wm_envs.streams.members import Member
 from marl_wm_envs.streams.padding import Padding
 
 DUMMY_KEY = "dummy"
+BOX_MASK_KEY = "box_mask"  # trainers pass an action_mask to their space's `sample`, and a Box takes none
 
 
 class NativeView:
@@ -74,6 +75,7 @@ class PaddedView(NativeView):
         used = [count or size for count, size in zip(self.task.action_counts, self.task.action_sizes, strict=True)]
         used += [1 if self._stream.action_counts[0] else 0] * len(self._dummies)
         self._used = np.arange(padding.width) < np.array(used)[:, None]
+        self._mask_key = MASK_KEY if self._stream.action_counts[0] else BOX_MASK_KEY
         self._discrete = np.flatnonzero(self.task.action_counts)
 
     def step(self, actions: dict[str, Any], where: str) -> StepResult:
@@ -114,5 +116,5 @@ class PaddedView(NativeView):
             else:
                 continue
             filled[name] = self._info({} if dummy else infos.get(task.agents[index], {}))
-            filled[name] |= {MASK_KEY: self._wide_masks[index].astype(np.int8), DUMMY_KEY: dummy}
+            filled[name] |= {self._mask_key: self._wide_masks[index].astype(np.int8), DUMMY_KEY: dummy}
         return padded, filled

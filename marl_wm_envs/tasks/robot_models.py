@@ -75,6 +75,8 @@ def build_simulator(robot: Robot) -> Any:
     if robot.is_ant and not robot.contacts:
         options = {"include_cfrc_ext_in_observation": False, "local_categories": [["qpos", "qvel"], ["qpos"]]}
     simulator = mamujoco.parallel_env(*PARTITIONS[robot.partition], **options)
+    for joints in (joints for by_distance in simulator.k_dicts for joints in by_distance.values()):
+        joints.sort(key=lambda joint: (joint.label, joint.act_ids))  # two of Pusher's share a label, and swap at random
     simulator.horizon = simulator.single_agent_env.spec.max_episode_steps
     body = simulator.single_agent_env = simulator.single_agent_env.unwrapped  # the adapter keeps the time
     body.model.geom_friction[:, 0] *= robot.friction  # of every geom, since a contact takes the larger of two

@@ -68,7 +68,7 @@ def test_in_a_mixed_stream_a_discrete_agent_takes_its_best_legal_action():
 
     stream.set_task(1)
     bare, push = Drift(), np.array([0.5, -1, 0.3], np.float32)
-    assert stream.reset(seed=1)[1]["a"]["action_mask"].tolist() == [1, 1, 0]
+    assert stream.reset(seed=1)[1]["a"]["box_mask"].tolist() == [1, 1, 0]
     bare.reset(seed=1)
     assert stream.step(dict.fromkeys("ab", push))[1] == bare.step(dict.fromkeys("ab", push[:2]))[1]
 

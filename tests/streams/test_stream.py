@@ -15,7 +15,7 @@ CN = ["cn/2", "cn/3", "cn/2"]
 
 
 def imagined(render_mode=None):
-    return WorldModelEnv(barely_fitted("foraging"), render_mode=render_mode)
+    return WorldModelEnv(barely_fitted("foraging"), horizon=3, render_mode=render_mode)
 
 
 ALL_FAMILIES = [shortened(*task) for task in [("lbf/bottom", 4), ("cn/3", 5), ("smax/3m", 14), ("mamujoco/ant-4x2", 3)]]
@@ -125,7 +125,7 @@ class Chatty(Corridor):
 def test_infos_hold_the_numeric_keys_of_all_tasks_from_the_start():
     stream = TaskStream([Chatty, "mamujoco/ant-4x2", imagined])
     info = stream.reset(seed=0)[1]["agent_0"]
-    assert set(info) == {"action_mask", "dummy", "task_index", "effort", "velocity", "uncertainty"}
+    assert set(info) == {"box_mask", "dummy", "task_index", "effort", "velocity", "uncertainty"}
     infos = stream.step({agent: np.zeros(6) for agent in stream.agents})[-1]
     assert (info["effort"].tolist(), infos["agent_0"]["effort"].tolist()) == ([0, 0], [1, 1])
 

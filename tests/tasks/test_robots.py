@@ -68,6 +68,11 @@ def test_changed_dynamics_show_and_survive_pickling(change):
     assert abs(changed.states[-1] - random_steps(make(ANT)).states[-1]).max() > 0.1
 
 
+def test_pushers_columns_are_in_one_order_in_every_copy():
+    envs = [make("mamujoco/pusher-3p") for _ in range(12)]
+    assert len({env.reset(seed=0)[0]["agent_0"].tobytes() for env in envs}) == 1
+
+
 def test_unseeded_robots_start_differently():
     assert not np.array_equal(*(make(ANT).reset()[0]["agent_0"] for _ in range(2)))
 

@@ -30,7 +30,7 @@ def test_a_step_is_jaxmarls(simulator):
     env, policy = make("smax/3m"), scripted_policy("smax/3m")
     observations, infos = env.reset(seed=0)
     while env.agents:
-        (key, state), actions = env._carry, policy(observations, infos)
+        (key, state), actions = env._carry, policy({agent: observations[agent] for agent in env.agents}, infos)
         given = {f"ally_{index}": np.int32(actions.get(f"agent_{index}", STOP)) for index in range(3)}
         theirs, _, raw_rewards, done, _ = simulator.step_env(jax.random.split(key)[1], state, given)
         observations, rewards, terminated, _, infos = env.step(actions)

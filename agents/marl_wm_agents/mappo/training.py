@@ -89,9 +89,10 @@ class Training:
     def _advantages_and_targets(self, played: Played) -> tuple[Tensor, Tensor]:
         """Both [steps * episodes], in standard scores."""
         returns, config = self.networks.returns, self.config
-        # A critic that has never seen a return has no idea of their size.
+        # Until returns have varied, the critic's output is noise, which normalising would blow up into advice.
+        spread = (returns.count > 0) * returns.variance.sqrt()
         values, next_values = (
-            (returns.count > 0) * (returns.mean + self.networks.standard_values(situations) / returns.scale)
+            returns.mean + spread * self.networks.standard_values(situations)
             for situations in (played.situations, played.next_situations)
         )
         advantages = generalised_advantages(
@@ -99,8 +100,8 @@ class Training:
         ).flatten()
         targets = advantages + values.flatten()
         returns.absorb(targets[:, None])
-        spread = advantages.std(correction=0) + 1e-12
-        return (advantages - advantages.mean()) / spread, (targets - returns.mean) * returns.scale
+        standard = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-12)
+        return standard, (targets - returns.mean) / (returns.variance.sqrt() + 1e-12)
 
 
 def _situations(sight: Sight) -> np.ndarray:
