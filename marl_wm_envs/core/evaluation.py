@@ -42,13 +42,22 @@ def check_policy(policy: Any) -> None:
 
 
 def warn_of_another_version(env: ParallelEnv, policy: Policy) -> None:
-    """A bundled agent's `spec` is that of its logs, which names their simulator's version."""
-    ours, theirs = getattr(env, "task_spec", None), getattr(policy, "spec", None)
-    if isinstance(ours, TaskSpec) and isinstance(theirs, TaskSpec) and ours.simulator == theirs.simulator:
-        here, there = ours.simulator_version, theirs.simulator_version
-        if here and there and here != there:
-            message = f"this policy comes from {ours.simulator} {there}, but plays in {here}: scores may not compare"
+    """A bundled agent's `spec` is that of its logs, which names their simulator's version. A stream has `specs`."""
+    theirs, tasks = getattr(policy, "spec", None), getattr(env, "specs", [getattr(env, "task_spec", None)])
+    if isinstance(theirs, TaskSpec) and (there := theirs.simulator_version):
+        found = {t.simulator_version for t in tasks if isinstance(t, TaskSpec) and t.simulator == theirs.simulator}
+        for here in found - {there, None}:
+            message = f"this policy comes from {theirs.simulator} {there}, but plays in {here}: scores may not compare"
             warnings.warn(message, SimulatorVersionWarning, stacklevel=3)
+
+
+def check_same_spaces(env: ParallelEnv, spec: TaskSpec) -> None:
+    """After a reset, where one spec must hold for all episodes."""
+    if getattr(env, "native", False) and env.task_spec.describe_shapes() != spec.describe_shapes():
+        raise DataError(
+            f"the stream has moved from {spec.name} to {env.task_spec.name}, which has other spaces: "
+            "leave out native=True, or take one task at a time with set_task and no steps_per_task"
+        )
 
 
 def check_episode_ends(episode: int, step: int) -> None:

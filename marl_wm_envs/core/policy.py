@@ -53,6 +53,8 @@ class BatchPolicy(ABC):
 class RandomPolicy(BatchPolicy):
     """Uniform over legal actions; standard normal along an unbounded axis."""
 
+    provenance: Mapping[str, Any] = MappingProxyType({"behaviour": "random"})
+
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         spec, (low, high) = self.spec, self.spec.action_bounds
         shape, bounded = (len(observations), *low.shape), np.isfinite(low) & np.isfinite(high)

@@ -1,5 +1,6 @@
 """Several datasets as one."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.errors import DataError, SimulatorVersionWarning
 from marl_wm_envs.data.episodes import Episodes
 
 
@@ -25,6 +26,9 @@ def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
         "simulator": {spec.simulator for spec in specs},
         "simulator_version": {s.simulator_version for s in specs},
     }
+    if len(origin["simulator"]) == 1 and len(versions := origin["simulator_version"] - {None}) > 1:
+        message = f"these datasets come from different versions of {first.simulator}: {sorted(map(str, versions))}"
+        warnings.warn(message, SimulatorVersionWarning, stacklevel=3)
     spec = replace(
         first,
         observation_spaces={agent: _hull([s.observation_spaces[agent] for s in specs]) for agent in first.agents},

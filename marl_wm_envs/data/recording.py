@@ -15,6 +15,7 @@ from marl_wm_envs.core.evaluation import (
     check_episode_ends,
     check_parallel,
     check_policy,
+    check_same_spaces,
     live_agents,
     warn_of_another_version,
 )
@@ -97,6 +98,7 @@ def _play(
         return np.array([agent in agents for agent in spec.agents])
 
     observations, infos = env.reset(seed=seeds[0])
+    check_same_spaces(env, spec)
     reset_policy(policy, seeds[1])
     live, step = list(env.agents), 0
     if not live:

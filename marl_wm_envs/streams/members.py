@@ -15,7 +15,8 @@ from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.tasks.base import TeamTask
-from marl_wm_envs.tasks.registry import make
+from marl_wm_envs.tasks.registry import find, make, task_spec
+from marl_wm_envs.tasks.starcraft import FACTS, StarCraft
 
 Task = str | Callable[[], ParallelEnv]
 
@@ -34,6 +35,8 @@ def member_of(task: Task, render_mode: str | None) -> Member:
     if not (isinstance(task, str) or callable(task)):
         raise ConfigError(f"a stream takes names, or functions that make an environment, not a {type(task).__name__}")
     build = partial(make, task, render_mode=render_mode) if isinstance(task, str) else task
+    if isinstance(task, str) and find(task)[0].env is StarCraft:  # whose logs join a stream without the game
+        return Member(build, task_spec(task), True, dict.fromkeys(FACTS, 0.0))
     env = build()
     check_parallel(env)
     try:

@@ -56,6 +56,7 @@ class Padding:
         return replace(
             data,
             spec=replace(stream, **origin),
+            metadata={**data.metadata, "dummies": list(stream.agents[n:])},
             observations=observations,
             states=self.state(data.states),
             masks=masks,

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
+from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
 from marl_wm_envs.streams.members import Task, member_of
@@ -64,7 +65,8 @@ class TaskStream(SpecEnv):
         self._index = self._place = self._steps = 0
         self._visit: int | None = None
         self._view: NativeView | None = None
-        self._rng, self._step = np.random.default_rng(), 0
+        self._open: dict[int, NativeView] = {}
+        self._rng, self._visitor_rng, self._step = np.random.default_rng(), np.random.default_rng(), 0
 
     @classmethod
     def named(
@@ -102,8 +104,10 @@ class TaskStream(SpecEnv):
                 self._place, self._steps = self._place + 1, 0
         view = self._enter(self._place if self._visit is None else self._visit)
         if seed is not None:
-            self._rng = np.random.default_rng(seed)
-        observations, infos = view.reset(int(self._rng.integers(2**31) if seed is None else seed), options)
+            self._visitor_rng = np.random.default_rng([seed, 1])
+            self._rng = np.random.default_rng(seed) if self.training else self._rng
+        rng = self._rng if self.training else self._visitor_rng  # or training would replay the same episodes
+        observations, infos = view.reset(int(rng.integers(2**31) if seed is None else seed), options)
         self._episode, self._step, self.agents = self._episode + 1, 0, list(view.agents)
         return observations, self._marked(infos)
 
@@ -121,8 +125,7 @@ class TaskStream(SpecEnv):
         return self._open_view("state").state()
 
     def close(self) -> None:
-        if self._view is not None:
-            self._view.env.close()
+        self._close_all_but()
         self._view, self.agents = None, []
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,15 +173,20 @@ class TaskStream(SpecEnv):
             raise DataError(
                 f"the dataset has {dataset.spec.describe_shapes()}, but {spec.name} has {spec.describe_shapes()}"
             )
+        if dataset.spec.name != spec.name and dataset.spec.name in [other.name for other in self.specs]:
+            raise DataError(f"the dataset is of {dataset.spec.name}, but task {task} is {spec.name}")
         return dataset if self.native else self._paddings[task].dataset(dataset)
 
-    def score(self, returns: ArrayLike, task: int) -> float:
+    def score(self, returns: ArrayLike | Evaluation, task: int) -> float:
         """The mean of `returns` in the task with that index, on the scale of its reference returns, 0 to 100."""
         if self.definition is None:
             low, high = reference_returns(self._name_of(task))
         else:
             low, high = self.definition.reference_returns[self._checked(task)]
-        return 100 * (float(np.mean(np.asarray(returns))) - low) / (high - low)
+        values = np.asarray(returns.returns if isinstance(returns, Evaluation) else returns)
+        if values.dtype.kind not in "biuf" or values.size == 0 or not np.isfinite(values).all():
+            raise DataError("returns must be one or more finite numbers")
+        return 100 * (float(values.mean()) - low) / (high - low)
 
     def _name_of(self, index: int) -> str:
         if not isinstance(name := self.tasks[self._checked(index)], str):
@@ -198,13 +206,22 @@ class TaskStream(SpecEnv):
         return self._budgets is not None and self._steps >= self._budgets[self._place]
 
     def _enter(self, index: int) -> NativeView:
-        """Only one task is open at a time, since one may hold a game."""
-        if self._view is None or index != self._index:
-            self.close()
-            self._move_to(index)
+        """A task may hold a game, so few stay open. The stream's own does during a visit: its wrappers have state."""
+        self._view = None
+        self._close_all_but(index, self._place)
+        self._move_to(index)
+        if index not in self._open:
             member, blank = self._members[index], self._blank_info
-            self._view = NativeView(member, blank) if self.native else PaddedView(member, blank, self._paddings[index])
+            view = NativeView(member, blank) if self.native else PaddedView(member, blank, self._paddings[index])
+            self._open[index] = view
+        self._view = self._open[index]
+        if hasattr(self._view.env, "training"):
+            self._view.env.training = self.training
         return self._view
+
+    def _close_all_but(self, *kept: int) -> None:
+        for index in self._open.keys() - set(kept):
+            self._open.pop(index).env.close()
 
     def _move_to(self, index: int) -> None:
         if self.native and index != self._index:

@@ -156,7 +156,8 @@ def find(name: str, **options: Any) -> tuple[Family, Settings]:
             return family, family.settings(*family.arguments(*groups), **options)
     nearest = get_close_matches(name.lower(), EXAMPLES, 1, 0.4)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ConfigError(f"unknown task {name!r}.{hint} Names have the forms {', '.join(f.form for f in FAMILIES)}")
+    forms = ", ".join(family.form for family in FAMILIES)
+    raise ConfigError(f"unknown task {name!r}.{hint} Names have the forms {forms}. For a stream, see TaskStream.named")
 
 
 def task_spec(name: str) -> TaskSpec:

@@ -15,6 +15,7 @@ from marl_wm_envs.tasks.base import Outcome, TeamTask
 from marl_wm_envs.tasks.smac_maps import Scenario, smac_spec
 
 BEST_RETURN = 20
+FACTS = ("battle_won", "dead_allies", "dead_enemies", "crashed")
 RACES = {  # units, their shares, and those that never make up a whole team
     "protoss": (["stalker", "zealot", "colossus"], [0.45, 0.45, 0.1], []),
     "terran": (["marine", "marauder", "medivac"], [0.45, 0.45, 0.1], ["medivac"]),
@@ -29,7 +30,7 @@ class StarCraft(TeamTask):
     def __init__(self, scenario: Scenario, render_mode: str | None = None) -> None:
         spec = smac_spec(scenario)
         view = np.outer([-0.5, 0.5], np.ones(spec.state_size))
-        super().__init__(spec, view, render_mode, "battle_won", "dead_allies", "dead_enemies", "crashed")
+        super().__init__(spec, view, render_mode, *FACTS)
         _import_package(scenario.package)
         self._scenario = scenario
         self._game: Any = None

@@ -117,7 +117,7 @@ def test_a_seed_fixes_it_and_a_checkpoint_goes_on_alike(tmp_path):
 
 
 def test_a_callback_can_stop_it():
-    assert mappo().learn(Drift, 10**6, after_round=lambda agent: agent.steps_done > 200).steps_done == 320
+    assert mappo().learn(Drift, 10**6, after_round=lambda agent: np.int64(agent.steps_done) > 200).steps_done == 320
 
 
 def test_bad_input_is_explained():

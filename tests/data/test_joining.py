@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from marl_wm_envs import ConfigError, DataError, Dataset, make, record, scripted_policy
+from marl_wm_envs import ConfigError, DataError, Dataset, SimulatorVersionWarning, make, record, scripted_policy
 from marl_wm_envs.data import reading
 
 
@@ -23,7 +23,8 @@ def test_joined_logs_keep_their_episodes_apart_and_widen_inferred_bounds():
 
 def test_a_join_says_where_its_parts_came_from():
     left, right = (record(make(name), scripted_policy(name, 0.5), 2) for name in ("lbf/bottom", "lbf/right"))
-    data = Dataset.join([left, replace(right, spec=replace(right.spec, simulator_version="1.0"))])
+    with pytest.warns(SimulatorVersionWarning, match="different versions of lbforaging"):
+        data = Dataset.join([left, replace(right, spec=replace(right.spec, simulator_version="1.0"))])
     assert (data.spec.name, data.spec.simulator, data.spec.simulator_version) == (
         "lbf/bottom + lbf/right",
         "lbforaging",

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from marl_wm_agents import BC
-from marl_wm_envs import Dataset, SimulatorVersionWarning, TaskStream, behaviour_policy, evaluate, make, record
+from marl_wm_envs import (
+    DataError,
+    Dataset,
+    SimulatorVersionWarning,
+    TaskStream,
+    behaviour_policy,
+    evaluate,
+    make,
+    record,
+)
 from marl_wm_envs.streams.named import STREAMS, named_stream
 from marl_wm_envs.tasks.behaviours import CATALOGUE, QUALITIES, catalogue_entry
 from marl_wm_envs.tasks.bundled import FOLDER, read_json
@@ -102,6 +111,8 @@ def test_scores_run_between_the_reference_returns():
         TaskStream.named("cn").score([low, high], 2) == TaskStream(["cn/4"]).score([low, high], 0) == pytest.approx(50)
     )
     assert TaskStream.named("grid-cn").score([1, 0, 1, 1], 0) == 75
+    with pytest.raises(DataError, match="one or more finite"):
+        TaskStream.named("grid-cn").score([], 0)
 
 
 def test_evaluating_on_another_version_of_the_simulator_warns(recwarn):
@@ -109,6 +120,6 @@ def test_evaluating_on_another_version_of_the_simulator_warns(recwarn):
     evaluate(make("cn/2"), BC().learn(data, 1), 1)
     assert not [warning for warning in recwarn if warning.category is SimulatorVersionWarning]
     old = BC().learn(replace(data, spec=replace(data.spec, simulator_version="0.9")), 1)
-    for env in (make("cn/2"), TaskStream(["cn/2"])):
+    for env in (make("cn/2"), TaskStream(["cn/2", "grid-cn/2"], native=True)):
         with pytest.warns(SimulatorVersionWarning, match="comes from mpe2 0.9"):
             evaluate(env, old, 1)

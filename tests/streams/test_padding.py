@@ -95,6 +95,13 @@ def test_adapted_logs_are_what_the_stream_shows(tasks, index):
         np.testing.assert_allclose(getattr(adapted, name)[shown], array[shown], atol=1e-6, err_msg=name)
 
 
+def test_adapted_logs_name_their_dummies_and_a_wrong_index_is_caught():
+    stream, logs = TaskStream(["lbf/right", "lbf/bottom", "cn/3"]), record(make("lbf/bottom"), episodes=1)
+    assert stream.adapt(logs, 1).metadata == {"behaviour": "random", "dummies": ["agent_2"]}
+    with pytest.raises(DataError, match="is of lbf/bottom, but task 0 is lbf/right"):
+        stream.adapt(logs, 0)
+
+
 def test_logs_of_another_task_are_refused_with_both_shapes():
     with pytest.raises(DataError, match=r"\[12, 12\].*cn/3 has observations \[18, 18, 18\]"):
         TaskStream(["cn/3"]).adapt(record(make("cn/2"), scripted_policy("cn/2"), episodes=1), 0)

@@ -8,7 +8,7 @@ import pytest
 
 from conformance import check_conformance, episode, same, shortened
 from fitted import barely_fitted
-from marl_wm_envs import ConfigError, ResetNeededError, TaskStream, WorldModelEnv, evaluate, make, record
+from marl_wm_envs import ConfigError, DataError, ResetNeededError, TaskStream, WorldModelEnv, evaluate, make, record
 from toys import Corridor, Drift
 
 CN = ["cn/2", "cn/3", "cn/2"]
@@ -82,6 +82,31 @@ def test_evaluating_other_tasks_costs_no_steps():
     assert visits(stream, 3) == [1, 1, 1]
     stream.training = True
     assert visits(stream, 2) == [0, 1]
+
+
+def test_evaluating_leaves_the_training_episodes_and_the_training_task_alone():
+    built = []
+
+    def counted():
+        built.append(make("cn/2"))
+        built[-1].training = True
+        return built[-1]
+
+    stream, undisturbed = TaskStream([counted, "cn/3"]), TaskStream(["cn/2", "cn/3"])
+    stream.reset(seed=1), undisturbed.reset(seed=1)
+    for visited in (1, 0, 1):
+        stream.training = False
+        stream.set_task(visited)
+        stream.reset(seed=0), stream.reset()
+        assert built[-1].training == (visited != 0)
+        stream.training = True
+        assert same(stream.reset(), undisturbed.reset())
+    assert len(built) == 2  # one to describe it, and one to play
+
+
+def test_a_native_stream_cannot_be_recorded_across_other_spaces():
+    with pytest.raises(DataError, match="moved from cn/2 to cn/3"):
+        record(TaskStream(CN, 25, native=True), episodes=2)
 
 
 def test_evaluating_at_a_tasks_end_does_not_repeat_it():

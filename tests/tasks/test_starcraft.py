@@ -109,10 +109,9 @@ def test_a_stream_keeps_one_game_open(install):
 
 
 @pytest.mark.parametrize(("name", "count"), [("smac/marines", 8), ("smac/stalker-zealot", 8), ("smac/zerg", 10)])
-def test_the_games_named_streams_are_padded_without_starting_it(name, count, install):
-    install(V2 if name == "smac/zerg" else V1)
+def test_the_games_named_streams_are_padded_without_the_packages(name, count):
     stream = TaskStream.named(name)
-    assert (len(stream.possible_agents), stream.score([15], 0)) == (count, 75) and not StarCraft2Env.launched
+    assert (len(stream.possible_agents), stream.score([15], 0)) == (count, 75)
     with pytest.raises(ConfigError, match="no bundled behaviours: train MAPPO"):
         stream.datasets("expert")
 

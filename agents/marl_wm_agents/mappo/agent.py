@@ -75,7 +75,7 @@ class MAPPO(TeamPolicy):
             env: A task's name, a ParallelEnv (which is copied), a function that makes one, or a world model.
             steps: Counted over all episodes, and rounded up to whole rounds.
             teacher: A policy with `act_batch`. The actor is also drawn to its choices, less and less.
-            after_round: Called with the agent, to evaluate or save it. Learning stops if it returns True.
+            after_round: Called with the agent, to evaluate or save it. Learning stops once it returns a true value.
             progress: Shows a bar.
         """
         steps = self.config.steps if steps is None else steps
@@ -105,7 +105,7 @@ class MAPPO(TeamPolicy):
                 self.steps_done += per_round
                 mean = float(np.mean(returns)) if returns else None
                 self.metrics.append({"step": self.steps_done, "return": mean, **losses})
-                if after_round is not None and after_round(self) is True:
+                if after_round is not None and after_round(self):
                     break
         return self
 

@@ -1,6 +1,7 @@
 """Any environment as a batch of episodes that restart by themselves."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -10,7 +11,7 @@ from pettingzoo import ParallelEnv
 from marl_wm_envs.core.arrays import pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.errors import ConfigError, DataError
-from marl_wm_envs.core.evaluation import check_parallel, live_agents
+from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.tasks.registry import make
@@ -69,9 +70,12 @@ class Copies:
         if len(set(map(id, envs))) < len(envs):
             raise ConfigError("the factory gave the same environment twice: it must make a new one on each call")
         self._envs, self._rng = envs, np.random.default_rng(seed)
-        envs[0].reset(seed=seed)
-        self.spec, self._has_state, _ = describe(envs[0])
-        self.now = _stacked([self._restart(env) for env in envs])
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            envs[0].reset(seed=seed)
+            self.spec, self._has_state, _ = describe(envs[0])
+            self.now = _stacked([self._restart(env) for env in envs])
+            on_failure.pop_all()
 
     def step(self, actions: np.ndarray) -> Turn:
         rewards, over, after, now = np.zeros(len(actions)), np.zeros(len(actions), bool), [], []
@@ -95,6 +99,7 @@ class Copies:
 
     def _restart(self, env: ParallelEnv) -> Sight:
         observations, infos = env.reset(seed=int(self._rng.integers(2**31)))
+        check_same_spaces(env, self.spec)
         return self._see(env, observations, infos, env.agents)
 
     def _see(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> Sight:
