@@ -32,6 +32,7 @@ TUNING_SEED, MEASURING_SEED = 100, 0
 SIDE_BY_SIDE = 50
 
 Figures = dict[str, float]
+Point = tuple[int, float]  # an index and its score
 
 
 class Judge:
@@ -66,8 +67,8 @@ class Judge:
         return {name: round(float(value), 4) for name, value in figures.items()} | {"episodes": len(returns)}
 
 
-def closest(score: Callable[[int], float], low: tuple[int, float], high: tuple[int, float], aim: float) -> int:
-    """The index between `low` and `high`, which are (index, score), whose score is nearest to `aim`. Scores rise."""
+def closest(score: Callable[[int], float], low: Point, high: Point, aim: float) -> Point:
+    """The point between `low` and `high` whose score is nearest to `aim`. Scores rise with the index."""
     tried = {}
     while high[0] - low[0] > 1 and len(tried) < 7:
         share = np.clip((aim - low[1]) / (high[1] - low[1]), 0.25, 0.75)
@@ -77,7 +78,7 @@ def closest(score: Callable[[int], float], low: tuple[int, float], high: tuple[i
             break
         low, high = ((index, tried[index]), high) if tried[index] < aim else (low, (index, tried[index]))
     print(f"  aiming at {aim}: { {index: round(value, 2) for index, value in tried.items()} }", flush=True)
-    return min(tried, key=lambda index: abs(tried[index] - aim))
+    return min(tried.items(), key=lambda point: abs(point[1] - aim))
 
 
 def checkpoints(task: str, rate: float, enough: Callable[[float], bool], seed: int) -> list[NetworkPolicy]:
@@ -116,10 +117,8 @@ def make_entry(task: str, seed: int) -> dict[str, Any]:
 
     if task not in TRAINED:
         for quality, aim in AIMS.items():
-            noise = (
-                1 - closest(lambda share: score(scripted_policy(task, 1 - share / 200)), (0, 0), (200, 1), aim) / 200
-            )
-            chosen = {"behaviour": "scripted", "noise": round(noise, 3)}
+            share, _ = closest(lambda share: score(scripted_policy(task, 1 - share / 200)), (0, 0), (200, 1), aim)
+            chosen = {"behaviour": "scripted", "noise": round(1 - share / 200, 3)}
             entry[quality] = chosen | judge(scripted_policy(task, chosen["noise"]), MEASURING_SEED)
         return entry
 
@@ -130,9 +129,17 @@ def make_entry(task: str, seed: int) -> dict[str, Any]:
     rate = 3e-3
     while rate > 1e-4 and score(checkpoints(task, rate, lambda _: True, seed)[2]) > 0.15:
         rate /= 5
-    kept = checkpoints(task, rate, enough, seed)
-    print(f"  {len(kept)} checkpoints at the rate {rate:g}", flush=True)
-    picks = {q: kept[closest(lambda i: score(kept[i]), (-1, 0), (len(kept), 0.8), aim)] for q, aim in AIMS.items()}
+
+    def nearest(kept: list[NetworkPolicy], aim: float) -> Point:
+        return closest(lambda index: score(kept[index]), (-1, 0), (len(kept), 0.8), aim)
+
+    for slowed in (rate, rate / 2, rate / 4):
+        kept = checkpoints(task, slowed, enough, seed)
+        print(f"  {len(kept)} checkpoints at the rate {slowed:g}", flush=True)
+        medium, reached = nearest(kept, AIMS["medium"])
+        if abs(reached - AIMS["medium"]) < 2 * CLOSE_ENOUGH:
+            break
+    picks = {"medium": kept[medium], "poor": kept[nearest(kept, AIMS["poor"])[0]]}
     for quality, policy in (picks | ({"expert": kept[-1]} if task in TRAINED_TO_THE_END else {})).items():
         file = f"{task.replace('/', '-')}-{quality}.safetensors"
         save_file({name: np.ascontiguousarray(halved(array)) for name, array in policy.arrays.items()}, FOLDER / file)
