@@ -9,6 +9,7 @@ from marl_wm_envs.nn.layers import EnsembleLinear
 
 MOMENTUM = 0.9
 SMALLEST_MATRIX = 8
+FADED = 1e-15
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -50,7 +51,8 @@ class Optimiser:
         with torch.no_grad():
             for weights, momentum in self.matrices:
                 gradient = torch.cat([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
-                momentum.lerp_(gradient, 1 - MOMENTUM)
+                # An unused unit's momentum would fade to subnormal numbers, which Intel processors multiply slowly.
+                momentum.copy_(nn.functional.hardshrink(momentum.lerp(gradient, 1 - MOMENTUM), FADED))
                 directions = orthogonalised(gradient.lerp_(momentum, MOMENTUM)).chunk(len(weights))
                 for weight, direction in zip(weights, directions, strict=True):
                     step = 0.3 * rate * max(weight.shape[1:]) ** 0.5  # about as long as Adam's

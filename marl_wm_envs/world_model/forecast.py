@@ -11,6 +11,7 @@ from marl_wm_envs.world_model.targets import MOVED, Targets
 RULED_OUT = -40.0  # finite, so that a held-out surprise has a finite loss
 REACH = 4  # changes by more classes than this share a logit
 COMPONENTS = 3
+NEGLIGIBLE = -25.0  # a log ratio far below float32's precision
 
 
 class Choices(NamedTuple):
@@ -103,7 +104,7 @@ class Forecast(NamedTuple):
         weights, means, widths = self.mixture.chunk(3, -1)
         floor = torch.where(self.choices.whole, 0.2 / self.choices.move_size, 0.003).log()[..., None]
         widths = torch.logaddexp(widths.clamp(max=3), floor) + self.choices.widening.log()[..., None]
-        return weights - weights.logsumexp(-1, keepdim=True), means, widths
+        return weights - _log_total(weights)[..., None], means, widths
 
     def pooled_logits(self) -> Tensor:
         """[columns, batch, classes]. A geometric mean: one member's doubt does not make a sure step random."""
@@ -113,14 +114,14 @@ class Forecast(NamedTuple):
         """Negative log-likelihoods [members, columns, batch] of the class of `values`, and of the move if any."""
         choices, classes = self.choices, self.choices.classes(values)
         of_class = (
-            self.logits.logsumexp(-1)
+            _log_total(self.logits)
             - self.logits.gather(-1, classes.expand(len(self.logits), -1, -1)[..., None])[..., 0]
         )
         if self.mixture is None:
             return of_class, torch.zeros_like(of_class)
         weights, means, widths = self._gaussians()
         scores = (((values - choices.law) / choices.move_size)[..., None] - means) * (-widths).exp()
-        of_move = 0.5 * math.log(2 * math.pi) - (weights - widths - 0.5 * scores.square()).logsumexp(-1)
+        of_move = 0.5 * math.log(2 * math.pi) - _log_total(weights - widths - 0.5 * scores.square())
         return of_class, of_move * (choices.continuous & (classes == MOVED))
 
     def expectations(self) -> Tensor:
@@ -151,6 +152,15 @@ class Forecast(NamedTuple):
             values = torch.where(moved, choices.law + choices.move_size * move, values)
             values = torch.where(choices.whole, values.round(), values).clamp(choices.low, choices.high)
         return values
+
+
+def _log_total(logs: Tensor) -> Tensor:
+    """logsumexp over the last axis, with no gradient for negligible terms.
+
+    Theirs would be subnormal numbers, which double the time of an update on Intel processors.
+    """
+    top = logs.detach().amax(-1, keepdim=True)
+    return (logs - top).clamp(min=NEGLIGIBLE).exp().sum(-1).log() + top[..., 0]
 
 
 def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:

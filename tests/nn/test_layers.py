@@ -104,3 +104,13 @@ def test_sentinel_and_nearest():
     assert sentinel(noise) is None
     assert sentinel(np.where(noise < 0.2, -1, noise)) == -1
     assert nearest(np.array([0, 1, 5]), np.array([-3, 0.6, 2.9, 3.1])).tolist() == [0, 1, 1, 2]
+
+
+def test_an_unused_weights_momentum_never_turns_subnormal():
+    layer, x = EnsembleLinear(1, 8, 8), torch.randn(1, 4, 8)
+    optimiser = Optimiser(layer, 0.01, 1000)
+    for _ in range(1000):
+        optimiser.minimise(layer(x).sum())
+        x = x * (torch.arange(8) > 0)
+    momentum = optimiser.matrices[0][1][0]
+    assert not momentum[0].any() and momentum[1:].all()
