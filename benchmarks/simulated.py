@@ -92,21 +92,15 @@ def fixed_policies(run: Run) -> Figures:
 
 
 def ppo(run: Run) -> Figures:
-    started = time.perf_counter()
-    return _judged(run, train_ppo(run.model, run.seed), started)
+    return _judged(run, train_ppo(run.model, run.seed))
 
 
 def cql(run: Run) -> Figures:
-    started = time.perf_counter()
-    return _judged(run, CQL(seed=run.seed, device="cpu").learn(run.data, model=run.model), started)
+    return _judged(run, CQL(seed=run.seed, device="cpu").learn(run.data, model=run.model))
 
 
-def _judged(run: Run, policy: Policy, started: float) -> Figures:
-    return {
-        "seconds": time.perf_counter() - started,
-        "imagined": run.imagined(policy, run.learner_episodes),
-        "real": run.real(policy, run.learner_episodes),
-    }
+def _judged(run: Run, policy: Policy) -> Figures:
+    return {"imagined": run.imagined(policy, run.learner_episodes), "real": run.real(policy, run.learner_episodes)}
 
 
 STAGES = (fit, held_out, fixed_policies, ppo, cql)

@@ -55,7 +55,6 @@ def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterato
         name, gaps = stage.upper(), (np.array(each(stage, "imagined")) - each(stage, "real")) / span
         yield Row(f"{name}: real score", [(value - random) / span for value in each(stage, "real")], least)
         yield Row(f"{name}: imagined minus real score", list(gaps), -most_gap, most_gap)
-        yield Row(f"{name}: training, seconds", each(stage, "seconds"))
 
 
 def family_rows(task: str, real: list[float] | None, runs: list[Figures]) -> Iterator[Row]:

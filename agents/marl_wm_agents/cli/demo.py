@@ -13,6 +13,7 @@ from marl_wm_envs.core.errors import check_counts
 
 TASK, NOISE = "lbf/6x6-2p-1f-coop", 0.85
 EVALUATION_EPISODES = 500
+AGENT_UPDATES = 3000  # enough for this task, and with the default a slow machine would take over ten minutes
 
 
 @dataclass(kw_only=True)
@@ -35,7 +36,8 @@ class Demo(Job):
         model = WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True)
         model.save(out / MODEL)
 
-        agent = CQL(seed=self.seed, device=self.device).learn(data, self.updates, model=model, progress=True)
+        agent = CQL(seed=self.seed, device=self.device)
+        agent.learn(data, self.updates or AGENT_UPDATES, model=model, progress=True)
         agent.save(out / AGENT)
 
         trust = report(model, data, agent, episodes=EVALUATION_EPISODES, seed=self.seed)

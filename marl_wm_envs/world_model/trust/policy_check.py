@@ -39,8 +39,11 @@ def share_far(visited: np.ndarray, fitted: np.ndarray, held_out: np.ndarray, see
         return torch.from_numpy((states[rng.permutation(len(states))[:most]] - centre) / spread)
 
     references = scaled(fitted, MOST_REFERENCES)
-    usual, found = (
-        torch.cat([torch.cdist(chunk, references).amin(1) for chunk in scaled(states, MOST_QUERIES).split(64)])
-        for states in (held_out, visited)
-    )
-    return float((found > usual.quantile(0.99) + 1e-4).double().mean())
+
+    def distances(states: np.ndarray) -> np.ndarray:
+        # As lists: small tensors kept between the large ones would pin over a gigabyte of freed memory.
+        chunks = scaled(states, MOST_QUERIES).split(64)
+        return np.concatenate([torch.cdist(chunk, references).amin(1).tolist() for chunk in chunks])
+
+    usual = np.quantile(distances(held_out), 0.99)
+    return float((distances(visited) > usual + 1e-4).mean())
