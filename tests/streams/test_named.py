@@ -24,7 +24,12 @@ from marl_wm_envs.tasks.behaviours import CATALOGUE, QUALITIES, catalogue_entry
 from marl_wm_envs.tasks.bundled import FOLDER, read_json
 
 PLAYABLE = [name for (name, _), stream in STREAMS.items() if stream.episodes]
-DIGESTS = {}
+DIGESTS = {
+    "lbf": "e92ad6126704",
+    "grid-cn": "603240136f56",
+    "smax/zerg": "2f7c5961d890",
+    "mixed": "eebc9845f36e",
+}
 UNMADE = pytest.mark.xfail(raises=ConfigError, strict=True, reason="some of its tasks have no bundled behaviours")
 WEAK = pytest.mark.xfail(raises=AssertionError, strict=True, reason="the zerg experts win less than 75%")
 
