@@ -179,10 +179,7 @@ class TaskStream(SpecEnv):
 
     def score(self, returns: ArrayLike | Evaluation, task: int) -> float:
         """The mean of `returns` in the task with that index, on the scale of its reference returns, 0 to 100."""
-        if self.definition is None:
-            low, high = reference_returns(self._name_of(task))
-        else:
-            low, high = self.definition.reference_returns[self._checked(task)]
+        low, high = reference_returns(self._name_of(task))
         values = np.asarray(returns.returns if isinstance(returns, Evaluation) else returns)
         if values.dtype.kind not in "biuf" or values.size == 0 or not np.isfinite(values).all():
             raise DataError("returns must be one or more finite numbers")
