@@ -31,11 +31,11 @@ Stages = Sequence[Callable[[Run], Figures]]
 
 
 def measure(run: Run, stages: Stages) -> Figures:
-    torch.set_num_threads(1)
     run.folder.mkdir(parents=True, exist_ok=True)
     figures = {}
     for stage in stages:
         if not (path := run.folder / f"{stage.__name__}.json").exists():
+            torch.set_num_threads(1)
             text = json.dumps(stage(run))
             with atomic_path(path) as scratch:
                 scratch.write_text(text, encoding="utf-8")
@@ -48,6 +48,7 @@ def main(
     tasks: tuple[str, ...] = TASKS,
     seeds: tuple[int, ...] = (0, 1, 2),
     workers: int = 2,
+    fit_threads: int = 1,
     out: Path = Path("runs/benchmarks"),
 ) -> None:
     """Prints a table for each task, and writes its figures as JSON in `out`. Delete that folder to measure afresh.
@@ -56,6 +57,7 @@ def main(
         tasks: smac/3m and grid-cn/2 need their logs in the folder that MARL_WM_TEST_DATA names.
         seeds: Each has its own logs, model and learners.
         workers: Processes of one thread each.
+        fit_threads: Threads while a model is fitted. To time a fit on two cores, give 2 and one worker.
         out: Keeps the logs, the models and each stage's figures.
     """
     if unknown := set(tasks) - set(TASKS):
@@ -72,7 +74,8 @@ def main(
         runs, references = {}, {}
         for task in tasks:
             kind, stages = PLANS[task]
-            runs[task] = {seed: pool.submit(measure, kind(task, seed, folder(task, seed)), stages) for seed in seeds}
+            planned = [kind(task, seed, folder(task, seed), fit_threads) for seed in seeds]
+            runs[task] = {run.seed: pool.submit(measure, run, stages) for run in planned}
             if simulated.fixed_policies in stages:
                 references[task] = pool.submit(measure, kind(task, 0, folder(task, "real")), [simulated.reference])
         results = {task: {"seeds": {str(seed): run.result() for seed, run in runs[task].items()}} for task in tasks}

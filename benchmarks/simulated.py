@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from marl_wm_agents import CQL
 from marl_wm_envs import Dataset, WorldModel, evaluate, make, record, report, scripted_policy
 from marl_wm_envs.core.policy import Policy
@@ -30,6 +32,7 @@ class Run:
     task: str
     seed: int
     folder: Path
+    fit_threads: int = 1
 
     fixed_episodes = FIXED_EPISODES
     fixed_steps = None  # whole episodes
@@ -69,11 +72,12 @@ def reference(run: Run) -> Figures:
 
 
 def fit(run: Run) -> Figures:
+    torch.set_num_threads(run.fit_threads)
     data, started = run.data, time.perf_counter()
     model = WorldModel.fit(data, seed=run.seed, device="cpu")
     seconds = time.perf_counter() - started
     model.save(run.folder / "model.safetensors")
-    return {"seconds": seconds, "data_return": float(data.returns.mean())}
+    return {"seconds": seconds, "threads": run.fit_threads, "data_return": float(data.returns.mean())}
 
 
 def held_out(run: Run) -> Figures:

@@ -33,6 +33,12 @@ class Row(NamedTuple):
         return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
 
 
+def fit_rows(runs: list[Figures], limit: float = math.inf) -> Iterator[Row]:
+    for threads in sorted({run["fit"]["threads"] for run in runs}):
+        seconds = [run["fit"]["seconds"] for run in runs if run["fit"]["threads"] == threads]
+        yield Row(f"Fit on {threads} core{'s' * (threads > 1)}, seconds", seconds, high=limit)
+
+
 def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterator[Row]:
     """`real` has the fixed policies' returns, from the expert's to random play's."""
     foraging, random, span = task.startswith("lbf"), real[-1], real[0] - real[-1]
@@ -40,7 +46,7 @@ def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterato
     def each(stage: str, name: str) -> list[float]:
         return [run[stage][name] for run in runs]
 
-    yield Row("Fit, seconds", each("fit", "seconds"), high=600)
+    yield from fit_rows(runs, 600)
     yield Row("Logs' score", [(value - random) / span for value in each("fit", "data_return")])
     exact = each("held_out", "exact_observations")
     yield Row("Next joint observations exact", exact, 0.995 if foraging else -math.inf)
@@ -61,7 +67,7 @@ def family_rows(task: str, real: list[float] | None, runs: list[Figures]) -> Ite
     def each(stage: str, name: str) -> list[float]:
         return [run[stage][name] for run in runs]
 
-    yield Row("Fit, seconds", each("fit", "seconds"))
+    yield from fit_rows(runs)
     yield Row("Reward R²", each("held_out", "reward_r2"))
     if real:
         gaps = [(np.array(imagined) - real) / (real[0] - real[-1]) for imagined in each("fixed_policies", "imagined")]
@@ -78,7 +84,7 @@ def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
     def each(policy: str, name: str) -> list[float]:
         return [figures[policy][name] for figures in played]
 
-    yield Row("Fit, seconds", [run["fit"]["seconds"] for run in runs], high=600)
+    yield from fit_rows(runs, 600)
     yield Row("Reward R²", [run["held_out"]["reward_r2"] for run in runs])
     yield Row("Spearman of uncertainty and error", [run["held_out"]["spearman"] for run in runs])
     for clone, name in (("remembering_clone", "Clone that recalls its last action"), ("clone", "Clone with no memory")):
