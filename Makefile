@@ -30,6 +30,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmarks: install
+	$(BIN)/python benchmarks/demo.py
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/loading.py
