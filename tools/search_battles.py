@@ -7,8 +7,8 @@ import tyro
 
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.smax_engine import engine_of
-from marl_wm_envs.tasks.smax_expert import WEIGHTS, choose
-from marl_wm_envs.tasks.smax_maps import UNITS
+from marl_wm_envs.tasks.smax_expert import WEIGHTS, tactics
+from marl_wm_envs.tasks.smax_maps import UNITS, Battle
 from search import evolve, store
 
 HORIZON, POPULATION = 70, 40
@@ -27,30 +27,31 @@ FIRST_MOVES += [0, 0, 0.5, -0.6, 0, 0.3, 0, -0.3, -3]
 FIRST_ATTACKS = [3, -1, 0, 0, -1, -1, -1, 0, 0.5, 0, 0, 0]
 
 
-def search(map_name: str, seed: int) -> None:
-    engine, (parent, generations, battles) = engine_of(map_name), PLAN[map_name]
+def search(map_name: str, parent: str | None, generations: int, battles: int, seed: int) -> None:
+    engine, choose = engine_of(map_name), tactics(Battle(map_name))
 
-    def play(weights: jax.Array, key: jax.Array) -> jax.Array:
-        def going(loop: tuple) -> jax.Array:
-            _, view, _, step = loop
-            return view.alive[: engine.allies].any() & view.alive[engine.allies :].any() & (step < HORIZON)
+    def play(weights: jax.Array, starts: tuple) -> jax.Array:
+        """One battle after another in a single loop, so that a long one holds up no other candidate."""
 
         def advance(loop: tuple) -> tuple:
-            carry, view, total, step = loop
+            (carry, view), total, step, done = loop
             carry, view = engine.step(carry, choose(jnp, weights, view.observations, view.masks))
-            return carry, view, total + view.reward, step + 1
+            ours, theirs = view.alive[: engine.allies].any(), view.alive[engine.allies :].any()
+            health = view.state.reshape(len(view.alive), -1)[: engine.allies, 0].mean()
+            total += view.reward + (1.5 * health - 0.6) * (ours & ~theirs)  # the margin tells more than the win
+            over = ~(ours & theirs) | (step + 1 == HORIZON)
+            battle = jax.tree.map(lambda new, old: jnp.where(over, new[done + 1], old), starts, (carry, view))
+            return battle, total, (step + 1) * ~over, done + over
 
-        _, view, total, _ = jax.lax.while_loop(going, advance, (*engine.reset(key), jnp.zeros(()), 0))
-        health = view.state.reshape(len(view.alive), -1)[: engine.allies, 0].mean()
-        won = view.alive[: engine.allies].any() & ~view.alive[engine.allies :].any()
-        return total + (1.5 * health - 0.6) * won  # the margin tells more than the win
+        first = jax.tree.map(lambda leaf: leaf[0], starts)
+        return jax.lax.while_loop(lambda loop: loop[-1] < battles, advance, (first, jnp.zeros(()), 0, 0))[1] / battles
 
-    # One candidate at a time, so that a battle that drags on holds up few others.
-    play_all = jax.jit(jax.vmap(play, (None, 0)))
+    @jax.jit
+    def play_all(candidates: jax.Array, key: jax.Array) -> jax.Array:
+        return jax.vmap(play, (0, None))(candidates, jax.vmap(engine.reset)(jax.random.split(key, battles + 1)))
 
     def fitness(candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        keys = jax.random.split(jax.random.PRNGKey(rng.integers(2**31)), battles)
-        return np.array([play_all(weights.astype(np.float32), keys).mean() for weights in candidates])
+        return np.array(play_all(candidates.astype(np.float32), jax.random.PRNGKey(rng.integers(2**31))))
 
     start = np.array(read_json(WEIGHTS)[parent] if parent else [FIRST_MOVES + FIRST_ATTACKS] * len(UNITS))
     if parent == "3m":  # whose other rows were never used
@@ -64,7 +65,7 @@ def search(map_name: str, seed: int) -> None:
 def main(maps: tuple[str, ...] = tuple(PLAN), seed: int = 100) -> None:
     for map_name in maps:
         print(map_name, flush=True)
-        search(map_name, seed)
+        search(map_name, *PLAN[map_name], seed)
 
 
 if __name__ == "__main__":

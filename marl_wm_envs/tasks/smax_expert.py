@@ -1,5 +1,6 @@
 """A scripted SMAX team. Each unit weighs a few tactical cues, with weights that tools/search_battles.py found."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.smax_maps import MAP_SIDE, UNAIMED_ACTIONS, UNITS, Battle, smax_spec
+from marl_wm_envs.tasks.smax_patrol import RALLY, Array, norm, patrol
 
 WEIGHTS = "battle_weights.json"
 STEP_SECONDS = 0.5
@@ -24,9 +26,6 @@ TRAITS = np.array(
 )
 DIRECTIONS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)], np.float32)
 FAR = 99.0
-RALLY = np.array([-12, 0], np.float32)  # from the middle of the map, through which scattered enemies walk
-
-Array = Any  # NumPy's, or JAX's while the weights are searched
 
 
 def weight_set(battle: Battle) -> str:
@@ -49,9 +48,6 @@ def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
     friends, foes = slice(None, -n_enemies), slice(-n_enemies, None)
     seen = units[..., 0] > 0
     engaged, company = seen[..., foes].any(-1, keepdims=True) * 1.0, seen[..., friends].any(-1, keepdims=True) * 1.0
-
-    def norm(vectors: Array) -> Array:
-        return xp.sqrt((vectors**2).sum(-1))
 
     def least(values: Array, valid: Array) -> Array:
         return xp.where(valid, values, FAR).min(-1, initial=FAR)
@@ -147,10 +143,24 @@ def choose(xp: Any, weights: Array, observations: Array, masks: Array) -> Array:
     return xp.where(masks, scores, -xp.inf).argmax(-1)
 
 
+def choose_together(xp: Any, weights: Array, observations: Array, masks: Array) -> Array:
+    """As `choose`, for teams that start scattered. The last axis but one of `observations` and `masks` is the team."""
+    n_enemies, own = masks.shape[-1] - UNAIMED_ACTIONS, observations[..., -10:]
+    alive, engaged = own[..., 0] > 0, (observations[..., -10 - 13 * n_enemies : -10 : 13] > 0).any(-1)
+    steps = DIRECTIONS * STEP_SECONDS * (own[..., 4:] @ TRAITS[:, 0])[..., None, None]
+    walks = patrol(xp, (own[..., 1:3] - 0.5) * MAP_SIDE, steps, alive, engaged)
+    return xp.where(alive & ~engaged, walks, choose(xp, weights, observations, masks))
+
+
+def tactics(battle: Battle) -> Callable[[Any, Array, Array, Array], Array]:
+    return choose_together if battle.race else choose
+
+
 class SmaxExpert(BatchPolicy):
     def __init__(self, battle: Battle) -> None:
         super().__init__(smax_spec(battle))
         self.weights = np.array(read_json(WEIGHTS)[weight_set(battle)], np.float32)
+        self._choose = tactics(battle)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        return choose(np, self.weights, observations, masks)
+        return self._choose(np, self.weights, observations, masks)
