@@ -14,7 +14,7 @@ install: .venv/with-extras
 	touch $@
 
 .venv/with-extras: .venv/core
-	$(PIP) --editable '.[mujoco,smax,vault,sb3,dev]'
+	$(PIP) --editable '.[mujoco,smax,vault,sb3,ray,tensorboard,dev]'
 	touch $@
 
 demo: .venv/core

@@ -7,6 +7,7 @@ from marl_wm_envs.core.errors import (
     ActionError,
     ConfigError,
     DataError,
+    DivergenceError,
     FileFormatError,
     MarlWmError,
     MissingDependencyError,
@@ -19,6 +20,7 @@ from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
+from marl_wm_envs.runs.run import Run
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import behaviour_policy
@@ -36,11 +38,13 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Dataset",
+    "DivergenceError",
     "FileFormatError",
     "Layout",
     "MarlWmError",
     "MissingDependencyError",
     "ResetNeededError",
+    "Run",
     "SimulatorVersionWarning",
     "Slot",
     "SpaceError",

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,21 +13,31 @@ from torch import Tensor, nn
 from marl_wm_agents.acting import ActorPolicy, TeamPolicy, act
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.config import AgentConfig
+from marl_wm_agents.journals import agent_journal
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
-from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, digest, means
+from marl_wm_envs.runs.run import Run, opened
 
 KIND = "marl-wm-envs agent"
-METRICS_EVERY = 100
 
 Config = TypeVar("Config", bound=AgentConfig)
-Update = Callable[[], dict[str, Tensor]]
-"""Takes one gradient step, and returns its metrics as scalars on the device."""
+
+
+class Training(Protocol):
+    """What lives for one call to `learn`."""
+
+    @property
+    def parts(self) -> Mapping[str, Part]:
+        """All that an update changes, beside the agent's networks."""
+
+    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
+        """Takes one gradient step, and returns its metrics as scalars on the device."""
 
 
 def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:
@@ -79,8 +89,13 @@ class Agent(TeamPolicy, Generic[Config]):
         return actors
 
     @abstractmethod
-    def learn(self, dataset: Dataset, updates: int | None = None, *, progress: bool = False) -> Self:
-        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights."""
+    def learn(
+        self, dataset: Dataset, updates: int | None = None, *, progress: bool = False, run: Run | PathLike | None = None
+    ) -> Self:
+        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
+
+        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        """
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         return act(self._actors, observations, masks, self.rng)
@@ -124,21 +139,40 @@ class Agent(TeamPolicy, Generic[Config]):
         if self._networks:
             check_same_task(dataset.spec, "the dataset", self.spec, "this agent")
 
-    def _train(self, dataset: Dataset, updates: int | None, progress: bool, start: Callable[[int], Update]) -> Self:
-        """Build the networks if there are none, and repeat the update that `start(updates)` returns."""
+    def _train(
+        self,
+        dataset: Dataset,
+        updates: int | None,
+        progress: bool,
+        run: Run | PathLike | None,
+        start: Callable[[int], Training],
+        **sources: str | None,
+    ) -> Self:
+        """Build the networks if there are none, and repeat the update that `start(updates)` returns.
+
+        `sources` name what else the result depends on, for the run's record.
+        """
         updates = self.config.updates if updates is None else updates
         check_counts(updates=updates)
-        seed = int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
-        with seeded(seed, self.device), torch.enable_grad():
+        before = self.updates_done
+        seed = int(np.random.SeedSequence([self.seed, before]).generate_state(1)[0])
+        with opened(run) as folder, seeded(seed, self.device), torch.enable_grad():
             if not self._networks:
                 self._networks = nn.ModuleDict(self._fit_networks(dataset)).to(self.device)
-            update, recent = start(updates), []
-            for step in counted(updates, f"Training {self.algorithm}", progress):
-                recent.append(update())
+            training, recent = start(updates), []
+            parts: dict[str, Part] = {
+                "networks": self._networks,
+                "agent": Attributes(self, "updates_done", "metrics"),
+                **training.parts,
+            }
+            settings = {"updates": updates, "data": folder and digest(dataset), **sources}
+            journal = agent_journal(self, folder, before, settings, updates, parts)
+            for turn in journal.turns({"update": before}, f"Training {self.algorithm}", progress):
+                recent.append(training(turn, journal))
                 self.updates_done += 1
-                if len(recent) == METRICS_EVERY or step == updates - 1:
-                    means = {name: torch.stack([row[name] for row in recent]).mean().item() for name in recent[0]}
-                    self.metrics.append({"update": self.updates_done, **means})
+                if len(recent) == METRICS_EVERY or turn == updates - 1:
+                    self.metrics.append({"update": self.updates_done, **means(recent)})
+                    journal.record(turn + 1, self.metrics[-1])
                     recent.clear()
         return self
 

@@ -4,11 +4,16 @@ from typing import Self
 
 from torch import Tensor
 
-from marl_wm_agents.agent import Agent, Update
+from marl_wm_agents.actors import Actors
+from marl_wm_agents.agent import Agent
 from marl_wm_agents.config import BCConfig
 from marl_wm_agents.replay import Replay
+from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.capture import Captured
 from marl_wm_envs.nn.optimiser import Optimiser
+from marl_wm_envs.runs.journal import Journal
+from marl_wm_envs.runs.run import Run
 
 
 class BC(Agent[BCConfig]):
@@ -24,22 +29,31 @@ class BC(Agent[BCConfig]):
     algorithm = "BC"
     config_type = BCConfig
 
-    def learn(self, dataset: Dataset, updates: int | None = None, *, progress: bool = False) -> Self:
-        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights."""
+    def learn(
+        self, dataset: Dataset, updates: int | None = None, *, progress: bool = False, run: Run | PathLike | None = None
+    ) -> Self:
+        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
+
+        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        """
         self._check_dataset(dataset)
-        return self._train(dataset, updates, progress, lambda count: self._start(dataset, count))
+        return self._train(dataset, updates, progress, run, lambda n: Cloning(self.config, self._actors, dataset, n))
 
-    def _start(self, dataset: Dataset, updates: int) -> Update:
-        actors, config = self._actors, self.config
-        logs = Replay.of(dataset, actors.codes)
-        optimiser = Optimiser(actors, config.learning_rate, updates, config.weight_decay)
 
-        def update() -> dict[str, Tensor]:
-            now, actions, _, _ = logs.sample(config.batch_size)
-            choices = actors(now.observations, now.masks)
-            likelihood = actors.log_likelihood(choices, actions.transpose(0, 1)[:, :, None])[..., 0]
-            loss = -(likelihood * now.alive.T).sum() / now.alive.sum()
-            optimiser.minimise(loss)
-            return {"actor_loss": loss.detach()}
+class Cloning:
+    def __init__(self, config: BCConfig, actors: Actors, data: Dataset, updates: int) -> None:
+        self.actors, self.batch_size, self.logs = actors, config.batch_size, Replay.of(data, actors.codes)
+        self.optimiser = Optimiser(actors, config.learning_rate, updates, config.weight_decay)
+        self.parts = {"optimiser": self.optimiser}
+        self._captured = Captured(self.update, actors.codes.box.device)
 
-        return update
+    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
+        return self._captured()
+
+    def update(self) -> dict[str, Tensor]:
+        now, actions, _, _ = self.logs.sample(self.batch_size)
+        choices = self.actors(now.observations, now.masks)
+        likelihood = self.actors.log_likelihood(choices, actions.transpose(0, 1)[:, :, None])[..., 0]
+        loss = -(likelihood * now.alive.T).sum() / now.alive.sum()
+        self.optimiser.minimise(loss)
+        return {"actor_loss": loss.detach()}

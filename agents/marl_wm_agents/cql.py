@@ -16,10 +16,15 @@ from marl_wm_agents.critic import Critic
 from marl_wm_agents.equations import bellman_target, conservative_penalty, improved_policy, value_bounds
 from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
 from marl_wm_envs.core.errors import ConfigError, DataError
+from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.capture import Captured
 from marl_wm_envs.nn.optimiser import Optimiser
+from marl_wm_envs.runs.journal import Attributes, Journal, Part, all_finite
+from marl_wm_envs.runs.run import Run
+from marl_wm_envs.world_model.model import identity_of
 
 TWINS = 2
 POLICY_SAMPLES = 4  # joint actions behind each expectation over the actors
@@ -49,11 +54,18 @@ class CQL(Agent[CQLConfig]):
     config_type = CQLConfig
 
     def learn(
-        self, dataset: Dataset, updates: int | None = None, *, model: RolloutModel | None = None, progress: bool = False
+        self,
+        dataset: Dataset,
+        updates: int | None = None,
+        *,
+        model: RolloutModel | None = None,
+        progress: bool = False,
+        run: Run | PathLike | None = None,
     ) -> Self:
         """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
 
         With a `model`, part of each batch comes from short rollouts of the actors that start at logged steps.
+        `run` is a folder for metrics and checkpoints, from which the same call resumes.
         """
         self._check_dataset(dataset)
         if model is not None:
@@ -68,7 +80,7 @@ class CQL(Agent[CQLConfig]):
             assert isinstance(critic, Critic)
             return Training(self.config, self._actors, critic, dataset, model, count)
 
-        return self._train(dataset, updates, progress, start)
+        return self._train(dataset, updates, progress, run, start, model=None if run is None else identity_of(model))
 
     def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
         critic = Critic.fit(dataset, self.config.encoder_size(TWINS), self.config.discount(dataset.spec.horizon))
@@ -87,22 +99,31 @@ class Training:
     ) -> None:
         self.config, self.actors, self.critic, self.data, self.model = config, actors, critic, data, model
         self.gamma = config.discount(actors.spec.horizon)
-        self.bounds = value_bounds(data.team_rewards, data.team_ended, self.gamma)
+        self.bounds = critic.centre.new_tensor(value_bounds(data.team_rewards, data.team_ended, self.gamma))
         self.target = deepcopy(critic).requires_grad_(False)
         self.lagging: list[Tensor] = list(self.target.parameters())
         self.leading: list[Tensor] = list(critic.parameters())
         self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
         self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
-        self.rollouts: Replay | None = None
+        self.rollouts = self.logs.emptied()
         imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
         self.n_logged = max(1, config.batch_size - imagined)
+        self.parts: dict[str, Part] = {
+            "optimiser": self.optimiser,
+            "target": self.target,
+            "rollouts": self.rollouts,
+            "values": Attributes(self, "bounds"),
+        }
+        self._captured = Captured(self.update, self.bounds.device)
 
-    def __call__(self) -> dict[str, Tensor]:
+    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
         n_imagined = self.config.batch_size - self.n_logged
-        if self.model is not None and n_imagined and self.optimiser.done % self.config.rollout_every == 0:
-            self.rollouts = self._imagine(self.model)
+        if self.model is not None and n_imagined and turn % self.config.rollout_every == 0:
+            if not all_finite(self.actors.parameters()):  # or the model would be blamed for their actions
+                raise journal.diverged("a weight is NaN")
+            self.rollouts.load_state_dict(self._imagine(self.model).state_dict())
         batch = self.logs.sample(self.n_logged)
-        return self.update(batch if self.rollouts is None else batch.joined(self.rollouts.sample(n_imagined)))
+        return self._captured(batch.joined(self.rollouts.sample(n_imagined)) if n_imagined else batch)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One gradient step on `batch`, whose first `n_logged` rows are from the logs."""
@@ -136,7 +157,7 @@ class Training:
         candidates = list_candidates(self.actors, choices, after, batch.actions, POLICY_SAMPLES)
         values = target.values(target(after, candidates.actions), draw(candidates.policy, POLICY_SAMPLES)).amin(0)
         # Without the bounds, errors that the actors seek out feed on themselves.
-        returns = (target.centre + target.spread * values).clamp(*self.bounds)
+        returns = (target.centre + target.spread * values).clamp(self.bounds[0], self.bounds[1])
         return (bellman_target(batch.rewards, after.alive.any(1), returns, self.gamma) - target.centre) / target.spread
 
     def _imagine(self, model: RolloutModel) -> Replay:
@@ -154,5 +175,6 @@ class Training:
         logged, rewards = self.data.team_rewards, imagined.team_rewards
         if (novel := (rewards < logged.min()) | (rewards > logged.max())).any():
             low, high = value_bounds(rewards[novel], imagined.team_ended[novel], self.gamma)
-            self.bounds = min(low, self.bounds[0]), max(high, self.bounds[1])
+            self.bounds[0].clamp_(max=low)
+            self.bounds[1].clamp_(min=high)
         return Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined))

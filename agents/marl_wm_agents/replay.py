@@ -1,5 +1,6 @@
 """Transitions on the device, and batches of them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -64,6 +65,18 @@ class Replay:
         frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
         rewards = data.team_rewards[steps].astype(np.float32)
         return cls(frames, placed(data.step_frames[steps]), codes.encode(data)[steps], placed(rewards))
+
+    def emptied(self) -> "Replay":
+        """One with no steps, on the same device."""
+        return Replay(self.frames.take(self.starts[:0]), self.starts[:0], self.actions[:0], self.rewards[:0])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.frames._asdict() | {"starts": self.starts, "actions": self.actions, "rewards": self.rewards}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        placed = {name: tensor.to(self.starts.device) for name, tensor in state.items()}
+        self.starts, self.actions, self.rewards = (placed.pop(name) for name in ("starts", "actions", "rewards"))
+        self.frames = Frames(**placed)
 
     def sample(self, size: int) -> Batch:
         steps = torch.randint(len(self.starts), (size,), device=self.starts.device)

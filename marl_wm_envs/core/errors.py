@@ -36,6 +36,10 @@ class MissingDependencyError(MarlWmError, ImportError):
     """An extra, a simulator or a game is not installed."""
 
 
+class DivergenceError(MarlWmError, ArithmeticError):
+    """A loss or a weight has turned NaN or infinite."""
+
+
 class SimulatorVersionWarning(UserWarning):
     """A policy plays in another version of the simulator than the one that it came from."""
 

@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.progress import track
 
 
-def counted(total: int, description: str, show: bool) -> Iterable[int]:
-    """`range(total)`, with a bar on standard error if `show`."""
-    return track(range(total), description=f"{description:<24}", console=Console(stderr=True)) if show else range(total)
+def counted(total: int, description: str, show: bool, start: int = 0) -> Iterable[int]:
+    """`range(start, total)`, with a bar on standard error if `show`."""
+    if not show:
+        return range(start, total)
+    return track(range(start, total), f"{description:<24}", total, start, console=Console(stderr=True))

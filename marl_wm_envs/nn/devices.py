@@ -1,7 +1,7 @@
 """Where tensors live, and where their randomness comes from."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -21,11 +21,16 @@ def pick_device(device: Device) -> torch.device:
     return chosen
 
 
+def own_streams(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever the block draws, the random streams go on after it as they were before."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Run a block on its own random streams, and leave the caller's as they were."""
     check_counts(0, seed=seed)
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with own_streams(device):
         torch.default_generator.manual_seed(int(seed))
         if device.type == "cuda":
             with torch.cuda.device(device):

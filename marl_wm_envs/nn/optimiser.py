@@ -1,9 +1,11 @@
 """Muon for the hidden matrices and Adam for the rest, on one schedule."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from marl_wm_envs.nn.layers import EnsembleLinear
 
@@ -24,11 +26,16 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Optimiser:
-    """Warms up, holds the rate for half of `updates`, and then lowers it to zero."""
+    """Warms up, holds the rate for half of `updates`, and then lowers it to zero.
+
+    All its state is in tensors on the device, the schedule included, so that `minimise` can be captured.
+    """
 
     def __init__(self, module: nn.Module, rate: float, updates: int, weight_decay: float = 0.0) -> None:
-        self.rate, self.updates, self.weight_decay, self.done = rate, updates, weight_decay, 0
+        self.peak, self.updates, self.weight_decay = rate, updates, weight_decay
         self.parameters = list(module.parameters())
+        self.rate = rate_on(self.parameters[0].device)
+        self.done = torch.zeros_like(self.rate)
         # torch's own Muon takes single matrices. Members are a batch, and so are layers of one shape.
         by_shape = defaultdict(list)
         for layer in module.modules():
@@ -37,7 +44,7 @@ class Optimiser:
         self.matrices = [(weights, torch.zeros_like(torch.cat(list(weights)))) for weights in by_shape.values()]
         taken = {id(weight) for weights in by_shape.values() for weight in weights}
         rest = [parameter for parameter in self.parameters if id(parameter) not in taken]
-        self.adam = torch.optim.AdamW(rest, rate, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+        self.adam = Adam(rest, self.rate, betas=(0.9, 0.99), weight_decay=weight_decay)
 
     def minimise(self, loss: Tensor) -> None:
         for parameter in self.parameters:
@@ -45,15 +52,75 @@ class Optimiser:
         loss.backward()
         nn.utils.clip_grad_norm_(self.parameters, 5.0, foreach=True)
         self.done += 1
-        rate = self.rate * min(1, self.done / 20, max(0.01, 2 * (1 - self.done / self.updates)))
-        self.adam.param_groups[0]["lr"] = rate
+        share = torch.minimum(self.done / 20, (2 * (1 - self.done / self.updates)).clamp(0.01, 1))
+        self.rate.copy_(self.peak * share)
         self.adam.step()
         with torch.no_grad():
+            kept = 1 - self.rate * self.weight_decay
             for weights, momentum in self.matrices:
                 gradient = torch.cat([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
                 # An unused unit's momentum would fade to subnormal numbers, which Intel processors multiply slowly.
                 momentum.copy_(nn.functional.hardshrink(momentum.lerp(gradient, 1 - MOMENTUM), FADED))
                 directions = orthogonalised(gradient.lerp_(momentum, MOMENTUM)).chunk(len(weights))
+                step = -0.3 * self.rate * max(momentum.shape[1:]) ** 0.5  # about as long as Adam's
                 for weight, direction in zip(weights, directions, strict=True):
-                    step = 0.3 * rate * max(weight.shape[1:]) ** 0.5  # about as long as Adam's
-                    weight.mul_(1 - rate * self.weight_decay).sub_(direction, alpha=step)
+                    weight.mul_(kept).addcmul_(direction, step)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        momenta = {f"momentum.{index}": momentum for index, (_, momentum) in enumerate(self.matrices)}
+        return {"done": self.done, **momenta, **self.adam.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        copy_into(self.state_dict(), state)
+
+
+class Adam:
+    """torch's fused AdamW, with its moments made at once and `rate` read from a tensor at each step."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        rate: Tensor,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.parameters, self.rate = list(parameters), rate
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        self.moments = [(torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(())) for p in self.parameters]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        used = [(p, p.grad, *m) for p, m in zip(self.parameters, self.moments, strict=True) if p.grad is not None]
+        parameters, gradients, means, squares, counts = map(list, zip(*used, strict=True))
+        adamw(
+            *(parameters, gradients, means, squares, [], counts),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            lr=self.rate,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            eps=self.eps,
+            weight_decay=self.weight_decay,
+        )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"adam.{index}.{name}": tensor
+            for index, moments in enumerate(self.moments)
+            for name, tensor in zip(("mean", "square", "count"), moments, strict=True)
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        copy_into(self.state_dict(), state)
+
+
+def rate_on(device: torch.device) -> Tensor:
+    """A zero of the precision in which the device's fused Adam reads its rate."""
+    return torch.zeros((), dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
+
+
+def copy_into(held: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    for name, tensor in held.items():
+        tensor.copy_(state[name])

@@ -1,9 +1,6 @@
 """From logs to a fitted network."""
 
-import torch
-
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics import build_dynamics
 from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.network import Network
@@ -11,7 +8,7 @@ from marl_wm_envs.world_model.outcome import build_outcome, outcome_examples
 from marl_wm_envs.world_model.readout import build_readout, readout_examples
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.structure import Structure
-from marl_wm_envs.world_model.training import train
+from marl_wm_envs.world_model.training import Trainer
 from marl_wm_envs.world_model.transitions import Transitions
 
 # Shares of the configured updates.
@@ -20,24 +17,20 @@ OUTCOME_SHARE = 0.75
 SIMPLE_OUTCOME_SHARE = 0.3
 
 
-def fit_network(
-    data: Dataset, held_out: Dataset, config: WorldModelConfig, device: torch.device, progress: bool
-) -> Network:
+def fit_network(data: Dataset, held_out: Dataset, trainer: Trainer) -> Network:
+    config, device = trainer.config, trainer.device
     columns, size = StepColumns(FrameFormat(data.spec), config.history), config.encoder_size
     agents_join = bool((data.alive[data.step_frames + 1] > data.alive[data.step_frames]).any())
     steps, held = (Transitions.of(part, columns, agents_join) for part in (data, held_out))
     structure = Structure.fit(columns, steps)
 
-    def title(stage: str) -> str | None:
-        return f"Fitting {stage}" if progress else None
-
     if dynamics := build_dynamics(columns, structure, steps, size):
-        train(dynamics.to(device), steps.next_frames, held.next_frames, config, untold=0.25, title=title("dynamics"))
+        trainer.train("dynamics", dynamics, steps.next_frames, held.next_frames, untold=0.25)
     if readout := build_readout(columns, structure, steps, size):
         examples, checks = (readout_examples(columns, part) for part in (steps, held))
-        train(readout.to(device), examples, checks, config, share=READOUT_SHARE, title=title("observations"))
+        trainer.train("observations", readout, examples, checks, READOUT_SHARE)
     outcome, facts = build_outcome(columns, steps, size)
     examples, checks = (outcome_examples(part, facts.blind) for part in (steps, held))
     share = OUTCOME_SHARE if facts.causes is None else SIMPLE_OUTCOME_SHARE
-    train(outcome.to(device), examples, checks, config, share=share, title=title("rewards"))
+    trainer.train("rewards", outcome, examples, checks, share)
     return Network(columns, structure, dynamics, readout, outcome, facts, agents_join).to(device).requires_grad_(False)

@@ -13,6 +13,8 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.runs.journal import digest
+from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitting import fit_network
 from marl_wm_envs.world_model.frames import FrameFormat
@@ -22,6 +24,7 @@ from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
 from marl_wm_envs.world_model.rollout import Rollout, play
 from marl_wm_envs.world_model.step_columns import StepColumns
+from marl_wm_envs.world_model.training import Trainer
 
 KIND = "marl-wm-envs world model"
 
@@ -42,8 +45,12 @@ class WorldModel:
         seed: int = 0,
         device: Device = None,
         progress: bool = False,
+        run: Run | PathLike | None = None,
     ) -> "WorldModel":
-        """Learn from all but `config.held_out` of the episodes. `config` may be a preset's name."""
+        """Learn from all but `config.held_out` of the episodes. `config` may be a preset's name.
+
+        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        """
         if not isinstance(data, Dataset):
             raise ConfigError(
                 f"fit takes a Dataset, not {type(data).__name__}: see Dataset.load and Dataset.from_arrays"
@@ -55,7 +62,9 @@ class WorldModel:
         device = pick_device(device)
         with seeded(seed, device), torch.enable_grad():
             training, held_out = data.split(config.held_out, seed)
-            network = fit_network(training, held_out, config, device, progress)
+            settings = {} if run is None else {"seed": seed, "data": digest(data), "config": asdict(config)}
+            with opened(run) as folder:
+                network = fit_network(training, held_out, Trainer(config, device, progress, folder, settings))
             return cls(config, network, Provenance.of(network, data, training, held_out).to(device))
 
     @classmethod
@@ -142,3 +151,10 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
     if not isinstance(model, WorldModel):
         raise ConfigError(f"expected a WorldModel, not {type(model).__name__}: for a file, use load or from_checkpoint")
     return Imagination(model._network, model._provenance, rules, seed)
+
+
+def identity_of(model: object) -> str | None:
+    """For a run's record: a hash of a WorldModel's weights, or the class of whatever stands in for one."""
+    if isinstance(model, WorldModel):
+        return digest(model._network)
+    return None if model is None else type(model).__qualname__

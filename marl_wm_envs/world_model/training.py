@@ -1,15 +1,17 @@
 """Fits one stage by maximum likelihood, and calibrates it on held-out steps."""
 
+from collections.abc import Mapping
 from copy import deepcopy
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_envs.core.errors import ConfigError
-from marl_wm_envs.core.progress import counted
+from marl_wm_envs.nn.capture import Captured
 from marl_wm_envs.nn.optimiser import Optimiser
+from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, means
+from marl_wm_envs.runs.run import Run
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.forecast import Forecast
 from marl_wm_envs.world_model.stage import Stage
@@ -19,7 +21,7 @@ MOST_EPOCHS = 60
 FEWEST_UPDATES = 300
 MOST_HELD_OUT = 8192
 CHUNK = 512
-DRAWN_AHEAD = 50
+DRAWN_AHEAD = METRICS_EVERY // 2  # so that no checkpoint falls between a draw and its use
 CHECKS = 8
 # Whether a thing happens matters more than the last digit of how far it moves.
 MOVE_WEIGHT = 0.3
@@ -55,55 +57,103 @@ class Batch(NamedTuple):
         return of_class + MOVE_WEIGHT * of_move, of_class
 
 
-def train(
-    stage: Stage,
-    examples: Examples,
-    held_out: Examples,
-    config: WorldModelConfig,
-    *,
-    share: float = 1.0,
-    untold: float = 0.0,
-    title: str | None = None,
-) -> None:
-    """Take `share` of the configured updates. In `untold` of the rows no column hears another, for the marginals."""
-    data, held = Batch.of(examples, stage), Batch.of(held_out, stage)
-    usable, device = data.valid.any(1), data.inputs.device
-    held_rows = held.valid.any(1).nonzero()[:, 0]
-    held_rows = held_rows[torch.randperm(len(held_rows), device=device)[:MOST_HELD_OUT]]
-    checks = [held.take(rows) for rows in held_rows.split(CHUNK) if len(rows)]
-    enough = max(FEWEST_UPDATES, MOST_EPOCHS * int(usable.sum()) // config.batch_size)
-    updates = min(max(round(share * config.updates), min(config.updates, FEWEST_UPDATES)), enough)
-    optimiser = Optimiser(stage, config.learning_rate, updates, config.weight_decay)
+class Fitting:
+    """The updates of one stage. In `untold` of the rows no column hears another, for the marginals."""
 
-    # Rare events decide a task. Rows are drawn by their last surprise and weighted back, so chances stay unbiased.
-    surprise, best, best_weights = usable.float(), np.inf, None
-    for update in counted(updates, title or "", title is not None):
-        if update % DRAWN_AHEAD == 0:
-            chances = (surprise + 0.5 * surprise.mean() + 1e-6) * usable
-            cumulative = chances.double().cumsum(0)
-            picks = torch.rand(DRAWN_AHEAD, config.batch_size, device=device, dtype=torch.float64) * cumulative[-1]
-            drawn = torch.searchsorted(cumulative, picks, right=True)
-            weights = chances.sum() / usable.sum() / chances[drawn]
-        rows = drawn[update % DRAWN_AHEAD]
-        batch = data.take(rows)
-        hears = torch.rand(len(rows), 1, device=device) >= untold
-        loss, of_class = batch._replace(told=batch.told & hears).losses(stage)
-        optimiser.minimise((loss * weights[update % DRAWN_AHEAD]).mean())
-        surprise[rows] = torch.maximum(
-            of_class.detach().nan_to_num().clamp(0, 9).sqrt(), 0.5 * surprise[rows] * (update > 0)
-        )
+    def __init__(self, stage: Stage, data: Batch, config: WorldModelConfig, updates: int, untold: float) -> None:
+        self.stage, self.data, self.batch_size, self.untold = stage, data, config.batch_size, untold
+        self.optimiser = Optimiser(stage, config.learning_rate, updates, config.weight_decay)
+        self.usable = data.valid.any(1)
+        self.surprise = self.usable.float()
+        self.memory = self.surprise.new_zeros(())  # the share of its surprise that a row keeps when it is drawn
 
-        if checks and (updates - 1 - update) % max(1, updates // CHECKS) == 0:
-            latest = _held_out_loss(stage, checks)
-            if latest < best:
-                best, best_weights = latest, deepcopy(stage.state_dict())
-    if not all(parameter.isfinite().all() for parameter in stage.parameters()):
-        raise ConfigError("fitting diverged: lower learning_rate")
-    # Small logs overfit. A slight rise is noise, though, and the last weights have had their rate lowered.
-    if best_weights is not None and latest > best + 0.05 + 0.1 * abs(best):
-        stage.load_state_dict(best_weights)
-    if checks:
-        _calibrate(stage, checks)
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """Rows and their weights for some updates, both [updates, batch].
+
+        Rare events decide a task. Rows are drawn by their last surprise and weighted back, so chances stay unbiased.
+        """
+        chances = (self.surprise + 0.5 * self.surprise.mean() + 1e-6) * self.usable
+        cumulative = chances.double().cumsum(0)
+        picks = torch.rand(DRAWN_AHEAD, self.batch_size, device=chances.device, dtype=torch.float64) * cumulative[-1]
+        drawn = torch.searchsorted(cumulative, picks, right=True)
+        return drawn, chances.sum() / self.usable.sum() / chances[drawn]
+
+    def update(self, rows: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        batch = self.data.take(rows)
+        hears = torch.rand(len(rows), 1, device=rows.device) >= self.untold
+        losses, of_class = batch._replace(told=batch.told & hears).losses(self.stage)
+        self.optimiser.minimise(loss := (losses * weights).mean())
+        latest = of_class.detach().nan_to_num().clamp(0, 9).sqrt()
+        self.surprise[rows] = torch.maximum(latest, self.memory * self.surprise[rows])
+        self.memory.fill_(0.5)
+        return {"loss": loss.detach()}
+
+
+class Best:
+    """The weights with the lowest held-out loss so far."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.kept = stage, deepcopy(stage)
+        self.lowest: float | None = None
+        self.latest: float | None = None
+
+    def offer(self, loss: float) -> None:
+        self.latest = loss
+        if self.lowest is None or loss < self.lowest:
+            self.lowest = loss
+            self.kept.load_state_dict(self.stage.state_dict())
+
+    def settle(self) -> None:
+        """Small logs overfit. A slight rise is noise, though, and the last weights have had their rate lowered."""
+        if self.lowest is not None and (self.latest or 0) > self.lowest + 0.05 + 0.1 * abs(self.lowest):
+            self.stage.load_state_dict(self.kept.state_dict())
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What the stages of one fit share. `settings` go into the run's record."""
+
+    config: WorldModelConfig
+    device: torch.device
+    progress: bool
+    run: Run | None
+    settings: Mapping[str, Any]
+
+    def train(
+        self, name: str, stage: Stage, examples: Examples, held_out: Examples, share: float = 1.0, untold: float = 0.0
+    ) -> None:
+        """Take `share` of the configured updates."""
+        config, device = self.config, self.device
+        data, held = Batch.of(examples, stage.to(device)), Batch.of(held_out, stage)
+        held_rows = held.valid.any(1).nonzero()[:, 0]
+        held_rows = held_rows[torch.randperm(len(held_rows), device=device)[:MOST_HELD_OUT]]
+        enough = max(FEWEST_UPDATES, MOST_EPOCHS * int(data.valid.any(1).sum()) // config.batch_size)
+        updates = min(max(round(share * config.updates), min(config.updates, FEWEST_UPDATES)), enough)
+        checks = [held.take(rows) for rows in held_rows.split(CHUNK) if len(rows)]
+
+        fitting, best = Fitting(stage, data, config, updates, untold), Best(stage)
+        parts: dict[str, Part] = {
+            "stage": stage,
+            "optimiser": fitting.optimiser,
+            "rows": Attributes(fitting, "surprise", "memory"),
+            "best_stage": best.kept,
+            "losses": Attributes(best, "lowest", "latest"),
+        }
+        journal = Journal(self.run, name, self.settings, updates, parts, device)
+        update, recent, checked = Captured(fitting.update, device), [], {}
+        for turn in journal.turns({"update": 0}, f"Fitting {name}", self.progress):
+            if turn % DRAWN_AHEAD == 0:
+                drawn, weights = fitting.draw()
+            recent.append(update(drawn[turn % DRAWN_AHEAD], weights[turn % DRAWN_AHEAD]))
+            if checks and (updates - 1 - turn) % max(1, updates // CHECKS) == 0:
+                checked = {"held_out_loss": _held_out_loss(stage, checks)}
+                best.offer(checked["held_out_loss"])
+            if len(recent) == METRICS_EVERY or turn == updates - 1:
+                journal.record(turn + 1, {"update": turn + 1, **means(recent), **checked})
+                recent, checked = [], {}
+        best.settle()
+        if checks:
+            _calibrate(stage, checks)
 
 
 @torch.no_grad()

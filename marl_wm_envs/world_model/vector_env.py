@@ -171,6 +171,22 @@ class VectorWorldModelEnv(VectorEnv):
         return given.long() if all(spec.action_counts) else given
 
 
+def episodes_of(env: VectorWorldModelEnv) -> dict[str, Any]:
+    """What a run's checkpoint keeps of the running episodes."""
+    generator = env._imagination.generator
+    return env._running("state")._asdict() | {"over": env._over, generator.device.type: generator.get_state()}
+
+
+def resume_episodes(env: VectorWorldModelEnv, state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Go on from `episodes_of`. Gives observations and infos, as a reset does."""
+    device = env._imagination.device
+    env._situation = Situation(*(state[name] for name in Situation._fields)).to(device)
+    env._over = state["over"].to(device)
+    if device.type in state:
+        env._imagination.generator.set_state(state[device.type])
+    return env._view(env._situation, torch.zeros_like(env._over).float(), env._over)
+
+
 def _box_with_zero(bounds: np.ndarray) -> spaces.Box:
     return spaces.Box(np.minimum(bounds[0], 0), np.maximum(bounds[1], 0), dtype=np.float32)
 

@@ -13,17 +13,20 @@ from torch import Tensor
 from marl_wm_agents.acting import TeamPolicy, checked_batch
 from marl_wm_agents.agent import KIND, check_same_task
 from marl_wm_agents.config import MAPPOConfig
-from marl_wm_agents.mappo.arena import Playground, open_arena
+from marl_wm_agents.journals import agent_journal
+from marl_wm_agents.mappo.arena import Imagined, Playground, open_arena
 from marl_wm_agents.mappo.networks import Networks
 from marl_wm_agents.mappo.training import Training
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
-from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.runs.journal import Attributes, all_finite
+from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
+from marl_wm_envs.world_model.model import identity_of
 
 
 class MAPPO(TeamPolicy):
@@ -68,6 +71,7 @@ class MAPPO(TeamPolicy):
         teacher: BatchPolicy | None = None,
         after_round: Callable[[Self], object] | None = None,
         progress: bool = False,
+        run: Run | PathLike | None = None,
     ) -> Self:
         """Play at least `steps` steps, by default the config's. A later call goes on from the present weights.
 
@@ -77,6 +81,7 @@ class MAPPO(TeamPolicy):
             teacher: A policy with `act_batch`. The actor is also drawn to its choices, less and less.
             after_round: Called with the agent, to evaluate or save it. Learning stops once it returns a true value.
             progress: Shows a bar.
+            run: A folder for metrics and checkpoints, from which the same call resumes.
         """
         steps = self.config.steps if steps is None else steps
         check_counts(steps=steps)
@@ -84,7 +89,7 @@ class MAPPO(TeamPolicy):
             raise ConfigError(f"teacher must be a scripted policy or an agent, not a {type(teacher).__name__}")
         seeds = np.random.SeedSequence([self.seed, self.steps_done]).generate_state(3).tolist()
         arena = open_arena(env, self.config.episodes, seeds[0])
-        with closing(arena), seeded(seeds[0], self.device), torch.enable_grad():
+        with closing(arena), opened(run) as folder, seeded(seeds[0], self.device), torch.enable_grad():
             if teacher is not None:
                 check_same_task(teacher.spec, "the teacher", arena.spec, "the environment")
                 teacher.reset(seeds[1])
@@ -94,18 +99,25 @@ class MAPPO(TeamPolicy):
                 self._adopt(arena.spec, self._networks)
             check_same_task(arena.spec, "the environment", self.spec, "this agent")
 
-            training, rng = Training(self.config, self._networks, arena, teacher), np.random.default_rng(seeds[2])
+            training, before = Training(self.config, self._networks, arena, teacher, seeds[2]), self.steps_done
             per_round = self.config.rollout_steps * len(arena.now.alive)
             rounds = math.ceil(steps / per_round)
-            for done in counted(rounds, "Training MAPPO", progress):
-                self._team.rng = rng
+            parts = {"agent": Attributes(self, "steps_done", "metrics"), **training.parts}
+            settings = {"steps": steps, "task": arena.spec.name, "teacher": teacher and dict(teacher.provenance)}
+            settings["model"] = identity_of(arena.model) if folder and isinstance(arena, Imagined) else None
+            journal = agent_journal(self, folder, before, settings, rounds, parts)
+            self._adopt(self.spec, self._networks)
+            for done in journal.turns({"step": before}, "Training MAPPO", progress):
                 played, returns = training.play(self._team)
                 losses = training.improve(played, 1 - done / rounds)
                 self._adopt(self.spec, self._networks)
                 self.steps_done += per_round
                 mean = float(np.mean(returns)) if returns else None
                 self.metrics.append({"step": self.steps_done, "return": mean, **losses})
-                if after_round is not None and after_round(self):
+                # Before the checkpoint, so that a resumed run never passes a round at which it had stopped.
+                stops = all_finite(self._networks.parameters()) and after_round is not None and after_round(self)
+                journal.record(rounds if stops else done + 1, self.metrics[-1])
+                if stops:
                     break
         return self
 

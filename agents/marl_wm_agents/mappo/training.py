@@ -10,7 +10,9 @@ from marl_wm_agents.config import MAPPOConfig
 from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
 from marl_wm_agents.mappo.arena import Arena, Sight
 from marl_wm_agents.mappo.networks import Networks
-from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy
+from marl_wm_envs.nn.optimiser import Adam, rate_on
+from marl_wm_envs.runs.journal import Attributes, Part
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
 
 
@@ -32,14 +34,25 @@ class Played(NamedTuple):
 class Training:
     """What lives for one call to `learn`."""
 
-    def __init__(self, config: MAPPOConfig, networks: Networks, arena: Arena, teacher: BatchPolicy | None) -> None:
+    def __init__(
+        self, config: MAPPOConfig, networks: Networks, arena: Arena, teacher: BatchPolicy | None, seed: int
+    ) -> None:
         self.config, self.networks, self.arena, self.teacher = config, networks, arena, teacher
-        self.optimiser = torch.optim.Adam(networks.parameters(), config.learning_rate, eps=1e-5, fused=True)
-        self.running = np.zeros(len(arena.now.alive))
+        self.optimiser = Adam(networks.parameters(), rate_on(networks.box.device), eps=1e-5)
+        self.rng, self.running = np.random.default_rng(seed), np.zeros(len(arena.now.alive))
+        self.parts: dict[str, Part] = {
+            "networks": networks,
+            "optimiser": self.optimiser,
+            "arena": arena,
+            "play": Attributes(self, "rng", "running"),
+        }
+        for depth, policy in enumerate(_nested(teacher)):
+            self.parts[f"teacher_{depth}"] = Attributes(policy, "rng")
 
     def play(self, policy: NetworkPolicy) -> tuple[Played, list[float]]:
         """Also gives the returns of the episodes that finished."""
         rows, returns = [], []
+        policy.rng = self.rng
         for _ in range(self.config.rollout_steps):
             now = self.arena.now
             samples = policy.sample(now.observations, now.masks)
@@ -66,7 +79,7 @@ class Training:
             advantages, targets = self._advantages_and_targets(played)
             networks.seen.absorb(batch.observations[batch.alive])
             networks.states.absorb(batch.situations)
-        self.optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, 2 * remaining)
+        self.optimiser.rate.fill_(config.learning_rate * min(1, 2 * remaining))
 
         for _ in range(config.epochs):
             for rows in torch.randperm(len(targets), device=targets.device).chunk(config.minibatches):
@@ -80,7 +93,7 @@ class Training:
                 if self.teacher:
                     imitation = (weights * networks.log_likelihood(choices, batch.advice[rows])).sum()
                     loss = loss - config.guidance * remaining * imitation
-                self.optimiser.zero_grad()
+                networks.zero_grad()
                 loss.backward()
                 nn.utils.clip_grad_norm_(networks.parameters(), 1.0, foreach=True)
                 self.optimiser.step()
@@ -102,6 +115,11 @@ class Training:
         returns.absorb(targets[:, None])
         standard = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-12)
         return standard, (targets - returns.mean) / (returns.variance.sqrt() + 1e-12)
+
+
+def _nested(policy: BatchPolicy | None) -> list[BatchPolicy]:
+    """A noisy policy draws from two generators: its own, and that of the one within."""
+    return [] if policy is None else [policy, *_nested(policy.base if isinstance(policy, NoisyPolicy) else None)]
 
 
 def _situations(sight: Sight) -> np.ndarray:

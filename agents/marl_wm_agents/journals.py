@@ -1,0 +1,39 @@
+"""An agent's part in a run's folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, Protocol
+
+import torch
+
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.runs.journal import Journal, Part
+from marl_wm_envs.runs.run import LAST_AGENT, Run
+
+
+class Learner(Protocol):
+    algorithm: str
+    config: Any
+    seed: int
+    device: torch.device
+
+    def policy(self) -> Policy: ...
+
+    def save(self, path: PathLike) -> None: ...
+
+
+def agent_journal(
+    agent: Learner, run: Run | None, before: int, settings: Mapping[str, Any], total: int, parts: Mapping[str, Part]
+) -> Journal:
+    """A call to `learn` after `before` updates is a stage of its own, so that a script of several calls resumes."""
+    stage = f"{agent.algorithm}-from-{before}" if before else agent.algorithm
+    settings = {"seed": agent.seed, **settings, "config": asdict(agent.config)}
+    if run is None:
+        return Journal(None, stage, settings, total, parts, agent.device)
+    judge = run.evaluate
+    return Journal(
+        *(run, stage, settings, total, parts, agent.device),
+        on_save=lambda: agent.save(run.folder / LAST_AGENT),
+        evaluate=None if judge is None else lambda: judge(agent.policy()),
+    )

@@ -1,0 +1,213 @@
+"""Follows one training loop: logs it, stops it if it diverges, saves its whole state, and restores that."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from numbers import Real
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl_wm_envs.core.errors import ConfigError, DivergenceError
+from marl_wm_envs.core.files import checksum
+from marl_wm_envs.core.progress import counted
+from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.nn.devices import own_streams
+from marl_wm_envs.runs.run import CHECKPOINTS, METRICS, Row, Run, checkpoint_path, differences, note_stage
+
+KIND = "marl-wm-envs training state"
+METRICS_EVERY = 100
+
+State = dict[str, Any]
+"""Tensors, and values that JSON can hold."""
+
+
+class Part(Protocol):
+    """Whatever a loop changes as it goes."""
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> object: ...
+
+
+class Attributes:
+    """Some attributes of an object as a Part: arrays that keep their shape, NumPy generators, or plain values."""
+
+    def __init__(self, owner: object, *names: str) -> None:
+        self.owner, self.names = owner, names
+
+    def state_dict(self) -> State:
+        values = {name: self._shared(name) for name in self.names}
+        return {n: v.bit_generator.state if isinstance(v, np.random.Generator) else v for n, v in values.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name in self.names:
+            if isinstance(present := self._shared(name), Tensor):
+                present.copy_(state[name])
+            elif isinstance(present, np.random.Generator):
+                present.bit_generator.state = state[name]
+            else:
+                setattr(self.owner, name, state[name])
+
+    def _shared(self, name: str) -> Any:
+        value = getattr(self.owner, name)
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+class RandomStreams:
+    """torch's own generators. After a move to another kind of device, its stream starts from the seed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gpu = device if device.type == "cuda" else None
+
+    def state_dict(self) -> State:
+        return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(self.gpu)} if self.gpu else {})
+
+    def load_state_dict(self, state: State) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self.gpu and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self.gpu)
+
+
+def digest(data: Episodes | nn.Module) -> str:
+    """Tells a resumed run whether it has the same logs, or the same model."""
+    if isinstance(data, nn.Module):
+        return checksum("", {name: tensor.cpu().numpy() for name, tensor in data.state_dict().items()})[:16]
+    return checksum(json.dumps(data.spec.to_dict()), data.arrays())[:16]
+
+
+def means(recent: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+    """The one moment at which the host waits for a GPU."""
+    stacked = torch.stack([torch.stack([row[name] for row in recent]).mean() for name in recent[0]])
+    return dict(zip(recent[0], stacked.tolist(), strict=True))
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+
+
+class Journal:
+    """`parts` must hold all that the loop changes. With no `run`, it only watches for divergence.
+
+    Args:
+        stage: Names the loop in its folder.
+        settings: All that fixes the result. A checkpoint with other settings is refused.
+        total: Turns of the loop.
+        on_save: Called at each checkpoint.
+        evaluate: Gives the number that `Run.evaluate` has for the learner as it is now.
+    """
+
+    def __init__(
+        self,
+        run: Run | None,
+        stage: str,
+        settings: Mapping[str, Any],
+        total: int,
+        parts: Mapping[str, Part],
+        device: torch.device,
+        on_save: Callable[[], None] = lambda: None,
+        evaluate: Callable[[], float] | None = None,
+    ) -> None:
+        self.run, self.stage, self.total, self.device = run, stage, total, device
+        self.settings = json.loads(json.dumps(settings, default=lambda number: number.item()))
+        self.parts = {**parts, "random": RandomStreams(device)}
+        self.on_save, self.evaluate = on_save, evaluate
+        self.done, self.rows = 0, list[Row]()
+        self._saved_at = -math.inf
+        self._board: Any = None
+        if run is not None:
+            if checkpoint_path(run.folder, stage).exists():
+                self._restore(run)
+            note_stage(run.folder, stage, self.settings, self.rows)
+
+    def turns(self, first: Row, title: str, progress: bool) -> Iterator[int]:
+        """The turns that remain. `first` holds the counter, `update` or `step`, as it stands before the first."""
+        self._open_board()
+        with closing(self._board) if self._board else nullcontext():
+            if self.done == 0 and not self.rows:
+                self.record(0, first)
+            yield from counted(self.total, title, progress, self.done)
+
+    def record(self, done: int, row: Row) -> None:
+        """After `done` turns, with the counter first in `row`. Only here can a checkpoint be written."""
+        weights = [w for part in self.parts.values() if isinstance(part, nn.Module) for w in part.parameters()]
+        faults = [f"{name} is {value}" for name, value in row.items() if not math.isfinite(value or 0)]
+        if faults or not all_finite(weights):
+            raise self.diverged(
+                f"by {' '.join(map(str, next(iter(row.items()))))}, {(faults or ['a weight is NaN'])[0]}"
+            )
+        before, self.done = self.done, done
+        if (run := self.run) is None:
+            return
+        if self.evaluate and (
+            not done or run.evaluations * done // self.total > run.evaluations * before // self.total
+        ):
+            row = row | {"evaluation": self._evaluation(self.evaluate)}
+        if len(row) > 1:
+            self._log(run, row)
+        if done == self.total or time.monotonic() - self._saved_at >= run.checkpoint_seconds:
+            self.save()
+
+    def diverged(self, detail: str) -> DivergenceError:
+        kept = "" if self.run is None else f" The last good checkpoint is in {self.run.folder / CHECKPOINTS}."
+        return DivergenceError(f"{self.stage} diverged: {detail}. Lower learning_rate.{kept}")
+
+    def save(self) -> None:
+        if self.run is None:
+            return
+        state = {
+            f"{name}.{key}": value for name, part in self.parts.items() for key, value in part.state_dict().items()
+        }
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        values = {key: value for key, value in state.items() if key not in tensors}
+        header = {"settings": self.settings, "done": self.done, "rows": self.rows, "values": values}
+        self.on_save()  # first, since a resumed run that finds its last checkpoint saves nothing more
+        checkpoint.write(checkpoint_path(self.run.folder, self.stage), KIND, header, tensors)
+        self._saved_at = time.monotonic()
+
+    def _evaluation(self, evaluate: Callable[[], float]) -> float:
+        with own_streams(self.device):
+            value = evaluate()
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise ConfigError(f"evaluate must give a finite number, such as evaluate(env, policy).mean, not {value!r}")
+        return float(value)
+
+    def _restore(self, run: Run) -> None:
+        with checkpoint.reading(checkpoint_path(run.folder, self.stage), KIND) as (header, tensors):
+            state, settings = header["values"] | tensors, header["settings"]
+            self.done, self.rows = header["done"], header["rows"]
+        if changed := differences(settings, self.settings):
+            raise ConfigError(f"{run.folder} holds another run: {'; '.join(changed)}. Choose another folder")
+        for name, part in self.parts.items():
+            prefix = f"{name}."
+            part.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
+        self._saved_at = time.monotonic()
+
+    def _log(self, run: Run, row: Row) -> None:
+        self.rows.append({"stage": self.stage, **row})
+        with (run.folder / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.rows[-1]) + "\n")
+        self._show(self.rows[-1])
+
+    def _open_board(self) -> None:
+        if self.run is None or not self.run.tensorboard:
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Written anew, so that it shows no turn twice and none that a kill undid.
+        for old in (folder := self.run.folder / "tensorboard" / self.stage).glob("events.out.tfevents.*"):
+            old.unlink()
+        self._board = SummaryWriter(str(folder), flush_secs=10)
+        for row in self.rows:
+            self._show(row)
+
+    def _show(self, row: Row) -> None:
+        _, (_, count), *measures = row.items()
+        for name, value in measures:
+            if self._board and value is not None:
+                self._board.add_scalar(name, value, count)
