@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from textwrap import fill
-from typing import Literal
 
 from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
-from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, load_agent
+from marl_wm_agents import load_agent
 from marl_wm_agents.agent import check_same_task
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags
-from marl_wm_agents.cli.job import Job, Summary
+from marl_wm_agents.cli.flags import ModelFlags
+from marl_wm_agents.cli.job import Job, Summary, TrainingJob
+from marl_wm_agents.cli.settings import FLAT
 from marl_wm_envs import (
     ConfigError,
     Dataset,
@@ -37,6 +37,7 @@ from marl_wm_envs.tasks.registry import FAMILIES, find
 
 DATA, MODEL, AGENT = "data.h5", "model.safetensors", "agent.safetensors"
 REPORT = ("report.txt", "report.json", "report.png")
+UNSEEN_SEEDS = 1_000_000  # added to a run's seed, so that its agent meets other starts than its logs had
 
 
 @dataclass
@@ -97,13 +98,16 @@ class Record(Job):
             else:
                 player = RandomPolicy(spec) if self.noise == 1 else scripted_policy(self.task, self.noise)
             usual = 2000 if spec.horizon <= 200 else 100_000 // spec.horizon
-            data = record(env, player, usual if self.episodes is None else self.episodes, self.seed, progress=True)
+            episodes = usual if self.episodes is None else self.episodes
+            check_counts(episodes=episodes)
+            self.begin(out)
+            data = record(env, player, episodes, self.seed, progress=True)
         data.save(out / DATA)
         return describe(data) | {"simulator_version": spec.simulator_version, **data.metadata, "data": data.summary()}
 
 
 @dataclass(kw_only=True)
-class Fit(Job):
+class Fit(TrainingJob):
     """Fit a world model to logs."""
 
     data: Positional[Path]
@@ -111,15 +115,16 @@ class Fit(Job):
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m."""
     preset: str = "default"
-    """default, or paper for SOLAR's sizes. The config's flags change it."""
-    config: OmitArgPrefixes[ModelFlags] = field(default_factory=ModelFlags)
+    """default, or paper for SOLAR's sizes. The model's flags change it."""
+    model: OmitArgPrefixes[ModelFlags] = field(default_factory=ModelFlags, metadata=FLAT)
 
     writes = (MODEL,)
 
     def compute(self, out: Path) -> Summary:
-        config = WorldModelConfig(**asdict(self.config))
-        data = Dataset.load(self.data, self.task)
-        WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True).save(out / MODEL)
+        config = WorldModelConfig(**asdict(self.model))
+        data, run = Dataset.load(self.data, self.task), self.run_in(out)
+        self.begin(out)
+        WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run).save(out / MODEL)
         return describe(data) | {"config": asdict(config)}
 
 
@@ -142,65 +147,10 @@ class Report(Job):
         model = WorldModel.load(self.model, self.device)
         policy = _agent_for(model.spec, self.agent, self.device) if self.agent else None
         trust = report(model, Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
+        self.begin(out)
         trust.save(out)
         Console().print(trust)
         return {name: value for name, value in trust.to_dict().items() if name != "example_episode"}
-
-
-@dataclass(kw_only=True)
-class Train(Job):
-    """Train an agent. CQL and BC learn from logs and never see the real task; MAPPO plays in a task or a model."""
-
-    data: Positional[Path | None] = None
-    """A dataset: ours, PyMARL's or a Vault."""
-    method: Literal["cql", "bc", "mappo"] = "cql"
-    """Conservative Q-learning, behaviour cloning, or multi-agent PPO."""
-    model: Path | None = None
-    """A world model's checkpoint, whose rollouts CQL mixes with the logs, or in which MAPPO plays."""
-    task: str | None = None
-    """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
-    updates: int | None = None
-    """Gradient steps. By default those of the method's config."""
-    cql: CQLFlags = field(default_factory=CQLFlags)
-    bc: BCFlags = field(default_factory=BCFlags)
-    mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
-
-    writes = (AGENT,)
-
-    def compute(self, out: Path) -> Summary:
-        cql, bc = CQLConfig(**asdict(self.cql)), BCConfig(**asdict(self.bc))
-        for method, flags in (("cql", self.cql), ("bc", self.bc), ("mappo", self.mappo)):
-            if method != self.method and flags != type(flags)():
-                raise ConfigError(f"the --{method} flags need --method {method}")
-        if self.method == "mappo":
-            return self._play(out)
-        if self.method == "bc" and self.model:
-            raise ConfigError("--method bc takes no --model")
-        if self.data is None:
-            raise ConfigError(f"--method {self.method} needs a dataset")
-        data = Dataset.load(self.data, self.task)
-        agent: BC | CQL
-        if self.method == "bc":
-            agent = BC(bc, seed=self.seed, device=self.device).learn(data, self.updates, progress=True)
-        else:
-            model = WorldModel.load(self.model, self.device) if self.model else None
-            agent = CQL(cql, seed=self.seed, device=self.device)
-            agent.learn(data, self.updates, model=model, progress=True)
-        agent.save(out / AGENT)
-        return describe(data) | {"method": self.method, "updates": agent.updates_done, "config": asdict(agent.config)}
-
-    def _play(self, out: Path) -> Summary:
-        if self.data or self.updates is not None or bool(self.task) == bool(self.model):
-            raise ConfigError("--method mappo takes --task or --model, and --mappo.steps, but no dataset or --updates")
-        agent = MAPPO(MAPPOConfig(**asdict(self.mappo)), seed=self.seed, device=self.device)
-        agent.learn(WorldModel.load(self.model, self.device) if self.model else str(self.task), progress=True)
-        agent.save(out / AGENT)
-        return {
-            "task": agent.spec.name,
-            "method": self.method,
-            "steps": agent.steps_done,
-            "config": asdict(agent.config),
-        }
 
 
 @dataclass(kw_only=True)
@@ -232,6 +182,7 @@ class Evaluate(Job):
             with closing(make(self.task or agent.spec.name)) as env:
                 check_same_task(agent.spec, "the agent", env.task_spec, "the task")
                 played = evaluate(env, agent, self.episodes, self.seed, progress=True)
+        self.begin(out)
         return {
             "task": self.task or agent.spec.name,
             "episodes": self.episodes,

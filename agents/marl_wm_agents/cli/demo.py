@@ -6,8 +6,8 @@ from pathlib import Path
 from rich.console import Console
 
 from marl_wm_agents import CQL
-from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, REPORT, describe
-from marl_wm_agents.cli.job import Job, Summary
+from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, REPORT, UNSEEN_SEEDS, describe
+from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_envs import WorldModel, WorldModelConfig, evaluate, make, record, report, scripted_policy
 from marl_wm_envs.core.errors import check_counts
 
@@ -17,7 +17,7 @@ AGENT_UPDATES = 3000  # enough for this task, and with the default a slow machin
 
 
 @dataclass(kw_only=True)
-class Demo(Job):
+class Demo(TrainingJob):
     """Record poor foraging play, fit a model, train CQL with it, and try the result in the real task."""
 
     episodes: int = 2000
@@ -30,22 +30,23 @@ class Demo(Job):
     def compute(self, out: Path) -> Summary:
         check_counts(2, episodes=self.episodes)
         config = WorldModelConfig() if self.updates is None else WorldModelConfig(updates=self.updates)
+        run = self.run_in(out)
+        self.begin(out)
         data = record(make(TASK), scripted_policy(TASK, NOISE), self.episodes, self.seed, progress=True)
         data.save(out / DATA)
 
-        model = WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True)
+        model = WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run)
         model.save(out / MODEL)
 
         agent = CQL(seed=self.seed, device=self.device)
-        agent.learn(data, self.updates or AGENT_UPDATES, model=model, progress=True)
+        agent.learn(data, self.updates or AGENT_UPDATES, model=model, progress=True, run=run)
         agent.save(out / AGENT)
 
         trust = report(model, data, agent, episodes=EVALUATION_EPISODES, seed=self.seed)
         trust.save(out)
         Console().print(trust)
 
-        # Another seed than the logs', so that the agent meets new starts.
-        real = evaluate(make(TASK), agent, EVALUATION_EPISODES, self.seed + 1_000_000, progress=True)
+        real = evaluate(make(TASK), agent, EVALUATION_EPISODES, UNSEEN_SEEDS + self.seed, progress=True)
         return describe(data) | {
             "imagined_return": trust.measures["policy"]["imagined_return"],
             "real_return": real.mean,

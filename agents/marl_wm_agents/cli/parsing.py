@@ -2,31 +2,59 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import tyro
 
-from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks, Train
+from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.demo import Demo
 from marl_wm_agents.cli.flags import ModelFlags
+from marl_wm_agents.cli.settings import blank, read_toml, with_settings
+from marl_wm_agents.cli.sweep.command import Sweep
+from marl_wm_agents.cli.train import Train
 from marl_wm_envs import MarlWmError, WorldModelConfig
 
-COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Demo, Tasks, Record, Fit, Report, Train, Evaluate)}
-FLAGS = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
+KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Sweep)
+COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
+STYLE = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
+INTERRUPTED = 130  # as shells report Ctrl-C
+
+
+def parse(arguments: list[str]) -> Any:
+    """The command line wins over a config file, and that over a preset."""
+    if not arguments or (kind := COMMANDS.get(arguments[0], Tasks)) is Tasks:
+        return tyro.extras.subcommand_cli_from_dict(
+            COMMANDS, prog="marl-wm", description="World models from multi-agent logs.", args=arguments, config=STYLE
+        )
+    path = _config_path(arguments)
+    settings = read_toml(path) if path else {}
+
+    def over(defaults: Any) -> Any:
+        filled = with_settings(defaults, settings, path)
+        return tyro.cli(kind, prog=f"marl-wm {arguments[0]}", args=arguments[1:], default=filled, config=STYLE)
+
+    command = over(blank(kind))
+    if getattr(command, "preset", "default") != "default":
+        return over(replace(blank(kind), model=ModelFlags(**asdict(WorldModelConfig.preset(command.preset)))))
+    return command
+
+
+def _config_path(arguments: list[str]) -> Path | None:
+    """Read ahead of the other flags, because the file may give what the command line must otherwise have."""
+    words = [word for argument in arguments for word in argument.split("=", int(argument.startswith("--config=")))]
+    given = [value for flag, value in pairwise(words) if flag == "--config"]
+    return Path(given[-1]).expanduser() if given else None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        command = tyro.extras.subcommand_cli_from_dict(
-            COMMANDS, prog="marl-wm", description="World models from multi-agent logs.", args=arguments, config=FLAGS
-        )
-        if isinstance(command, Fit):  # the preset supplies the defaults that the other flags then change
-            preset = Fit(data=command.data, config=ModelFlags(**asdict(WorldModelConfig.preset(command.preset))))
-            command = tyro.cli(Fit, args=arguments[1:], default=preset, config=FLAGS)
-        command.run()
+        parse(sys.argv[1:] if arguments is None else list(arguments)).run()
     except (MarlWmError, OSError) as error:
         print(f"marl-wm: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return 0

@@ -1,0 +1,1 @@
+"""`marl-wm sweep`: many runs, side by side, and their table."""

@@ -1,0 +1,192 @@
+"""The flags of a sweep, and the trials that they stand for."""
+
+import json
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.console import Console
+
+from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, UNSEEN_SEEDS, Evaluate, Fit, Record
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags
+from marl_wm_agents.cli.job import FLAGS, SUMMARY, Command, Job, clear
+from marl_wm_agents.cli.settings import read_toml
+from marl_wm_agents.cli.sweep import launchers, results
+from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
+from marl_wm_agents.cli.train import Train
+from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig, behaviour_policy, make
+from marl_wm_envs.core.errors import check_counts, check_range
+from marl_wm_envs.core.files import write_text
+from marl_wm_envs.nn.devices import pick_device
+from marl_wm_envs.runs.run import locked, versions
+from marl_wm_envs.tasks.behaviours import Quality
+
+Method = Literal["bc", "cql", "cql-model", "mappo", "mappo-model"]
+TABLE, CURVES = "table.md", "curves.png"
+MOST_TRIALS = 10_000
+
+
+@dataclass(kw_only=True)
+class Sweep(Command):
+    """Train every method on every task and seed, and tabulate the final agents' real returns. Run again, it goes on."""
+
+    tasks: tuple[str, ...]
+    """Built-in tasks."""
+    methods: tuple[Method, ...] = ("bc", "cql", "cql-model")
+    """cql-model adds a world model's rollouts to the logs. mappo plays the real task, and mappo-model the model."""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    """Each has its own logs, model and learners."""
+    quality: Quality = "medium"
+    """The bundled behaviour that is recorded."""
+    episodes: int | None = None
+    """Episodes to record. By default as `record` does."""
+    data: tuple[Path, ...] = ()
+    """Your own logs, one file for each task, in place of recording."""
+    evaluations: int = 10
+    """Points of each learning curve, beside the start."""
+    evaluation_episodes: int = 32
+    """Episodes of each such point."""
+    final_episodes: int = 200
+    """Episodes that each final agent plays for the table."""
+    workers: int | None = None
+    """The most runs at once on this machine, of one thread each. By default one for each core."""
+    ray: str | None = None
+    """HOST:PORT of a running Ray cluster, to run there instead. Its machines must share --out."""
+    gpu_share: float = 1.0
+    """The part of one GPU that a run gets, where there are GPUs."""
+    retries: int = 2
+    """How often a run whose process is lost is resumed."""
+    checkpoint_seconds: float = 20.0
+    """The least time between two checkpoints of a run."""
+    tensorboard: bool = False
+    """Also write each run's metrics for TensorBoard."""
+    preset: str = "default"
+    """The model's: default, or paper for SOLAR's sizes. The --model flags change it."""
+    model: ModelFlags = field(default_factory=ModelFlags)
+    cql: CQLFlags = field(default_factory=CQLFlags)
+    bc: BCFlags = field(default_factory=BCFlags)
+    mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
+
+    def work(self, out: Path) -> None:
+        trials = self._plan(out.resolve())
+        with ExitStack() as stack:
+            if self.ray:
+                stack.callback((ray := launchers.join_cluster(self.ray)).shutdown)
+                has_gpus = "GPU" in ray.cluster_resources() and self.device != "cpu"
+            else:
+                slots = launchers.local_slots(pick_device(self.device), self.workers, self.gpu_share)
+            todo = self._begin(out, trials)
+            print(f"{len(trials)} runs, of which {len(trials) - len(todo)} are finished", flush=True)
+            if self.ray:
+                endings = launchers.run_on_ray(ray, todo, self.gpu_share * has_gpus, self.retries)
+            else:
+                endings = launchers.run_locally(todo, slots, self.gpu_share, self.retries)
+            failed = []
+            for count, (trial, cause) in enumerate(stack.enter_context(closing(endings)), 1):
+                print(f"{count}/{len(todo)} {trial}: {'finished' if cause is None else f'FAILED: {cause}'}", flush=True)
+                if cause is not None:
+                    where = {"task": trial.task, "method": trial.method, "seed": trial.seed}
+                    failed.append(where | {"cause": cause, "log": str(trial.folder / LOG)})
+        self._conclude(out, trials, failed)
+
+    def _plan(self, out: Path) -> list[Trial]:
+        """All trials, with whatever can be checked before one starts. Those that share a model lie far apart."""
+        check_counts(0, retries=self.retries, seeds=min(self.seeds, default=0))
+        check_counts(evaluations=self.evaluations, final_episodes=self.final_episodes)
+        check_counts(**{name: n for name in ("workers", "episodes") if (n := getattr(self, name)) is not None})
+        check_range(0.01, 1, gpu_share=self.gpu_share)
+        if not 0 < len(self.tasks) * len(self.methods) * len(self.seeds) <= MOST_TRIALS:
+            raise ConfigError(f"--tasks, --methods and --seeds must make from 1 to {MOST_TRIALS:,} runs")
+        if self.ray and self.workers:
+            raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
+        if self.data and len(self.data) != len(self.tasks):
+            raise ConfigError(f"--data needs one file for each of the {len(self.tasks)} tasks, not {len(self.data)}")
+        if missing := [path for path in self.data if not path.exists()]:
+            raise ConfigError(f"{missing[0]} does not exist")
+        Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
+        WorldModelConfig(**asdict(self.model))
+
+        tasks = []
+        for name in self.tasks:
+            with closing(make(name)) as env:
+                tasks.append(env.task_spec.name)
+            if not self.data and self.methods != ("mappo",):
+                behaviour_policy(name, self.quality)
+        for flag, values in (("tasks", tasks), ("methods", self.methods), ("seeds", self.seeds)):
+            if len(set(values)) < len(values):
+                raise ConfigError(f"--{flag} has one twice: {' '.join(map(str, values))}")
+        return [
+            self._trial(task, method, seed, logs, out / task.replace("/", "-") / f"seed-{seed}")
+            for method in self.methods
+            for task, logs in zip(tasks, self.data or [None] * len(tasks), strict=True)
+            for seed in self.seeds
+        ]
+
+    def _trial(self, task: str, method: Method, seed: int, logs: Path | None, folder: Path) -> Trial:
+        learner: Any = method.removesuffix("-model")
+        # A worker sees only its own GPU, whatever its index here.
+        common: dict[str, Any] = {"seed": seed, "device": self.device and self.device.partition(":")[0]}
+        training: dict[str, Any] = common | {
+            "checkpoint_seconds": self.checkpoint_seconds,
+            "tensorboard": self.tensorboard,
+        }
+        steps: list[tuple[Job, Path]] = []
+        source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
+        if not logs and method != "mappo":
+            steps.append((Record(task=task, quality=self.quality, episodes=self.episodes, **common), folder / "data"))
+        if method != learner:
+            steps.append((Fit(model=self.model, **source, **training), folder / "model"))
+        if learner == "mappo":
+            source = {"task": task} if method == learner else {}
+        train = Train(
+            method=learner,
+            model=None if method == learner else folder / "model" / MODEL,
+            evaluations=self.evaluations,
+            evaluation_episodes=self.evaluation_episodes,
+            **{learner: getattr(self, learner)} | source | training,
+        )
+        replace(train, device="cpu").new_agent()
+        common["seed"] = UNSEEN_SEEDS + seed
+        final = Evaluate(agent=folder / method / AGENT, task=task, episodes=self.final_episodes, **common)
+        return Trial(task, method, seed, [*steps, (train, folder / method), (final, folder / method / "final")])
+
+    def _begin(self, out: Path, trials: list[Trial]) -> list[Trial]:
+        """Take the folder over, and give the trials that are not finished."""
+        if self.overwrite:
+            # Unlisted methods go too: they learned from logs and a model that are about to be replaced.
+            for flags in {path for trial in trials for path in trial.folder.parent.rglob(FLAGS)}:
+                with locked(flags.parent):
+                    clear(flags.parent)
+        else:
+            taken = [name for name in (FLAGS, SUMMARY, TABLE, CURVES) if (out / name).exists()]
+            if taken and not (FLAGS in taken and "methods" in read_toml(out / FLAGS)):
+                raise ConfigError(f"{out} holds {', '.join(taken)} of no sweep: choose another --out, or --overwrite")
+            for job, folder in (step for trial in trials for step in trial.steps):
+                if (folder / FLAGS).exists():
+                    job.check_same_flags(folder)
+        self.write_flags(out)
+        todo = [trial for trial in trials if not trial.result.exists()]
+        for trial in todo:
+            trial.folder.mkdir(parents=True, exist_ok=True)
+            (trial.folder / ERROR).unlink(missing_ok=True)
+        return todo
+
+    def _conclude(self, out: Path, trials: list[Trial], failed: list[dict[str, Any]]) -> None:
+        finished = sorted((trial for trial in trials if trial.result.exists()), key=lambda trial: trial.task)
+        rows = results.rows_of(trials, finished)
+        write_text(out / SUMMARY, json.dumps({"rows": rows, "failed": failed, "versions": versions()}, indent=1) + "\n")
+        with (console := Console(width=200, color_system=None)).capture() as captured:
+            console.print(results.table(rows))
+        write_text(out / TABLE, text := captured.get().strip() + "\n")
+        print(f"\n{text}")
+        if finished:
+            results.draw_curves(finished, out / CURVES)
+            print(f"Wrote {TABLE}, {CURVES} and {SUMMARY} in {out}")
+        else:
+            (out / CURVES).unlink(missing_ok=True)
+        if failed:
+            raise MarlWmError(
+                f"{len(failed)} of {len(trials)} runs failed, and the table lacks them. "
+                f"The same command with --out {out} tries them again. See {failed[0]['log']}"
+            )

@@ -1,0 +1,101 @@
+"""The command that trains an agent."""
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig
+from marl_wm_agents.agent import check_same_task
+from marl_wm_agents.cli.commands import AGENT, UNSEEN_SEEDS, describe
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags
+from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, WorldModel, evaluate, make
+from marl_wm_envs.core.errors import check_counts
+from marl_wm_envs.core.policy import Policy
+
+
+@dataclass(kw_only=True)
+class Train(TrainingJob):
+    """Train an agent. CQL and BC learn from logs and never see the real task; MAPPO plays in a task or a model."""
+
+    data: Positional[Path | None] = None
+    """A dataset: ours, PyMARL's or a Vault."""
+    method: Literal["cql", "bc", "mappo"] = "cql"
+    """Conservative Q-learning, behaviour cloning, or multi-agent PPO."""
+    model: Path | None = None
+    """A world model's checkpoint, whose rollouts CQL mixes with the logs, or in which MAPPO plays."""
+    task: str | None = None
+    """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
+    updates: int | None = None
+    """Gradient steps. By default those of the method's config."""
+    evaluations: int = 0
+    """Points of a learning curve, played in the real task. They are only reported: the agent never learns of them."""
+    evaluation_episodes: int = 32
+    """Episodes of each such point."""
+    cql: CQLFlags = field(default_factory=CQLFlags)
+    bc: BCFlags = field(default_factory=BCFlags)
+    mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
+
+    writes = (AGENT,)
+
+    def compute(self, out: Path) -> Summary:
+        agent = self.new_agent()
+        data = Dataset.load(self.data, self.task) if self.data else None
+        model = WorldModel.load(self.model, self.device) if self.model else None
+        if data and model:
+            check_same_task(data.spec, "the dataset", model.spec, "the model")
+        with ExitStack() as opened:
+            source = data or model
+            spec = source.spec if source else opened.enter_context(closing(make(str(self.task)))).task_spec
+            run = self._run(out, spec, opened)
+            self.begin(out)
+            if isinstance(agent, MAPPO):
+                agent.learn(model or spec.name, progress=True, run=run)
+                summary: Summary = {"task": spec.name, "steps": agent.steps_done}
+            else:
+                assert data is not None
+                if isinstance(agent, CQL):
+                    agent.learn(data, self.updates, model=model, progress=True, run=run)
+                else:
+                    agent.learn(data, self.updates, progress=True, run=run)
+                summary = describe(data) | {"updates": agent.updates_done}
+        agent.save(out / AGENT)
+        return summary | {"method": self.method, "config": asdict(agent.config)}
+
+    def new_agent(self) -> BC | CQL | MAPPO:
+        """Checks the flags, and reads no file."""
+        check_counts(0, evaluations=self.evaluations)
+        check_counts(evaluation_episodes=self.evaluation_episodes, updates=1 if self.updates is None else self.updates)
+        cql, bc = CQLConfig(**asdict(self.cql)), BCConfig(**asdict(self.bc))
+        for method, flags in (("cql", self.cql), ("bc", self.bc), ("mappo", self.mappo)):
+            if method != self.method and flags != type(flags)():
+                raise ConfigError(f"the --{method} flags need --method {method}")
+        if self.method == "mappo":
+            if self.data or self.updates is not None or bool(self.task) == bool(self.model):
+                raise ConfigError(
+                    "--method mappo takes --task or --model, and --mappo.steps, but no dataset or --updates"
+                )
+            return MAPPO(MAPPOConfig(**asdict(self.mappo)), seed=self.seed, device=self.device)
+        if self.method == "bc" and self.model:
+            raise ConfigError("--method bc takes no --model")
+        if self.data is None:
+            raise ConfigError(f"--method {self.method} needs a dataset")
+        if self.method == "bc":
+            return BC(bc, seed=self.seed, device=self.device)
+        return CQL(cql, seed=self.seed, device=self.device)
+
+    def _run(self, out: Path, spec: TaskSpec, opened: ExitStack) -> Run:
+        if not self.evaluations:
+            return self.run_in(out)
+        if spec.simulator is None:
+            raise ConfigError(f"--evaluations plays the real task, but {spec.name} is not built in")
+        env = opened.enter_context(closing(make(spec.name)))
+        check_same_task(spec, "what the agent learns from", env.task_spec, "the task")
+
+        def score(policy: Policy) -> float:
+            return evaluate(env, policy, self.evaluation_episodes, UNSEEN_SEEDS + self.seed).mean
+
+        return self.run_in(out, evaluate=score, evaluations=self.evaluations)

@@ -1,0 +1,224 @@
+"""`marl-wm sweep`, on this machine's processes and on a Ray cluster of two nodes."""
+
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from marl_wm_agents import load_agent
+from marl_wm_agents.cli import main
+from marl_wm_agents.cli.sweep.launchers import local_slots
+from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean, mean
+from marl_wm_envs import Run, evaluate, make, record
+from processes import COMMAND, trainer_in, wait_for
+
+SMALL = (
+    "--episodes 6 --evaluations 2 --evaluation-episodes 2 --final-episodes 5 --checkpoint-seconds 0 --device cpu "
+    "--bc.width 8 --bc.layers 0 --bc.batch-size 8 --model.updates 2 --model.width 8 "
+    "--cql.updates 2 --cql.rollout-episodes 4 --mappo.steps 8 --mappo.episodes 2 --mappo.rollout-steps 4"
+)
+LONG = f"sweep --tasks grid-cn/2 --methods bc {SMALL} --bc.updates 500"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds workers through /proc")
+
+# Put before every Python process of the cluster. It notes each address beyond loopback, and lets nothing go there.
+GUARD = """
+import os, sys
+
+def guard(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    with open(os.path.join(os.path.dirname(__file__), "hosts"), "a") as file:
+        print(host, file=file)
+    if host not in ("127.0.0.1", "::1", "localhost"):
+        raise OSError(f"{host} lies beyond loopback")
+
+sys.addaudithook(guard)
+"""
+# Lives until its input is closed.
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80_000_000, "node_ip_address": "127.0.0.1"}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+cluster.add_node(**node)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def run(line):
+    return main(shlex.split(line))
+
+
+def summary(folder="out"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_statistics_by_hand():
+    assert interquartile_mean(np.array([9, 1, 2, 3, 4, 5, 6, -50.0])) == 3.5
+    # A mean of two draws from 0 and 1 is 0 a quarter of the time, and 1 as often.
+    assert bootstrap_interval(mean, [np.array([0.0, 1.0])]).tolist() == [0, 1]
+    # Tasks are resampled apart, so their difference is no noise.
+    assert bootstrap_interval(mean, [np.zeros(3), np.full(3, 10.0)]).tolist() == [5, 5]
+    assert bootstrap_interval(mean, [np.zeros(3), np.ones(1)]) is None
+
+
+def test_an_interval_is_as_wide_as_the_standard_error_says():
+    scores = np.random.default_rng(0).normal(size=(2, 200)) * [[1], [5]]
+    low, high = bootstrap_interval(mean, [scores])
+    np.testing.assert_allclose(high - low, 2 * 1.96 * scores.std(1) / 200**0.5, rtol=0.05)
+
+
+def test_runs_are_dealt_to_gpus_by_their_share(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert local_slots(torch.device("cuda"), 9, 0.4) == ["4", "6", "4", "6"]
+    assert local_slots(torch.device("cuda"), 3, 0.1) == ["4", "6", "4"]
+    assert local_slots(torch.device("cuda:1"), 9, 1 / 3) == ["6"] * 3
+    assert local_slots(torch.device("cpu"), 2, 0.5) == [None, None]
+
+
+def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys):
+    line = f"sweep --tasks grid-cn/2 cn/2 --seeds 0 1 {SMALL} --bc.updates 2 --out out"
+    assert run(f"{line} --methods bc") == 0
+    navigation, grid, overall = summary()["rows"]
+    agents = [load_agent(f"out/cn-2/seed-{seed}/bc/agent.safetensors") for seed in (0, 1)]
+    returns = [evaluate(make("cn/2"), agent, 5, 1_000_000 + agent.seed).mean for agent in agents]
+    assert navigation["returns"] == returns and navigation["mean_interval"] == sorted(returns)
+    assert overall["mean"] == pytest.approx(50 * grid["mean"] + 50 * (np.mean(returns) + 20.84) / 15.36, abs=0.1)
+    assert f"{np.mean(returns):.4g}" in Path("out/table.md").read_text() and Path("out/curves.png").exists()
+
+    written = {path: path.stat().st_mtime_ns for path in Path("out").glob("*/*/*/*")}
+    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model mappo-model") == 0
+    assert "3 runs, of which 1 are finished" in capsys.readouterr().out
+    assert all(path.stat().st_mtime_ns == time for path, time in written.items() if path.name != ".lock")
+    assert [(row["method"], row["mean_interval"]) for row in summary()["rows"]][1] == ("cql-model", None)
+    assert sum(path.read_text().count("Wrote model") for path in Path("out").rglob("log.txt")) == 1
+
+    assert run(f"{line} --methods bc --quality poor") == 1
+    assert "quality was 'medium' and is now 'poor'" in capsys.readouterr().err
+    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc --quality poor --overwrite") == 0
+    assert summary("out/cn-2/seed-0/data")["quality"] == "poor"
+    assert not Path("out/cn-2/seed-0/cql-model/final/summary.json").exists()
+
+
+def test_a_failed_run_is_reported_and_the_others_finish(capsys):
+    record(make("grid-cn/2"), None, 4, seed=0).save("logs.h5")
+    line = f"sweep --tasks grid-cn/2 grid-cn/3 --data logs.h5 logs.h5 --methods bc --seeds 0 {SMALL} --bc.updates 2"
+    assert run(f"{line} --out out") == 1
+    assert "1 of 2 runs failed" in capsys.readouterr().err
+    (failed,), (row,) = summary()["failed"], summary()["rows"]
+    assert (failed["task"], row["task"]) == ("grid-cn/3", "grid-cn/2") and "grid-cn/3" in failed["cause"]
+    assert Path(failed["log"]).read_text().count("Traceback") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tasks cn3", "Did you mean 'cn/3'"),
+        ("--tasks cn/9", "no bundled behaviours"),
+        ("--seeds 1 1", "--seeds has one twice"),
+        ("--seeds", "from 1 to 10,000"),
+        ("--cql.alpha -1", "alpha"),
+        ("--model.heads 3", "multiple of heads"),
+        ("--gpu-share 2", "gpu_share"),
+        ("--data a.h5 b.h5", "one file for each"),
+        ("--ray local", "HOST:PORT"),
+    ],
+)
+def test_bad_flags_stop_a_sweep_before_any_run(flags, cause, capsys):
+    assert run(f"sweep --tasks cn/2 {flags} --out out") == 1
+    assert cause in capsys.readouterr().err and not Path("out").exists()
+
+
+def sweep_with_a_kill(flags, environment=None):
+    """Kills seed 0's worker while it trains. Gives the sweep's exit status."""
+    with subprocess.Popen([COMMAND, *shlex.split(f"{LONG} {flags} --out out")], env=environment) as sweep:
+        try:
+            os.kill(trainer_in(Path("out/grid-cn-2/seed-0/bc").resolve()), signal.SIGKILL)
+            return wait_for(lambda: sweep.poll() is not None) and sweep.returncode
+        finally:
+            sweep.kill()
+
+
+def check_as_unbroken():
+    assert run("train --config out/grid-cn-2/seed-0/bc/run.toml --out whole") == 0
+    assert Run("out/grid-cn-2/seed-0/bc").metrics == Run("whole").metrics
+
+
+@on_linux
+def test_a_lost_run_is_retried_as_often_as_allowed():
+    assert sweep_with_a_kill("--seeds 0") == 0
+    check_as_unbroken()
+    Path("out").rename("first")
+    assert sweep_with_a_kill("--seeds 0 --retries 0") == 1
+    assert "lost" in summary()["failed"][0]["cause"]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The head's address, and the environment of its processes."""
+    pytest.importorskip("ray")
+    (tmp_path / "sitecustomize.py").write_text(GUARD)
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # with one, the head does not look for a cloud
+    guarded = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    guarded |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    quiet = guarded | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    quiet["RAY_USAGE_STATS_REPORT_URL"] = ""  # or it reports that its reports are off
+    quiet["RAY_worker_niceness"] = "0"  # or its workers starve on a busy machine
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short,  # a socket's path has a length limit
+        subprocess.Popen(
+            [sys.executable, "-c", TWO_NODES],
+            env=quiet | {"RAY_TMPDIR": short},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as nodes,
+    ):
+        yield (
+            next(line for line in nodes.stdout if line.startswith("127.0.0.1:")).strip(),
+            guarded | {"RAY_TMPDIR": short},
+        )
+
+
+@on_linux
+def test_a_ray_cluster_finishes_a_sweep_although_a_worker_is_killed(cluster):
+    address, environment = cluster
+    assert sweep_with_a_kill(f"--seeds 0 1 --ray {address}", environment) == 0
+    assert summary()["rows"][0]["seeds"] == [0, 1]
+    check_as_unbroken()
+    assert "127.0.0.1" in (hosts := set(Path("hosts").read_text().split())) and hosts <= {
+        "127.0.0.1",
+        "::1",
+        "localhost",
+    }
+
+
+def test_a_cluster_that_is_not_there_is_refused_at_once(capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert run(f"sweep --tasks cn/2 --ray 127.0.0.1:{closed.getsockname()[1]}") == 1
+    assert "no Ray cluster answers" in capsys.readouterr().err
