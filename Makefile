@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint tested-versions.txt
 
-.PHONY: install demo test lint benchmarks
+.PHONY: install demo test lint benchmarks gpu-check
 
 install: .venv/with-extras
 
@@ -28,6 +28,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the Python at hand, whose torch has the CUDA build that its machine needs.
+gpu-check:
+	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m pytest tests/world_model/test_cuda.py
 
 benchmarks: install
 	$(BIN)/python benchmarks/demo.py

@@ -2,35 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 import families
 import starcraft
+from rows import Row, markdown
 from simulated import Figures
-
-
-class Row(NamedTuple):
-    """A target is met only if every seed lies from `low` to `high`."""
-
-    measure: str
-    values: list[float]
-    low: float = -math.inf
-    high: float = math.inf
-
-    def cells(self) -> list[str]:
-        bounded = math.isfinite(self.low), math.isfinite(self.high)
-        target = {
-            (True, True): f"{self.low:g} to {self.high:g}",
-            (True, False): f"≥ {self.low:g}",
-            (False, True): f"≤ {self.high:g}",
-        }.get(bounded, "")
-        met = "yes" if all(self.low <= value <= self.high for value in self.values) else "**no**"
-        digits = 0 if min(map(abs, self.values)) > 50 else 3
-        spread = f" ± {np.std(self.values, ddof=1):.{digits}f}" if len(self.values) > 1 else ""
-        mean = f"{np.mean(self.values):.{digits}f}{spread}"
-        return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
 
 
 def fit_rows(runs: list[Figures], limit: float = math.inf) -> Iterator[Row]:
@@ -106,7 +84,5 @@ def table(task: str, figures: Figures) -> str:
         rows = starcraft_rows(runs)
     else:
         rows = (family_rows if task in families.PLANS else simulated_rows)(task, real, runs)
-    header = ["Measure", "Mean ± standard deviation", f"Seeds {', '.join(figures['seeds'])}", "Target", "Met"]
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * 5, *(row.cells() for row in rows))]
     scale = [f"Score 0 is a return of {real[-1]:.3f}, and score 1 of {real[0]:.3f}.", ""] if real else []
-    return "\n".join([f"## {task}", "", *scale, *lines, ""])
+    return "\n".join([f"## {task}", "", *scale, markdown(rows, figures["seeds"]), ""])

@@ -64,7 +64,8 @@ class Replay:
 
         frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
         rewards = data.team_rewards[steps].astype(np.float32)
-        return cls(frames, placed(data.step_frames[steps]), codes.encode(data)[steps], placed(rewards))
+        actions = codes.encode(data)[placed(np.arange(data.n_transitions)[steps])]
+        return cls(frames, placed(data.step_frames[steps]), actions, placed(rewards))
 
     def emptied(self) -> "Replay":
         """One with no steps, on the same device."""

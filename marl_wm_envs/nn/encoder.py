@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from marl_wm_envs.nn.devices import halved_precision
 from marl_wm_envs.nn.features import Features
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear, SelfAttention
@@ -65,7 +66,10 @@ class EntityEncoder(nn.Module):
         pairs = own[:, :, None] + other[:, None]
         if self.relation is not None:
             pairs += self.relation(self._relations(columns))
-        tokens = self.blocks(tokens + self.gather(pairs.relu_().sum(2) / self.n_entities**0.5))
+        tokens = tokens + self.gather(pairs.relu_().sum(2) / self.n_entities**0.5)
+        # Only what the blocks add is rounded: the tokens themselves, their inputs and all heads stay in float32.
+        with halved_precision(tokens.device, tokens.shape[-1]):
+            tokens = self.blocks(tokens)
         return torch.cat([tokens, tokens.sum(1, keepdim=True) / self.n_entities**0.5], 1)
 
     def _relations(self, columns: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Optimiser:
         for parameter in self.parameters:
             parameter.grad = None
         loss.backward()
-        nn.utils.clip_grad_norm_(self.parameters, 5.0, foreach=True)
+        nn.utils.clip_grad_norm_(self.parameters, 5.0)
         self.done += 1
         share = torch.minimum(self.done / 20, (2 * (1 - self.done / self.updates)).clamp(0.01, 1))
         self.rate.copy_(self.peak * share)

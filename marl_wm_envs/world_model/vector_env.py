@@ -1,5 +1,6 @@
 """A world model as a Gymnasium VectorEnv, which steps all its episodes as one batch."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +15,10 @@ from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError,
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.nn.capture import Captured
 from marl_wm_envs.nn.devices import Device
 from marl_wm_envs.world_model.frames import Situation
-from marl_wm_envs.world_model.imagination import StepFunction, StepRules
+from marl_wm_envs.world_model.imagination import Step, StepFunction, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 
 AUTORESET_MODES = {
@@ -84,6 +86,9 @@ class VectorWorldModelEnv(VectorEnv):
         self._discrete = torch.tensor(spec.action_counts, device=self._imagination.device) > 0
         self._over = torch.zeros(num_envs, dtype=torch.bool, device=self._imagination.device)
         self._situation: Situation | None = None
+        self._step: Callable[[Situation, Tensor], Step] = self._imagination.step
+        if reward_fn is None and termination_fn is None:  # which run on the host
+            self._step = Captured(self._step, self._imagination.device, self._imagination.generator)
 
     @classmethod
     def from_checkpoint(cls, path: PathLike, num_envs: int = 1024, *, device: Device = None, **options: Any) -> Self:
@@ -102,9 +107,7 @@ class VectorWorldModelEnv(VectorEnv):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         situation, resetting = self._running("step"), self._over
         # An episode that is about to be reset ignores its actions, as absent agents do.
-        step = self._imagination.step(
-            situation, self._checked(actions, situation, situation.alive & ~resetting[:, None])
-        )
+        step = self._step(situation, self._checked(actions, situation, situation.alive & ~resetting[:, None]))
         going = ~resetting[:, None]
         results = [self._out(part) for part in (step.rewards * going, step.terminated & going, step.truncated & going)]
         uncertainty, over = step.uncertainty * ~resetting, step.over & ~resetting

@@ -1,0 +1,38 @@
+"""A measured figure beside its target, and tables of them."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Row(NamedTuple):
+    """A target is met only if every seed lies from `low` to `high`."""
+
+    measure: str
+    values: list[float]
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def met(self) -> bool:
+        return all(self.low <= value <= self.high for value in self.values)
+
+    def cells(self) -> list[str]:
+        bounded = math.isfinite(self.low), math.isfinite(self.high)
+        target = {
+            (True, True): f"{self.low:g} to {self.high:g}",
+            (True, False): f"≥ {self.low:g}",
+            (False, True): f"≤ {self.high:g}",
+        }.get(bounded, "")
+        met = "yes" if self.met else "**no**"
+        digits = 0 if min(map(abs, self.values)) > 50 else 3
+        spread = f" ± {np.std(self.values, ddof=1):.{digits}f}" if len(self.values) > 1 else ""
+        mean = f"{np.mean(self.values):.{digits}f}{spread}"
+        return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
+
+
+def markdown(rows: Iterable[Row], seeds: Iterable[str]) -> str:
+    header = ["Measure", "Mean ± standard deviation", f"Seeds {', '.join(seeds)}", "Target", "Met"]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * 5, *(row.cells() for row in rows)))

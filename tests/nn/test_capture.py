@@ -1,0 +1,165 @@
+"""What a CUDA graph needs of an update or a step, as far as a CPU can show it."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fitted import barely_fitted, logs, tiny
+from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
+from marl_wm_agents.bc import Cloning
+from marl_wm_agents.cql import Training
+from marl_wm_envs import VectorWorldModelEnv, WorldModel
+from marl_wm_envs.core.policy import RandomPolicy
+from marl_wm_envs.nn import encoder
+from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs.world_model.imagination import StepRules
+from marl_wm_envs.world_model.model import imagination_of
+from marl_wm_envs.world_model.training import Batch, Fitting, Trainer
+
+aten = torch.ops.aten
+WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.multinomial}
+SMALL = {"width": 8, "batch_size": 8, "updates": 6}
+every_task = pytest.mark.parametrize("task", ["corridor", "mixed", "navigation"])
+
+
+class Tape(TorchDispatchMode):
+    """Notes each kernel with its arguments, and refuses those for which the host would wait on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        assert kernel.overloadpacket not in WAITS, f"{kernel} waits for the device"
+        if kernel.overloadpacket in (aten.index, aten.index_put_):
+            assert all(index is None or index.dtype != torch.bool for index in args[1]), "a mask waits for the device"
+        self.kernels.append((kernel, args, kwargs or {}, result := kernel(*args, **kwargs or {})))
+        return result
+
+    @torch.no_grad()
+    def replay(self, old_inputs, inputs, outputs):
+        """As a graph does: the same kernels with the same numbers, and no Python between them."""
+        fresh = {id(old): new for old, new in zip(tree_leaves(old_inputs), tree_leaves(inputs), strict=True)}
+
+        def current(tree):
+            return tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), tree)
+
+        for kernel, args, kwargs, result in self.kernels:
+            made = kernel(*current(args), **current(kwargs))
+            fresh |= {id(old): new for old, new in zip(tree_leaves(result), tree_leaves(made), strict=True)}
+        return current(outputs)
+
+
+def replaying(captured, *inputs):
+    """In place of Captured.__call__."""
+    if not hasattr(captured, "tape"):
+        captured.inputs = tree_map(torch.clone, inputs)
+        with Tape() as captured.tape:
+            captured.outputs = captured.function(*captured.inputs)
+        return captured.outputs
+    return captured.tape.replay(captured.inputs, inputs, captured.outputs)
+
+
+class OnlyMeta(TorchDispatchMode):
+    """The meta device holds no values, so it stands in for one that the host cannot read."""
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        # The fused optimiser has no kernel for this device, and gives nothing back.
+        result = None if kernel.overloadpacket is aten._fused_adamw_ else kernel(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.is_meta or not tensor.ndim for tensor in tensors), f"{kernel} has a tensor on the host"
+        return result
+
+
+def fit(task):
+    return WorldModel.fit(logs(task, 30), tiny(**SMALL, members=2), device="cpu")._network.state_dict()
+
+
+def cql(task):
+    agent = CQL(CQLConfig(**SMALL, rollout_every=2, rollout_episodes=4, pessimism=9.0), device="cpu")
+    return agent.learn(logs(task, 30), model=barely_fitted(task))._networks.state_dict()
+
+
+def bc(task):
+    return BC(BCConfig(**SMALL), device="cpu").learn(logs(task, 30))._networks.state_dict()
+
+
+def imagine(task):
+    envs = VectorWorldModelEnv(barely_fitted(task), 3, horizon=2, pessimism=1.0, max_uncertainty=0.9)
+    policy, (observations, info), seen = RandomPolicy(envs.task_spec), envs.reset(seed=0), []
+    policy.reset(0)
+    for _ in range(6):
+        seen.append(step := envs.step(policy.act_batch(observations, info["action_mask"] > 0)))
+        observations, info = step[0], step[-1]
+    return seen
+
+
+@every_task
+@pytest.mark.parametrize("work", [fit, cql, bc, imagine])
+def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monkeypatch):
+    plain = work(task)
+    monkeypatch.setattr(Captured, "__call__", replaying)
+    for ours, theirs in zip(tree_leaves(work(task)), tree_leaves(plain), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_replay_does_miss_what_python_changes():
+    scale = iter([1.0, 2.0])
+    captured = Captured(lambda x: x * next(scale), torch.device("cpu"))
+    assert [replaying(captured, torch.tensor(value)).item() for value in (3.0, 5.0)] == [3, 5]
+
+
+@every_task
+def test_an_agents_update_stays_on_its_device(task):
+    data, config = logs(task, 30), CQLConfig(**SMALL)
+    networks = CQL(config, device="cpu").learn(data, 1)._networks.to("meta")
+    actors = networks["actors"]
+    for training in (Training(config, actors, networks["critic"], data, None, 5), Cloning(config, actors, data, 5)):
+        with OnlyMeta():
+            assert training(0, None)["actor_loss"].is_meta
+
+
+@every_task
+def test_a_models_update_stays_on_its_device(task, monkeypatch):
+    losses = []
+
+    def one_update(trainer, name, stage, examples, held_out, *_, **__):
+        data = Batch(*(part.to("meta") for part in Batch.of(examples, stage)))
+        fitting = Fitting(deepcopy(stage).to("meta"), data, trainer.config, 5, 0.25)
+        with OnlyMeta():
+            losses.append(fitting.update(*(part[0] for part in fitting.draw()))["loss"])
+
+    monkeypatch.setattr(Trainer, "train", one_update)
+    fit(task)
+    assert losses and all(loss.is_meta for loss in losses)
+
+
+def first_step(task, model=None):
+    imagination = imagination_of(model or barely_fitted(task), StepRules(pessimism=1.0, max_uncertainty=0.9), 0)
+    data = logs(task, 30)
+    return imagination, (imagination.logged(data, np.arange(16)), torch.from_numpy(data.actions[:16]))
+
+
+@every_task
+def test_an_imagined_step_stays_on_its_device(task):
+    imagination, inputs = first_step(task, barely_fitted(task).to("cpu"))
+    imagination.network.to("meta"), imagination.provenance.to("meta")
+    inputs = tree_map(lambda tensor: tensor.to("meta"), inputs)
+    with OnlyMeta():
+        assert imagination.step(*inputs).uncertainty.is_meta
+
+
+def test_bfloat16_blocks_leave_float32_tokens_that_are_nearly_the_same(monkeypatch):
+    config = replace(tiny(updates=3, members=2), width=128, layers=2)
+    imagination, inputs = first_step("navigation", WorldModel.fit(logs("navigation", 30), config, device="cpu"))
+    tokens = []
+    imagination.network.outcome.encoder.register_forward_hook(lambda module, given, out: tokens.append((given, out)))
+    imagination.step(*inputs)
+    monkeypatch.setattr(encoder, "halved_precision", lambda device, width: torch.autocast("cpu", torch.bfloat16))
+    rounded, exact = imagination.network.outcome.encoder(*tokens[0][0]), tokens[0][1]
+    assert rounded.dtype == torch.float32 and 0 < (rounded - exact).norm() / exact.norm() < 0.01
