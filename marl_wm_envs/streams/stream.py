@@ -11,10 +11,11 @@ from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, c
 from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
+from marl_wm_envs.streams.direct_views import open_view
 from marl_wm_envs.streams.members import Task, member_of
 from marl_wm_envs.streams.named import NamedStream, named_stream, reference_returns
 from marl_wm_envs.streams.padding import paddings
-from marl_wm_envs.streams.views import NativeView, PaddedView
+from marl_wm_envs.streams.views import NativeView
 from marl_wm_envs.tasks.behaviours import Quality, behaviour_policy
 from marl_wm_envs.tasks.registry import make
 
@@ -208,9 +209,8 @@ class TaskStream(SpecEnv):
         self._close_all_but(index, self._place)
         self._move_to(index)
         if index not in self._open:
-            member, blank = self._members[index], self._blank_info
-            view = NativeView(member, blank) if self.native else PaddedView(member, blank, self._paddings[index])
-            self._open[index] = view
+            padding = None if self.native else self._paddings[index]
+            self._open[index] = open_view(self._members[index], self._blank_info, padding)
         self._view = self._open[index]
         if hasattr(self._view.env, "training"):
             self._view.env.training = self.training

@@ -19,8 +19,8 @@ BOX_MASK_KEY = "box_mask"  # trainers pass an action_mask to their space's `samp
 class NativeView:
     """Adds only what a foreign task may lack: checked actions, masks in its infos, and a state."""
 
-    def __init__(self, member: Member, blank_info: dict[str, Any]) -> None:
-        self.env: ParallelEnv = member.build()
+    def __init__(self, env: ParallelEnv, member: Member, blank_info: dict[str, Any]) -> None:
+        self.env = env
         self.task, self._has_state, self._blank = member.spec, member.has_state, blank_info
         self._copied = [key for key, value in blank_info.items() if isinstance(value, np.ndarray)]
         self.agents: list[str] = []
@@ -67,8 +67,8 @@ class NativeView:
 class PaddedView(NativeView):
     """An agent that the task lacks is a dummy: it sees zeros, is paid as the team is, and its action is ignored."""
 
-    def __init__(self, member: Member, blank_info: dict[str, Any], padding: Padding) -> None:
-        super().__init__(member, blank_info)
+    def __init__(self, env: ParallelEnv, member: Member, blank_info: dict[str, Any], padding: Padding) -> None:
+        super().__init__(env, member, blank_info)
         self._padding, self._stream = padding, padding.stream
         self._names = dict(zip(self.task.agents, self._stream.agents, strict=False))
         self._dummies = list(self._stream.agents[self.task.n_agents :])

@@ -58,16 +58,31 @@ class TeamTask(SpecEnv):
 
     def step(self, actions: dict[str, Any]) -> StepResult:
         self._require_running()
-        spec, where = self.task_spec, f"episode {self._episode}, step {self._step}"
+        return self.step_at(actions, f"episode {self._episode}, step {self._step}")
+
+    def step_at(self, actions: dict[str, Any], where: str) -> StepResult:
+        """`step`, for a stream, which counts episodes in its own way."""
+        acting, reward, terminated, truncated = self.play(
+            pack_actions(self.task_spec, actions, self._alive, self._masks, where)
+        )
+        observations, infos = self._observe(acting)
+        return observations, dict.fromkeys(terminated, reward), terminated, truncated, infos
+
+    def play(self, joint: np.ndarray) -> tuple[list[tuple[int, str]], float, dict[str, bool], dict[str, bool]]:
+        """Take a checked joint action. Gives those who acted, with their indices, the reward, and their two flags."""
+        spec = self.task_spec
         acting = [(index, spec.agents[index]) for index, alive in enumerate(self._alive.tolist()) if alive]
-        reward, ended, cut = self._advance(pack_actions(spec, actions, self._alive, self._masks, where))
+        reward, ended, cut = self._advance(joint)
         self._step += 1
         cut, alive = cut or self._step >= spec.horizon, self._alive.tolist()
         terminated = {agent: ended or not alive[index] for index, agent in acting}
         truncated = {agent: cut and not gone for agent, gone in terminated.items()}
         self.agents = [] if cut else [agent for agent, gone in terminated.items() if not gone]
-        observations, infos = self._observe(acting)
-        return observations, dict.fromkeys(terminated, reward), terminated, truncated, infos
+        return acting, reward, terminated, truncated
+
+    def sight(self) -> tuple[np.ndarray | list[np.ndarray], np.ndarray, np.ndarray]:
+        """Observations, masks and who is alive, by agent's index. Not copies."""
+        return self._observations(), self._masks, self._alive
 
     def state(self) -> np.ndarray:
         self._require_reset("state")

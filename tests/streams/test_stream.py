@@ -5,10 +5,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+from pettingzoo.utils import BaseParallelWrapper
 
 from conformance import check_conformance, episode, same, shortened
 from fitted import barely_fitted
 from marl_wm_envs import ConfigError, DataError, ResetNeededError, TaskStream, WorldModelEnv, evaluate, make, record
+from marl_wm_envs.core.evaluation import ask
+from marl_wm_envs.core.policy import RandomPolicy
 from toys import Corridor, Drift
 
 CN = ["cn/2", "cn/3", "cn/2"]
@@ -191,3 +194,28 @@ def test_a_closed_stream_needs_a_reset():
     stream.close()
     with pytest.raises(ResetNeededError):
         stream.state()
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["grid-cn/2", "cn/3", "lbf/5x5-2p-1f", "smax/3m"],
+        ["mamujoco/ant-4x2", "smax/3m", "mamujoco/humanoid-9_8", "grid-cn/5"],
+    ],
+)
+def test_built_in_tasks_show_the_same_as_wrapped_ones(names, native):
+    direct = TaskStream(names, native=native)
+    general = TaskStream([lambda name=name: BaseParallelWrapper(make(name)) for name in names], native=native)
+    for index in range(len(names)):
+        direct.set_task(index), general.set_task(index)
+        (observations, infos), _ = direct.reset(seed=index), general.reset(seed=index)
+        policy = RandomPolicy(direct.task_spec)
+        policy.reset(0)
+        for _ in range(100):
+            actions = ask(policy, direct, observations, infos)
+            observations, *_, infos = shown = direct.step(actions)
+            np.testing.assert_equal(shown, general.step(actions))
+            np.testing.assert_equal((direct.agents, direct.state()), (general.agents, general.state()))
+            if not direct.agents:
+                break

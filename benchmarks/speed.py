@@ -1,0 +1,97 @@
+"""Times imagination against the real simulator, and a stream against its bare task. All on one thread."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+from torch.utils.flop_counter import FlopCounterMode
+
+from marl_wm_envs import TaskStream, VectorWorldModelEnv, WorldModel, WorldModelConfig, WorldModelEnv, make, record
+from rows import Row, markdown
+
+TASK, ROUNDS, EPISODES = "cn/3", 7, 1024
+AGENTS = (2, 3, 5, 10, 27)
+
+Timer = Callable[[], float]
+"""Gives the processor's seconds for one step."""
+
+
+def in_turns(*timers: Timer, rounds: int = ROUNDS) -> np.ndarray:
+    """The median of each. They take turns, so that all meet the same load on the machine."""
+    return np.median([[timer() for timer in timers] for _ in range(rounds)], 0)
+
+
+def timed(work: Callable[[], object], count: int = 1) -> float:
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) / count
+
+
+def standing_still(env: Any, steps: int = 20) -> Timer:
+    """Action 0 is always legal in the tasks that are timed, and ends no episode this early."""
+
+    def timer() -> float:
+        env.reset(seed=0)
+        actions = dict.fromkeys(env.agents, 0)
+        return timed(lambda: [env.step(actions) for _ in range(steps)], steps)
+
+    return timer
+
+
+def batched(model: WorldModel, episodes: int = EPISODES) -> Timer:
+    envs = VectorWorldModelEnv(model, episodes)
+    envs.reset(seed=0)
+    return lambda: timed(partial(envs.step, envs.action_space.sample()), episodes)
+
+
+def untrained(task: str, preset: str) -> WorldModel:
+    """A step costs the same whatever the weights. The logs must be enough to show which laws hold."""
+    config = WorldModelConfig.preset(preset, updates=1, batch_size=8, held_out=0.02)
+    return WorldModel.fit(record(make(task), None, 100, seed=0), config, device="cpu")
+
+
+def imagination_rows(model: WorldModel) -> Iterator[Row]:
+    real, vector, single = in_turns(standing_still(make(TASK)), batched(model), standing_still(WorldModelEnv(model)))
+    yield Row(f"The real {TASK}, steps a second", [1 / real])
+    yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / vector], 5)
+    yield Row("One WorldModelEnv, over the real rate", [real / single], 1)
+
+    paper, square = batched(untrained(TASK, "paper"), 512), torch.randn(1024, 1024)
+    with FlopCounterMode(display=False) as counter:
+        paper()
+    step, product = in_turns(paper, partial(timed, lambda: square @ square, 2 * 1024**3), rounds=3)
+    yield Row("Matrix products, GFLOP a second", [1e-9 / product])
+    yield Row("The paper preset, as a share of that rate", [counter.get_total_flops() / 512 * product / step], 0.6)
+
+
+def stream_rows() -> Iterator[Row]:
+    for name, index in (("grid-cn", 0), ("grid-cn", 3), ("lbf", 0)):
+        streams = [TaskStream.named(name, native=native) for native in (False, True)]
+        for stream in streams:
+            stream.set_task(index)
+        task = streams[0].tasks[index]
+        bare, *wrapped = in_turns(*map(standing_still, [make(task), *streams]), rounds=101)
+        for mode, seconds in zip(("padded", "native"), wrapped, strict=True):
+            yield Row(f"µs that the {mode} stream adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
+
+
+def growth_rows() -> Iterator[Row]:
+    for agents in AGENTS:
+        (step,) = in_turns(batched(untrained(f"cn/{agents}", "default"), 128), rounds=3)
+        yield Row(f"ms for each imagined step of cn/{agents}, in a batch of 128", [1e3 * step])
+
+
+def main(model: Path = Path("runs/benchmarks/cn-3-1/model.safetensors"), growth: bool = True) -> None:
+    """`model` is one that run.py has fitted."""
+    torch.set_num_threads(1)
+    rows = [*imagination_rows(WorldModel.load(model, "cpu")), *stream_rows(), *(growth_rows() if growth else ())]
+    print(markdown(rows, ["0"]))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
