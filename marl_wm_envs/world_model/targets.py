@@ -15,6 +15,9 @@ from marl_wm_envs.world_model.laws import Law, usual_law
 LAWFUL, UNCHANGED, SENTINEL, MOVED = range(4)
 # Something is ruled out only when it was never seen in this many chances.
 EVIDENCE = 200
+# A feature that the network alone moves in this share of the steps has nothing else to hold it back.
+ALWAYS_MOVED = 0.95
+TAIL = 0.001
 
 
 class Examples(NamedTuple):
@@ -88,14 +91,15 @@ class Targets(Tables):
         for name in ("previous", "law"):
             tables[name] = SparseLinear.of([law.terms for law in tables[name]], [law.bias for law in tables[name]])
         columns = [target.column for target in targets]
+        low, high = np.transpose(tables.pop("reach")).clip(*bounds[:, columns])
         return cls(
             **tables,
             column=columns,
             token=[target.token for target in targets],
             condition=SparseLinear.of([{} if t.condition is None else {t.condition: 1.0} for t in targets]),
             after_first=[target.after_first for target in targets],
-            low=bounds[0, columns],
-            high=bounds[1, columns],
+            low=low,
+            high=high,
             temperature=np.ones(len(targets)),
             widening=np.ones(len(targets)),
         )
@@ -124,11 +128,14 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         laws.append(usual_law(inputs[rows], outputs[rows, target.column], target.regressors) or fallback)
     residual = after - pooled([law(inputs) for law in laws])
 
+    reach = -np.inf, np.inf
     if values is None:
         table = np.array([0, 0, centre if special is None else special, 0])
         hits = [abs(residual) <= slack, abs(after - before) <= slack, abs(after - table[SENTINEL]) <= slack]
         classes, moves = np.select(hits, [LAWFUL, UNCHANGED, SENTINEL], MOVED), np.ones(len(after), int)
         residual = residual[classes == MOVED]
+        if targets[0].previous is not None and len(residual) > ALWAYS_MOVED * len(after):
+            reach = tail_reach(seen)
     else:
         table, classes = values, nearest(values, after)
         moves = np.sign(classes - nearest(values, before)) + 1
@@ -146,12 +153,24 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         "values": table,
         "allowed_classes": allowed_classes,
         "allowed_moves": allowed_moves,
+        "reach": reach,
         "slack": slack,
         "centre": centre,
         "spread": spread,
         "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else spread,
     }
     return [shared | {"previous": last, "law": law} for last, law in zip(previous, laws, strict=True)]
+
+
+def tail_reach(seen: np.ndarray) -> tuple[float, float]:
+    """The range of `seen`, and as much again as each of its tails is long. At a hard limit, a tail has no length.
+
+    >>> tail_reach(np.array([0.0] * 500 + [1.0] * 500 + [3.0]))
+    (0.0, 5.0)
+    """
+    ordered = np.sort(seen)
+    depth = min(max(round(TAIL * len(seen)), EVIDENCE), len(seen) - 1)
+    return float(2 * ordered[0] - ordered[depth]), float(2 * ordered[-1] - ordered[-1 - depth])
 
 
 def _flag(target: Target, examples: Examples, first_column: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from marl_wm_envs import Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.world_model.laws import Law, exact_laws, usual_law
 from marl_wm_envs.world_model.relevance import find_causes
 
@@ -63,3 +64,16 @@ def test_a_random_outcome_has_no_causes(table):
 def test_rows_that_never_repeat_prove_nothing():
     rows = np.random.default_rng(0).integers(10, size=(500, 9)).astype(np.float32)
     assert find_causes(rows[:, 1:], {"rest": range(8)}, rows[:, :1]) is None
+
+
+def test_a_feature_with_no_law_stays_between_the_walls_of_its_logs():
+    rng = np.random.default_rng(0)
+    data = Dataset.from_arrays(
+        observations=rng.random((6000, 1, 1), np.float32),
+        actions=rng.integers(2, size=(6000, 1)),
+        rewards=rng.random(6000),
+        episode_ids=np.arange(6000) // 30,
+    )
+    untrained = WorldModel.fit(data, WorldModelConfig(updates=1, width=8), device="cpu")
+    states = untrained.rollout(None, None, 30, 16).states
+    assert -0.05 < states.min() < 0 and 1 < states.max() < 1.05
