@@ -8,9 +8,9 @@ import torch
 import tyro
 from safetensors.numpy import save_file
 
+from judges import BattleJudge, Judge
 from marl_wm_agents import MAPPO, MAPPOConfig
-from marl_wm_envs import make, scripted_policy
-from marl_wm_envs.core.arrays import pack_observations, unpack_actions
+from marl_wm_envs import scripted_policy
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
 from marl_wm_envs.streams.named import STREAMS
 from marl_wm_envs.tasks.behaviours import CATALOGUE
@@ -27,44 +27,9 @@ TRAINED_TO_THE_END = STREAMS["lbf", 1].tasks  # where so small a network becomes
 TASKS = sorted(TRAINED | {"lbf/6x6-2p-1f-coop"} | {t for s in STREAMS.values() if s.episodes for t in s.tasks})
 AIMS = {"medium": 0.5, "poor": 0.08}
 CLOSE_ENOUGH = 0.035
-EPISODES = {"lbf": 500, "grid-cn": 500, "cn": 200, "smax": 300, "mamujoco": 20, "grid-cn/2": 3000}
 TUNING_SEED, MEASURING_SEED = 100, 0
-SIDE_BY_SIDE = 50
 
-Figures = dict[str, float]
 Point = tuple[int, float]  # an index and its score
-
-
-class Judge:
-    """Plays episodes side by side, so that a policy acts on batches."""
-
-    def __init__(self, task: str) -> None:
-        self.episodes = EPISODES.get(task) or EPISODES[task.partition("/")[0]]
-        self.envs = [make(task) for _ in range(min(self.episodes, SIDE_BY_SIDE))]
-        self.spec = self.envs[0].task_spec
-
-    def __call__(self, policy: BatchPolicy, seed: int, share: float = 1) -> Figures:
-        rng, spec = np.random.default_rng(seed), self.spec
-        policy.reset(seed)
-        waiting, running, finished = round(share * self.episodes), {}, []
-        while waiting or running:
-            for index in [index for index in range(len(self.envs)) if index not in running][:waiting]:
-                running[index], waiting = (*self.envs[index].reset(seed=int(rng.integers(2**31))), []), waiting - 1
-            packed = zip(*(pack_observations(spec, seen, infos) for seen, infos, _ in running.values()), strict=True)
-            for index, joint in zip(list(running), policy.act_batch(*map(np.array, packed)), strict=True):
-                env, steps = self.envs[index], running.pop(index)[2]
-                actions = unpack_actions(spec, joint, [agent in env.agents for agent in spec.agents])
-                seen, rewards, _, _, infos = env.step(actions)
-                steps.append((next(iter(rewards.values())), env.facts.get("velocity", 0)))
-                if env.agents:
-                    running[index] = seen, infos, steps
-                else:
-                    finished.append((*np.sum(steps, 0), len(steps), env.facts.get("battle_won", 0)))
-        returns, progress, lengths, wins = np.transpose(finished)
-        figures = {"return": returns.mean(), "standard_error": returns.std(ddof=1) / len(returns) ** 0.5}
-        figures |= {"wins": wins.mean()} if "battle_won" in env.facts else {}
-        figures |= {"velocity": progress.sum() / lengths.sum()} if "velocity" in env.facts else {}
-        return {name: round(float(value), 4) for name, value in figures.items()} | {"episodes": len(returns)}
 
 
 def closest(score: Callable[[int], float], low: Point, high: Point, aim: float) -> Point:
@@ -106,7 +71,7 @@ def halved(array: np.ndarray) -> np.ndarray:
 
 
 def make_entry(task: str, seed: int) -> dict[str, Any]:
-    judge = Judge(task)
+    judge = (BattleJudge if task.startswith("smax") else Judge)(task)
     entry = {"simulator_version": judge.spec.simulator_version}
     entry["random"] = judge(RandomPolicy(judge.spec), MEASURING_SEED, 4 if task.startswith("mamujoco") else 1)
     entry["expert"] = {"behaviour": "scripted", "noise": 0.0} | judge(scripted_policy(task), MEASURING_SEED)

@@ -7,7 +7,7 @@ import tyro
 
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.smax_engine import engine_of
-from marl_wm_envs.tasks.smax_expert import WEIGHTS, tactics
+from marl_wm_envs.tasks.smax_expert import WEIGHTS, choose
 from marl_wm_envs.tasks.smax_maps import UNITS, Battle
 from search import evolve, store
 
@@ -28,14 +28,15 @@ FIRST_ATTACKS = [3, -1, 0, 0, -1, -1, -1, 0, 0.5, 0, 0, 0]
 
 
 def search(map_name: str, parent: str | None, generations: int, battles: int, seed: int) -> None:
-    engine, choose = engine_of(map_name), tactics(Battle(map_name))
+    engine = engine_of(map_name)
 
     def play(weights: jax.Array, starts: tuple) -> jax.Array:
         """One battle after another in a single loop, so that a long one holds up no other candidate."""
 
         def advance(loop: tuple) -> tuple:
             (carry, view), total, step, done = loop
-            carry, view = engine.step(carry, choose(jnp, weights, view.observations, view.masks))
+            actions = choose(jnp, Battle(map_name), {"linear": weights}, view.observations, view.masks)
+            carry, view = engine.step(carry, actions)
             ours, theirs = view.alive[: engine.allies].any(), view.alive[engine.allies :].any()
             health = view.state.reshape(len(view.alive), -1)[: engine.allies, 0].mean()
             total += view.reward + (1.5 * health - 0.6) * (ours & ~theirs)  # the margin tells more than the win

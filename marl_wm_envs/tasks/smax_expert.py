@@ -1,6 +1,6 @@
 """A scripted SMAX team. Each unit weighs a few tactical cues, with weights that tools/search_battles.py found."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.smax_maps import MAP_SIDE, UNAIMED_ACTIONS, UNITS, Battle, smax_spec
+from marl_wm_envs.tasks.smax_network import NETWORKS, corrections, surroundings
 from marl_wm_envs.tasks.smax_patrol import RALLY, Array, norm, patrol
 
 WEIGHTS = "battle_weights.json"
@@ -26,6 +27,9 @@ TRAITS = np.array(
 )
 DIRECTIONS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)], np.float32)
 FAR = 99.0
+
+Weights = Mapping[str, Array]
+"""`linear` [unit types, cues], and those of a correcting network where there is one."""
 
 
 def weight_set(battle: Battle) -> str:
@@ -135,32 +139,34 @@ def cues(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
     return moves - moves[..., -1:, :], attacks
 
 
-def choose(xp: Any, weights: Array, observations: Array, masks: Array) -> Array:
-    """`weights` [unit types, cues], `observations` [..., features] and `masks` [..., actions] to actions [...]."""
-    moves, attacks = cues(xp, observations, masks.shape[-1] - UNAIMED_ACTIONS)
-    own, count = (observations[..., -len(UNITS) :] @ weights)[..., None, :], moves.shape[-1]
-    scores = xp.concatenate([(moves * own[..., :count]).sum(-1), (attacks * own[..., count:]).sum(-1)], -1)
-    return xp.where(masks, scores, -xp.inf).argmax(-1)
+def scores(xp: Any, weights: Weights, moves: Array, attacks: Array, around: Array) -> Array:
+    """[..., actions], from the results of `cues` and `surroundings`."""
+    own, count = (around[..., 4:10] @ weights["linear"])[..., None, :], moves.shape[-1]
+    linear = xp.concatenate([(moves * own[..., :count]).sum(-1), (attacks * own[..., count:]).sum(-1)], -1)
+    return linear + corrections(xp, weights, moves, attacks, around) if len(weights) > 1 else linear
 
 
-def choose_together(xp: Any, weights: Array, observations: Array, masks: Array) -> Array:
-    """As `choose`, for teams that start scattered. The last axis but one of `observations` and `masks` is the team."""
-    n_enemies, own = masks.shape[-1] - UNAIMED_ACTIONS, observations[..., -10:]
+def walks(xp: Any, observations: Array, n_enemies: int) -> tuple[Array, Array]:
+    """For a team [..., agents, features] that starts scattered: who lives and sees no enemy, and where each walks."""
+    own = observations[..., -10:]
     alive, engaged = own[..., 0] > 0, (observations[..., -10 - 13 * n_enemies : -10 : 13] > 0).any(-1)
     steps = DIRECTIONS * STEP_SECONDS * (own[..., 4:] @ TRAITS[:, 0])[..., None, None]
-    walks = patrol(xp, (own[..., 1:3] - 0.5) * MAP_SIDE, steps, alive, engaged)
-    return xp.where(alive & ~engaged, walks, choose(xp, weights, observations, masks))
+    return alive & ~engaged, patrol(xp, (own[..., 1:3] - 0.5) * MAP_SIDE, steps, alive, engaged)
 
 
-def tactics(battle: Battle) -> Callable[[Any, Array, Array, Array], Array]:
-    return choose_together if battle.race else choose
+def choose(xp: Any, battle: Battle, weights: Weights, observations: Array, masks: Array) -> Array:
+    """`observations` [..., agents, features] and `masks` [..., agents, actions] to actions [..., agents]."""
+    n_enemies = masks.shape[-1] - UNAIMED_ACTIONS
+    rated = scores(xp, weights, *cues(xp, observations, n_enemies), surroundings(xp, observations, n_enemies))
+    best = xp.where(masks, rated, -xp.inf).argmax(-1)
+    return xp.where(*walks(xp, observations, n_enemies), best) if battle.race else best
 
 
 class SmaxExpert(BatchPolicy):
     def __init__(self, battle: Battle) -> None:
         super().__init__(smax_spec(battle))
-        self.weights = np.array(read_json(WEIGHTS)[weight_set(battle)], np.float32)
-        self._choose = tactics(battle)
+        stored = read_json(NETWORKS).get(battle.race) or {"linear": read_json(WEIGHTS)[weight_set(battle)]}
+        self.battle, self.weights = battle, {name: np.array(values, np.float32) for name, values in stored.items()}
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        return self._choose(np, self.weights, observations, masks)
+        return choose(np, self.battle, self.weights, observations, masks)
