@@ -14,7 +14,7 @@ from mpe2 import simple_spread_v4
 from marl_wm_envs import make, record
 from marl_wm_envs.core.arrays import unpack_actions
 
-ROUNDS, EPISODES, STEPS = 15, 4, 20
+ROUNDS, EPISODES, STEPS = 61, 4, 20
 
 Episode = Callable[[int], Callable[[Any], object]]
 """Resets with a seed, and gives the function that takes a step."""

@@ -52,7 +52,10 @@ class CQLConfig(AgentConfig):
     alpha: float = 0.03
     """Weight of the conservative penalty, with values measured in their spread in the logs."""
     temperature: float = 0.1
-    """Softness of the actors, as a share of the typical spread of value among an agent's actions."""
+    """Softness of the actors, as a share of the typical spread of value among an agent's actions.
+
+    For a Box, the gain in value that offsets one unit of its anchor to the logs.
+    """
     target_rate: float = 0.02
     """Share of the way that the target critic moves towards the critic at each update."""
     action_samples: int = 10

@@ -4,16 +4,25 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.actors import Actors, Choices
 from marl_wm_agents.agent import Agent, check_same_task
 from marl_wm_agents.candidates import draw, list_candidates
 from marl_wm_agents.config import CQLConfig
 from marl_wm_agents.critic import Critic
-from marl_wm_agents.equations import bellman_target, conservative_penalty, improved_policy, value_bounds
+from marl_wm_agents.equations import (
+    anchor_weight,
+    bellman_target,
+    box_anchor,
+    conservative_penalty,
+    improved_policy,
+    value_bounds,
+)
+from marl_wm_agents.inputs import thinned
 from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import PathLike
@@ -27,6 +36,7 @@ from marl_wm_envs.runs.run import Run
 from marl_wm_envs.world_model.model import identity_of
 
 TWINS = 2
+ANCHOR_ROWS = 10_000
 POLICY_SAMPLES = 4  # joint actions behind each expectation over the actors
 
 
@@ -91,6 +101,18 @@ class CQL(Agent[CQLConfig]):
         return {**super()._read_networks(spec, tensors), "critic": critic}
 
 
+def anchor_weights(data: Dataset) -> list[float]:
+    """One for each agent. That of a discrete one is not used."""
+    spec, weights = data.spec, []
+    for agent, (count, size) in enumerate(zip(spec.action_counts, spec.action_sizes, strict=True)):
+        if count or not len(steps := thinned(np.flatnonzero(data.alive[data.step_frames, agent]))[:ANCHOR_ROWS]):
+            weights.append(0.0)
+        else:
+            actions = data.actions[steps, agent].reshape(len(steps), -1)[:, :size]
+            weights.append(anchor_weight(data.observations[data.step_frames[steps], agent], actions))
+    return weights
+
+
 class Training:
     """What lives for one call to `learn`. Calling it takes one update."""
 
@@ -98,7 +120,7 @@ class Training:
         self, config: CQLConfig, actors: Actors, critic: Critic, data: Dataset, model: RolloutModel | None, updates: int
     ) -> None:
         self.config, self.actors, self.critic, self.data, self.model = config, actors, critic, data, model
-        self.gamma = config.discount(actors.spec.horizon)
+        self.gamma, self.has_boxes = config.discount(actors.spec.horizon), not all(actors.spec.action_counts)
         self.bounds = critic.centre.new_tensor(value_bounds(data.team_rewards, data.team_ended, self.gamma))
         self.target = deepcopy(critic).requires_grad_(False)
         self.lagging: list[Tensor] = list(self.target.parameters())
@@ -106,6 +128,7 @@ class Training:
         self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
         self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
         self.rollouts = self.logs.emptied()
+        self.anchors = self.bounds.new_tensor(anchor_weights(data))
         imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
         self.n_logged = max(1, config.batch_size - imagined)
         self.parts: dict[str, Part] = {
@@ -140,7 +163,15 @@ class Training:
         with torch.no_grad():
             worth = critic.counterfactual_values(appraisal, draw(candidates.policy, POLICY_SAMPLES)).mean(0)
             wanted = improved_policy(worth, candidates.eligible, config.temperature)
+            if self.has_boxes:
+                # The plain gradient of Q, so that an actor leaves the logs only as far as it has much to gain.
+                gains = (worth - (candidates.policy * worth).sum(-1, keepdim=True)) / config.temperature
+                wanted = torch.where(
+                    actors.codes.box[:, :1, None], candidates.policy * candidates.eligible * gains, wanted
+                )
         actor_loss = -(wanted * actors.log_likelihood(choices, candidates.actions)).sum() / now.alive.sum()
+        if self.has_boxes:
+            actor_loss = actor_loss + self.anchor(choices, batch)
 
         self.optimiser.minimise(critic_loss + config.alpha * penalty + actor_loss)
         with torch.no_grad():
@@ -148,6 +179,13 @@ class Training:
             value = critic.centre + critic.spread * values[:, : self.n_logged, 0].mean()
         losses = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss}
         return {name: loss.detach() for name, loss in losses.items()} | {"value": value}
+
+    def anchor(self, choices: Choices, batch: Batch) -> Tensor:
+        """Holds Box actors near the logs. The penalty cannot: its few samples do not cover a continuous space."""
+        rows = slice(self.n_logged)
+        logged, alive = batch.actions[rows].transpose(0, 1), batch.now.alive[rows].T
+        costs = box_anchor(choices.mean[:, rows], choices.log_std[:, rows], logged, self.anchors[:, None, None])
+        return (costs * self.actors.codes.box[:, None] * alive[..., None]).sum() / alive.sum()
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

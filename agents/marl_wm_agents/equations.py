@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+ENTROPY_BONUS = 0.05
+LEAST_ANCHOR, ANCHOR_PER_ODDS = 0.05, 4.0
+
 
 def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:
     """SOLAR eq. 14. `next_values` [batch, samples] are for joint actions that the actors drew; the rest is [batch]."""
@@ -34,6 +37,26 @@ def improved_policy(values: Tensor, eligible: Tensor, temperature: float) -> Ten
     typical = spreads.sum(1, keepdim=True) / (counts > 1).sum(1, keepdim=True).clamp(min=1)
     scores = advantages / (temperature * typical).clamp(min=1e-9)
     return scores.masked_fill(~eligible, torch.finfo(scores.dtype).min).softmax(-1) * eligible
+
+
+def box_anchor(mean: Tensor, log_std: Tensor, logged: Tensor, weight: Tensor) -> Tensor:
+    """TD3+BC's term (Fujimoto and Gu, 2021) in standard scores of the logs, element by element.
+
+    Alone, it gives the logs' mean action, with a deviation of sqrt(ENTROPY_BONUS / 2).
+    """
+    return weight * (mean - logged).square() + (2 * log_std).exp() - ENTROPY_BONUS * log_std
+
+
+def anchor_weight(observations: np.ndarray, actions: np.ndarray) -> float:
+    """From one agent's [rows, features] and [rows, size]: grows with the odds that its observation explains its action.
+
+    Random logs try every action everywhere, and hold an actor to none. Purposeful ones show only their own.
+    """
+    seen, taken = (part - part.mean(0, dtype=float) for part in (observations, actions))
+    weights, _, rank, _ = np.linalg.lstsq(seen, taken, rcond=None)
+    freedom = (len(seen) - 1) / max(len(seen) - 1 - rank, 1)  # or few rows would explain anything
+    unexplained = freedom * np.square(taken - seen @ weights).sum() / max(np.square(taken).sum(), 1e-12)
+    return LEAST_ANCHOR + ANCHOR_PER_ODDS * float(1 / np.clip(unexplained, 0.1, 1) - 1)
 
 
 def gaussian_log_density(points: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:

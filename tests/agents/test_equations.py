@@ -66,3 +66,14 @@ def test_draws_follow_the_chances():
     counts = draw(torch.tensor([0.0, 0.25, 0.0, 0.75, 0.0]), 10_000).bincount(minlength=5)
     assert counts[[0, 2, 4]].sum() == 0
     assert counts[1].item() == pytest.approx(2500, abs=150)
+
+
+def test_box_anchor_by_hand():
+    mean, log_std, logged, weight = torch.tensor([1.0, math.log(2), -2.0, 0.5])
+    assert equations.box_anchor(mean, log_std, logged, weight).item() == pytest.approx(4.5 + 4 - 0.05 * math.log(2))
+
+
+def test_the_anchor_grows_with_the_odds_that_observations_explain_actions():
+    seen, noise = np.random.default_rng(0).normal(size=(2, 20_000, 2))
+    weights = [equations.anchor_weight(seen, actions) for actions in (noise, 7 * (seen + noise) + 1, seen)]
+    assert weights == pytest.approx([0.05, 0.05 + 4, 0.05 + 36], rel=0.05)

@@ -154,3 +154,10 @@ def test_cql_config_names_a_bad_value(name, value):
 def test_only_agents_that_are_alike_share_weights():
     assert sharing_groups(make("cn/3").task_spec) == [[0, 1, 2]]
     assert sharing_groups(random_logs(Mixed(), 1).spec) == [[0], [1]]
+
+
+def test_cql_stays_near_purposeful_box_actions_where_rewards_are_noise():
+    rng = np.random.default_rng(0)
+    seen = rng.normal(size=(1000, 2, 1))
+    data = one_step_logs((seen + 0.3 * rng.normal(size=seen.shape)).astype(np.float32), rng.normal(size=1000), seen)
+    assert (actions_in(cql().learn(data), data) - seen).std() < 0.3
