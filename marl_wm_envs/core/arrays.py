@@ -1,6 +1,8 @@
 """Between PettingZoo's dicts and padded [agents, ...] arrays."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -87,8 +89,9 @@ def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, m
             return None
     if packed.ndim == 1:
         return packed
-    low, high = spec.action_bounds
-    return packed if ((packed >= low) & (packed <= high) & np.isfinite(packed)).all() else None
+    values, (low, high) = packed.ravel().tolist(), spec.action_bounds.reshape(2, -1).tolist()  # too few for NumPy
+    inside = all(map(le, low, values)) and all(map(le, values, high)) and math.isfinite(sum(values))
+    return packed if inside else None
 
 
 def unpack_actions(spec: TaskSpec, actions: np.ndarray, acting: Sequence[bool] | np.ndarray) -> dict[str, Any]:

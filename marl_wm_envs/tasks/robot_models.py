@@ -77,6 +77,7 @@ def build_simulator(robot: Robot) -> Any:
     simulator = mamujoco.parallel_env(*PARTITIONS[robot.partition], **options)
     for joints in (joints for by_distance in simulator.k_dicts for joints in by_distance.values()):
         joints.sort(key=lambda joint: (joint.label, joint.act_ids))  # two of Pusher's share a label, and swap at random
+    _map_actions_by_index(simulator)
     simulator.horizon = simulator.single_agent_env.spec.max_episode_steps
     body = simulator.single_agent_env = simulator.single_agent_env.unwrapped  # the adapter keeps the time
     body.model.geom_friction[:, 0] *= robot.friction  # of every geom, since a contact takes the larger of two
@@ -86,6 +87,15 @@ def build_simulator(robot: Robot) -> Any:
         body.model.body_inertia[:] *= robot.mass
         mujoco.mj_setConst(body.model, body.data)
     return simulator
+
+
+def _map_actions_by_index(simulator: Any) -> None:
+    """Its own mapping checks every joint at every step, which costs as much as the whole adapter. Rows are padded."""
+    agents = simulator.possible_agents
+    places = np.arange(len(agents) * max(simulator.action_space(agent).shape[0] for agent in agents))
+    rows = dict(zip(agents, places.reshape(len(agents), -1), strict=True))
+    motors = simulator.map_local_actions_to_global_action(rows).astype(int)
+    simulator.map_local_actions_to_global_action = lambda rows: np.concatenate(list(rows.values()), dtype=float)[motors]
 
 
 def robot_spec(robot: Robot, simulator: Any = None) -> TaskSpec:
