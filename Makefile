@@ -39,3 +39,4 @@ benchmarks: install
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/speed.py

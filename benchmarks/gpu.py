@@ -91,7 +91,7 @@ def main(device: str = "cuda", scale: float = 1.0) -> None:
     eager, captured = eager_and_captured(partial(updates_per_second, data, None, where, scaled(500)))
     rows += [Row("CQL: updates a second, eager", [eager]), Row("CQL: captured over eager", [captured / eager], 4)]
     minutes = PAPER_UPDATES / updates_per_second(data, models["paper"], where, scaled(2000)) / 60
-    rows.append(Row("CQL with the paper preset's rollouts: minutes for 500,000, extrapolated", [minutes], high=20))
+    rows.append(Row("CQL with the paper preset's rollouts: minutes for 500,000, extrapolated", [minutes], 0, 20))
     agent = CQL(device=where).learn(data, scaled(5000), model=models["default"])
     gain = evaluate(make(TASK), agent, scaled(100), seed=1).mean - data.returns.mean()
     checks.append(Row("CQL: real return minus the logs'", [gain], 0))

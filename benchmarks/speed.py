@@ -15,7 +15,6 @@ from marl_wm_envs import TaskStream, VectorWorldModelEnv, WorldModel, WorldModel
 from rows import Row, markdown
 
 TASK, ROUNDS, EPISODES = "cn/3", 7, 1024
-AGENTS = (2, 3, 5, 10, 27)
 
 Timer = Callable[[], float]
 """Gives the processor's seconds for one step."""
@@ -80,16 +79,10 @@ def stream_rows() -> Iterator[Row]:
             yield Row(f"µs that the {mode} stream adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
 
 
-def growth_rows() -> Iterator[Row]:
-    for agents in AGENTS:
-        (step,) = in_turns(batched(untrained(f"cn/{agents}", "default"), 128), rounds=3)
-        yield Row(f"ms for each imagined step of cn/{agents}, in a batch of 128", [1e3 * step])
-
-
-def main(model: Path = Path("runs/benchmarks/cn-3-1/model.safetensors"), growth: bool = True) -> None:
+def main(model: Path = Path("runs/benchmarks/cn-3-0/model.safetensors")) -> None:
     """`model` is one that run.py has fitted."""
     torch.set_num_threads(1)
-    rows = [*imagination_rows(WorldModel.load(model, "cpu")), *stream_rows(), *(growth_rows() if growth else ())]
+    rows = [*imagination_rows(WorldModel.load(model, "cpu")), *stream_rows()]
     print(markdown(rows, ["0"]))
 
 

@@ -137,7 +137,7 @@ def test_a_failed_run_is_reported_and_the_others_finish(capsys):
     ("flags", "cause"),
     [
         ("--tasks cn3", "Did you mean 'cn/3'"),
-        ("--tasks cn/9", "no bundled behaviours"),
+        ("--tasks lbf/9x9-2p-1f", "no bundled behaviours"),
         ("--seeds 1 1", "--seeds has one twice"),
         ("--seeds", "from 1 to 10,000"),
         ("--cql.alpha -1", "alpha"),
