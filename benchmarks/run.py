@@ -16,7 +16,7 @@ import families
 import simulated
 import starcraft
 import targets
-from marl_wm_envs.core.files import atomic_path
+from marl_wm_envs.core.files import write_text
 from simulated import Figures, Run
 
 PLANS = {
@@ -37,8 +37,7 @@ def measure(run: Run, stages: Stages) -> Figures:
         if not (path := run.folder / f"{stage.__name__}.json").exists():
             torch.set_num_threads(1)
             text = json.dumps(stage(run))
-            with atomic_path(path) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+            write_text(path, text)
             print(run.folder.name, stage.__name__, text, flush=True)
         figures[stage.__name__] = json.loads(path.read_text(encoding="utf-8"))
     return figures

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from marl_wm_envs.core.files import atomic_path
-from marl_wm_envs.tasks.bundled import FOLDER
+from marl_wm_envs.core.files import write_text
+from marl_wm_envs.tasks.bundled import FOLDER, read_json
 
 
 def evolve(
@@ -38,7 +38,6 @@ def store(name: str, key: str, value: Any) -> None:
     """Sets one entry of a bundled JSON file, which holds an entry a line. Several scripts may do so at once."""
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        entries = (json.loads((FOLDER / name).read_bytes()) if (FOLDER / name).exists() else {}) | {key: value}
+        entries = (read_json(name) if (FOLDER / name).exists() else {}) | {key: value}
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries))
-        with atomic_path(FOLDER / name) as scratch:
-            scratch.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+        write_text(FOLDER / name, f"{{\n{lines}\n}}\n")

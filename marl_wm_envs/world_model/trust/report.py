@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from rich.console import Console, Group
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
-from marl_wm_envs.core.files import PathLike, atomic_path
+from marl_wm_envs.core.files import PathLike, atomic_path, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.imagination import StepRules
@@ -39,8 +39,7 @@ class TrustReport:
     def save(self, folder: PathLike) -> None:
         """Write report.txt, report.json and report.png."""
         for name, text in (("txt", str(self)), ("json", json.dumps(self.to_dict(), indent=1, allow_nan=False))):
-            with atomic_path(Path(folder, f"report.{name}")) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+            write_text(Path(folder, f"report.{name}"), text)
         with atomic_path(Path(folder, "report.png")) as scratch:
             self.figure().savefig(scratch, format="png")
 
