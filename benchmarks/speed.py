@@ -1,20 +1,24 @@
 """Times imagination against the real simulator, and a stream against its bare task. All on one thread."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import matmul
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import tyro
-from torch.utils.flop_counter import FlopCounterMode
 
 from marl_wm_envs import TaskStream, VectorWorldModelEnv, WorldModel, WorldModelConfig, WorldModelEnv, make, record
+from marl_wm_envs.nn.fusion.fused import SWITCH
+from marl_wm_envs.nn.fusion.graph import Op
 from rows import Row, markdown
 
-TASK, ROUNDS, EPISODES = "cn/3", 7, 1024
+TASK, ROUNDS, EPISODES = "cn/3", 21, 1024
 
 Timer = Callable[[], float]
 """Gives the processor's seconds for one step."""
@@ -54,18 +58,32 @@ def untrained(task: str, preset: str) -> WorldModel:
     return WorldModel.fit(record(make(task), None, 100, seed=0), config, device="cpu")
 
 
-def imagination_rows(model: WorldModel) -> Iterator[Row]:
-    real, vector, single = in_turns(standing_still(make(TASK)), batched(model), standing_still(WorldModelEnv(model)))
-    yield Row(f"The real {TASK}, steps a second", [1 / real])
-    yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / vector], 5)
-    yield Row("One WorldModelEnv, over the real rate", [real / single], 1)
+def multiplied(model: WorldModel) -> int:
+    """FLOPs in the matrix products of one imagined step. Those that fusing leaves out do not count."""
+    nodes = model._stepper.fused._traced[0].plan.nodes
+    return sum(2 * node.out.size * node.operands[0].shape[1] for node in nodes if node.op in (Op.LINEAR, Op.DOT))
 
-    paper, square = batched(untrained(TASK, "paper"), 512), torch.randn(1024, 1024)
-    with FlopCounterMode(display=False) as counter:
-        paper()
-    step, product = in_turns(paper, partial(timed, lambda: square @ square, 2 * 1024**3), rounds=3)
-    yield Row("Matrix products, GFLOP a second", [1e-9 / product])
-    yield Row("The paper preset, as a share of that rate", [counter.get_total_flops() / 512 * product / step], 0.6)
+
+def imagination_rows(path: Path) -> Iterator[Row]:
+    model, unfused = WorldModel.load(path, "cpu"), WorldModel.load(path, "cpu")
+    others = [
+        patch.dict(os.environ, {SWITCH: "0"})(t) for t in (batched(unfused), standing_still(WorldModelEnv(unfused)))
+    ]
+    real, *imagined = in_turns(
+        standing_still(make(TASK)), batched(model), standing_still(WorldModelEnv(model)), *others
+    )
+    yield Row(f"The real {TASK}, steps a second", [1 / real])
+    yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / imagined[0]], 5)
+    yield Row("One WorldModelEnv, over the real rate", [real / imagined[1]], 1)
+    yield Row("The vector environment without a C compiler", [real / imagined[2]])
+    yield Row("The single one without a C compiler", [real / imagined[3]])
+    yield Row("MFLOP in a step", [multiplied(model) / 1e6])
+
+    paper, square = untrained(TASK, "paper"), torch.randn(1024, 1024)
+    products = [partial(timed, partial(matmul, m, m), 2 * 1024**3) for m in (square, square.numpy())]
+    step, *libraries = in_turns(batched(paper, 512), *products)
+    yield Row("Matrix products, GFLOP a second, in the faster of torch and NumPy", [1e-9 / min(libraries)])
+    yield Row("The paper preset, as a share of that rate", [multiplied(paper) * min(libraries) / step], 0.6)
 
 
 def stream_rows() -> Iterator[Row]:
@@ -82,7 +100,7 @@ def stream_rows() -> Iterator[Row]:
 def main(model: Path = Path("runs/benchmarks/cn-3-0/model.safetensors")) -> None:
     """`model` is one that run.py has fitted."""
     torch.set_num_threads(1)
-    rows = [*imagination_rows(WorldModel.load(model, "cpu")), *stream_rows()]
+    rows = [*imagination_rows(model), *stream_rows()]
     print(markdown(rows, ["0"]))
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from marl_wm_agents.actors import Actors
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
-
-ROWS_AT_ONCE = 512  # bounds the memory, and keeps a CPU's work in its cache
+from marl_wm_envs.nn.fusion.fused import Fused
 
 
 def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -29,22 +29,6 @@ def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -
     return observations, masks
 
 
-def act(actors: Actors, observations: np.ndarray, masks: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """Joint actions for [batch, agents, ...] arrays, drawn with `rng`, or the likeliest if there is none."""
-    spec, device = actors.spec, actors.codes.box.device
-    observations, masks = checked_batch(spec, observations, masks)
-    parts = np.zeros((3, *observations.shape[:2], actors.codes.box.shape[1]), np.float32)
-    with torch.no_grad():
-        for start in range(0, len(observations), ROWS_AT_ONCE):
-            rows = slice(start, start + ROWS_AT_ONCE)
-            choices = actors(torch.tensor(observations[rows], device=device), torch.tensor(masks[rows], device=device))
-            parts[:, rows] = torch.stack(choices).transpose(1, 2).cpu().numpy()
-    scores, boxes, log_std = parts
-    if rng is not None:
-        scores, boxes = scores + rng.gumbel(size=scores.shape), rng.normal(boxes, np.exp(log_std))
-    return actors.codes.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, boxes))
-
-
 class TeamPolicy(BatchPolicy):
     """Refuses another task's agents, which would otherwise get no actions and no explanation."""
 
@@ -56,12 +40,23 @@ class TeamPolicy(BatchPolicy):
 
 
 class ActorPolicy(TeamPolicy):
-    """Samples each agent's action, or with `greedy` takes the likeliest."""
+    """Samples each agent's action, or with `greedy` takes the likeliest. The actors must not change meanwhile."""
 
     def __init__(self, actors: Actors, seed: int, greedy: bool = False) -> None:
         super().__init__(actors.spec)
         self.actors, self.greedy = actors, greedy
+        self._choices = Fused(self._by_row)
         self.reset(seed)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        return act(self.actors, observations, masks, None if self.greedy else self.rng)
+        spec, codes = self.spec, self.actors.codes
+        given = (torch.tensor(part, device=codes.box.device) for part in checked_batch(spec, observations, masks))
+        scores, boxes, log_std = (part.numpy() for part in self._choices(*given).cpu().unbind(1))
+        if not self.greedy:
+            scores, boxes = scores + self.rng.gumbel(size=scores.shape), self.rng.normal(boxes, np.exp(log_std))
+        return codes.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, boxes))
+
+    @torch.no_grad()
+    def _by_row(self, observations: Tensor, masks: Tensor) -> Tensor:
+        """The three parts of Choices, as [batch, 3, agents, width]."""
+        return torch.stack(self.actors(observations, masks)).permute(2, 0, 1, 3)

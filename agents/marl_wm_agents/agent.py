@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.acting import ActorPolicy, TeamPolicy, act
+from marl_wm_agents.acting import ActorPolicy, TeamPolicy
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.journals import agent_journal
@@ -69,6 +69,7 @@ class Agent(TeamPolicy, Generic[Config]):
         self.metrics: list[dict[str, float]] = []
         """One dict for every 100 updates: `update`, and the mean of each loss since the one before."""
         self._networks = nn.ModuleDict()
+        self._acting: tuple[int, ActorPolicy] | None = None  # as of that many updates
         self.reset(self.seed)
 
     @property
@@ -98,7 +99,10 @@ class Agent(TeamPolicy, Generic[Config]):
         """
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        return act(self._actors, observations, masks, self.rng)
+        if self._acting is None or self._acting[0] != self.updates_done:
+            self._acting = self.updates_done, ActorPolicy(self._actors, self.seed)
+        (policy := self._acting[1]).rng = self.rng
+        return policy.act_batch(observations, masks)
 
     def policy(self, task: int | None = None, *, greedy: bool = False) -> BatchPolicy:
         """A copy of the actors, which later learning leaves alone. It is the same for every `task` of a stream.

@@ -7,10 +7,11 @@ from torch import Tensor
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.config import BCConfig
-from marl_wm_agents.replay import Replay
+from marl_wm_agents.replay import Frames, Replay
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs.nn.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
 from marl_wm_envs.runs.journal import Journal
 from marl_wm_envs.runs.run import Run
@@ -44,6 +45,7 @@ class Cloning:
     def __init__(self, config: BCConfig, actors: Actors, data: Dataset, updates: int) -> None:
         self.actors, self.batch_size, self.logs = actors, config.batch_size, Replay.of(data, actors.codes)
         self.optimiser = Optimiser(actors, config.learning_rate, updates, config.weight_decay)
+        self._differentiate = FusedLoss(self._losses, actors.parameters(), updates)
         self.parts = {"optimiser": self.optimiser}
         self._captured = Captured(self.update, actors.codes.box.device)
 
@@ -52,8 +54,12 @@ class Cloning:
 
     def update(self) -> dict[str, Tensor]:
         now, actions, _, _ = self.logs.sample(self.batch_size)
+        losses = self._differentiate(now, actions, now.alive / now.alive.sum())
+        self.optimiser.step()
+        return {"actor_loss": losses.sum()}
+
+    def _losses(self, now: Frames, actions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch], twice, given `weights` [batch, agents]."""
         choices = self.actors(now.observations, now.masks)
         likelihood = self.actors.log_likelihood(choices, actions.transpose(0, 1)[:, :, None])[..., 0]
-        loss = -(likelihood * now.alive.T).sum() / now.alive.sum()
-        self.optimiser.minimise(loss)
-        return {"actor_loss": loss.detach()}
+        return (losses := -(likelihood.T * weights).sum(1)), losses

@@ -17,7 +17,7 @@ class Candidates(NamedTuple):
     actions: Tensor
     """[agents, batch or 1, candidates, width], as codes."""
     logged: Tensor
-    """[agents, batch, 1]: the logged action's index."""
+    """[agents, batch, 1, candidates]: the logged action, one-hot."""
     policy: Tensor
     """[agents, batch, candidates]: the chance that the actor picks each."""
     legal: Tensor
@@ -37,7 +37,7 @@ def list_candidates(actors: Actors, choices: Choices, frames: Frames, logged: Te
     count = width if discrete_only else max(frames.masks.shape[-1], 1 + 2 * draws)
     logged = logged.transpose(0, 1)
     actions = torch.eye(count, width, device=logged.device).expand(agents, 1, -1, -1)
-    logged_index = logged.argmax(-1, keepdim=True)
+    taken = nn.functional.pad(logged, (0, count - width))
     legal = nn.functional.pad(frames.masks.transpose(0, 1), (0, count - frames.masks.shape[-1]))
     policy = nn.functional.pad(choices.log_probabilities.detach().exp(), (0, count - width))
     eligible = legal
@@ -49,15 +49,16 @@ def list_candidates(actors: Actors, choices: Choices, frames: Frames, logged: Te
         shares = logged.new_empty(agents, batch, count - 1 - draws, width).uniform_()
         noise = torch.lerp(low.clamp(min=-NOISE_REACH), high.clamp(max=NOISE_REACH), shares)
         actions = torch.where(is_box[..., None], torch.cat([logged[:, :, None], drawn, noise], 2), actions)
-        logged_index = logged_index * ~is_box
+        taken = torch.where(is_box, place == 0, taken)
         policy = torch.where(is_box, ((place > 0) & (place <= draws)) / draws, policy)
         # A Gaussian fitted to far-flung noise would straddle the critic's peaks instead of climbing one.
         legal, eligible = legal | is_box, legal | (is_box & (place <= draws))
-    return Candidates(actions, logged_index, policy, legal, eligible & frames.alive.T[..., None])
+    return Candidates(actions, taken[:, :, None], policy, legal, eligible & frames.alive.T[..., None])
 
 
 def draw(chances: Tensor, samples: int) -> Tensor:
-    """Indices [..., samples] from `chances` [..., candidates]. Unlike torch.multinomial, it never waits for a GPU."""
-    totals = chances.cumsum(-1)
-    points = chances.new_empty(*chances.shape[:-1], samples).uniform_() * totals[..., -1:]
-    return torch.searchsorted(totals, points, right=True).clamp(max=chances.shape[-1] - 1)
+    """One-hot [..., samples, candidates] from `chances` [..., candidates]. torch.multinomial would wait for a GPU."""
+    totals = chances.cumsum(-1)[..., None, :]
+    points = chances.new_empty(*chances.shape[:-1], samples, 1).uniform_() * totals[..., -1:]
+    passed = nn.functional.pad(totals[..., :-1] <= points, (1, 0), value=True).float()
+    return passed - nn.functional.pad(passed[..., 1:], (0, 1))

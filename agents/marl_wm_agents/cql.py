@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from marl_wm_agents.equations import (
     conservative_penalty,
     improved_policy,
     value_bounds,
+    value_spreads,
 )
 from marl_wm_agents.inputs import thinned
 from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
@@ -30,6 +31,7 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs.nn.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
 from marl_wm_envs.runs.journal import Attributes, Journal, Part, all_finite
 from marl_wm_envs.runs.run import Run
@@ -113,6 +115,14 @@ def anchor_weights(data: Dataset) -> list[float]:
     return weights
 
 
+class Weights(NamedTuple):
+    """Each sums to one over a batch."""
+
+    logged: Tensor  # [batch]
+    acting: Tensor  # [batch, agents]
+    anchored: Tensor  # [batch, agents]: acting in a logged row
+
+
 class Training:
     """What lives for one call to `learn`. Calling it takes one update."""
 
@@ -129,14 +139,17 @@ class Training:
         self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
         self.rollouts = self.logs.emptied()
         self.anchors = self.bounds.new_tensor(anchor_weights(data))
+        self.spreads = torch.ones_like(self.anchors)  # of each agent's values in the last batch, which sets its tau
         imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
         self.n_logged = max(1, config.batch_size - imagined)
         self.parts: dict[str, Part] = {
             "optimiser": self.optimiser,
             "target": self.target,
             "rollouts": self.rollouts,
-            "values": Attributes(self, "bounds"),
+            "values": Attributes(self, "bounds", "spreads"),
         }
+        watched = [*self.lagging, self.bounds, self.spreads]
+        self._differentiate = FusedLoss(self.losses, self.optimiser.parameters, updates, watched)
         self._captured = Captured(self.update, self.bounds.device)
 
     def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
@@ -150,42 +163,53 @@ class Training:
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One gradient step on `batch`, whose first `n_logged` rows are from the logs."""
+        alive, rows = batch.now.alive, len(batch.rewards)
+        logged = torch.arange(rows, device=alive.device) < self.n_logged
+        anchored = alive & logged[:, None]
+        weights = Weights(logged / self.n_logged, alive / alive.sum(), anchored / anchored.sum())
+        measures, spreads, has_choice = self._differentiate(batch, weights)
+        self.optimiser.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(self.lagging, self.leading, self.config.target_rate)
+        choosing = has_choice.sum(0)
+        self.spreads.copy_(torch.where(choosing > 0, spreads.sum(0) / choosing, self.spreads))
+        return {name: values.sum() for name, values in measures.items()}
+
+    def losses(self, batch: Batch, weights: Weights) -> tuple[Tensor, tuple[dict[str, Tensor], Tensor, Tensor]]:
+        """Each row's part of the loss and of the metrics, [batch]. Then, for each agent, its spread of values and
+        whether it had a choice, [batch, agents]."""
         config, actors, critic, now = self.config, self.actors, self.critic, batch.now
         choices = actors(now.observations, now.masks)
         candidates = list_candidates(actors, choices, now, batch.actions, config.action_samples)
         appraisal = critic(now, candidates.actions)
 
         proposed = draw(candidates.proposal(), config.action_samples)
-        values = critic.values(appraisal, torch.cat([candidates.logged, proposed], -1))
-        critic_loss = (values[..., 0] - self.targets(batch)).square().mean()
-        penalty = conservative_penalty(values[:, : self.n_logged, 1:], values[:, : self.n_logged, 0]).mean()
+        values = critic.values(appraisal, torch.cat([candidates.logged, proposed], 2))
+        critic_loss = (values[..., 0] - self.targets(batch)).square().mean(0) / config.batch_size
+        penalty = conservative_penalty(values[..., 1:], values[..., 0]).mean(0) * weights.logged
 
         with torch.no_grad():
             worth = critic.counterfactual_values(appraisal, draw(candidates.policy, POLICY_SAMPLES)).mean(0)
-            wanted = improved_policy(worth, candidates.eligible, config.temperature)
+            spreads = value_spreads(worth, candidates.eligible).T
+            wanted = improved_policy(worth, candidates.eligible, config.temperature * self.spreads)
             if self.has_boxes:
                 # The plain gradient of Q, so that an actor leaves the logs only as far as it has much to gain.
                 gains = (worth - (candidates.policy * worth).sum(-1, keepdim=True)) / config.temperature
                 wanted = torch.where(
                     actors.codes.box[:, :1, None], candidates.policy * candidates.eligible * gains, wanted
                 )
-        actor_loss = -(wanted * actors.log_likelihood(choices, candidates.actions)).sum() / now.alive.sum()
+        actor_loss = -((wanted * actors.log_likelihood(choices, candidates.actions)).sum(2).T * weights.acting).sum(1)
         if self.has_boxes:
-            actor_loss = actor_loss + self.anchor(choices, batch)
+            actor_loss = actor_loss + (self.anchor(choices, batch).T * weights.anchored).sum(1)
 
-        self.optimiser.minimise(critic_loss + config.alpha * penalty + actor_loss)
-        with torch.no_grad():
-            torch._foreach_lerp_(self.lagging, self.leading, config.target_rate)
-            value = critic.centre + critic.spread * values[:, : self.n_logged, 0].mean()
-        losses = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss}
-        return {name: loss.detach() for name, loss in losses.items()} | {"value": value}
+        value = (critic.centre + critic.spread * values[..., 0].mean(0)) * weights.logged
+        measures = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss, "value": value}
+        return critic_loss + config.alpha * penalty + actor_loss, (measures, spreads, candidates.eligible.sum(2).T > 1)
 
     def anchor(self, choices: Choices, batch: Batch) -> Tensor:
-        """Holds Box actors near the logs. The penalty cannot: its few samples do not cover a continuous space."""
-        rows = slice(self.n_logged)
-        logged, alive = batch.actions[rows].transpose(0, 1), batch.now.alive[rows].T
-        costs = box_anchor(choices.mean[:, rows], choices.log_std[:, rows], logged, self.anchors[:, None, None])
-        return (costs * self.actors.codes.box[:, None] * alive[..., None]).sum() / alive.sum()
+        """[agents, batch]. Holds Box actors near the logs, since the penalty's few samples do not cover their space."""
+        costs = box_anchor(choices.mean, choices.log_std, batch.actions.transpose(0, 1), self.anchors[:, None, None])
+        return (costs * self.actors.codes.box[:, None]).sum(2)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

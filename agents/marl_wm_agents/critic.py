@@ -26,12 +26,6 @@ class Appraisal(NamedTuple):
     effects: Tensor
     """[members, agents, batch, candidates, features], zero for an absent agent."""
 
-    def picked(self, joint: Tensor) -> Tensor:
-        """Indices of candidates [agents, batch, samples] to effects [members, agents, batch, samples, features]."""
-        members, agents, batch, count, _ = self.effects.shape
-        rows = joint + count * torch.arange(members * agents * batch, device=joint.device).view(-1, agents, batch, 1)
-        return self.effects.flatten(0, 3).index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
 
 class Critic(nn.Module):
     """Q(s, a) of each member, in standard units: a return is `centre + spread * Q`."""
@@ -90,12 +84,12 @@ class Critic(nn.Module):
         return Appraisal(self.base(tokens[:, -1])[:, :, None], effects)
 
     def values(self, appraisal: Appraisal, joint: Tensor) -> Tensor:
-        """Indices of candidates [agents, batch, samples] to [members, batch, samples]."""
-        return self._read_out(appraisal.base + appraisal.picked(joint).sum(1))
+        """One-hot [agents, batch, samples, candidates] to [members, batch, samples]."""
+        return self._read_out(appraisal.base + torch.einsum("absc,mabcf->mbsf", joint, appraisal.effects))
 
     def counterfactual_values(self, appraisal: Appraisal, joint: Tensor) -> Tensor:
         """[members, agents, batch, candidates]: each candidate's mean value while the others play as in `joint`."""
-        picked = appraisal.picked(joint)
+        picked = joint @ appraisal.effects
         others = (appraisal.base + picked.sum(1))[:, None] - picked
         values = [self._read_out(rest[:, :, :, None] + appraisal.effects) for rest in others.unbind(3)]
         return torch.stack(values).mean(0)

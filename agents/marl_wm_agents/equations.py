@@ -24,18 +24,18 @@ def conservative_penalty(proposed: Tensor, logged: Tensor) -> Tensor:
     return values.logsumexp(-1) - math.log(values.shape[-1]) - logged
 
 
-def improved_policy(values: Tensor, eligible: Tensor, temperature: float) -> Tensor:
+def value_spreads(values: Tensor, eligible: Tensor) -> Tensor:
+    """The standard deviation of the `eligible` among `values`, from [..., candidates] to [...]."""
+    shares = eligible / eligible.sum(-1, keepdim=True).clamp(min=1)
+    return (shares * (values - (shares * values).sum(-1, keepdim=True)).square()).sum(-1).sqrt()
+
+
+def improved_policy(values: Tensor, eligible: Tensor, tau: Tensor) -> Tensor:
     """softmax(Q / tau), which maximises the actors' objective of SOLAR section 3.4 with an entropy bonus.
 
-    All are [agents, batch, candidates]. An agent's tau is `temperature` times the standard deviation of its eligible
-    values, averaged over the rows in which it has a choice. A row with nothing eligible gets zeros.
+    All are [agents, batch, candidates], but `tau` [agents]. A row with nothing eligible gets zeros.
     """
-    counts = eligible.sum(-1, keepdim=True)
-    shares = eligible / counts.clamp(min=1)
-    advantages = values - (shares * values).sum(-1, keepdim=True)
-    spreads = (shares * advantages.square()).sum(-1, keepdim=True).sqrt()
-    typical = spreads.sum(1, keepdim=True) / (counts > 1).sum(1, keepdim=True).clamp(min=1)
-    scores = advantages / (temperature * typical).clamp(min=1e-9)
+    scores = values / tau.clamp(min=1e-9)[:, None, None]
     return scores.masked_fill(~eligible, torch.finfo(scores.dtype).min).softmax(-1) * eligible
 
 

@@ -13,6 +13,8 @@ from marl_wm_envs.nn.tables import SparseLinear, Tables
 # Entities mostly interact when they are close, so that is where distance is resolved finely.
 KNOT_QUANTILES = (0, 0.005, 0.015, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.8, 0.95)
 FAR = 1e9
+# Of a typical distance. On a grid, rounding would otherwise choose the nearest, differently on each device.
+TIED = 1e-4
 
 
 class Geometry(Tables):
@@ -76,7 +78,7 @@ class Geometry(Tables):
             return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1])
         offsets, distance, related = self._offsets(columns)
         rivals = torch.where(self.same_kind[:, None, :, None] & related, distance, FAR)
-        closest = (rivals <= rivals.amin(2, keepdim=True)).logical_and(rivals < FAR).any(0).float()[:, :, None]
+        closest = (rivals <= rivals.amin(2, keepdim=True) + TIED).logical_and(rivals < FAR).any(0).float()[:, :, None]
         distance = distance[:, :, None]
         within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1)
         parts = [offsets, offsets / distance.clamp(min=1e-6), distance, within, closest, closest * distance]

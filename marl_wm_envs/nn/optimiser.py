@@ -28,7 +28,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Optimiser:
     """Warms up, holds the rate for half of `updates`, and then lowers it to zero.
 
-    All its state is in tensors on the device, the schedule included, so that `minimise` can be captured.
+    All its state is in tensors on the device, the schedule included, so that `step` can be captured.
     """
 
     def __init__(self, module: nn.Module, rate: float, updates: int, weight_decay: float = 0.0) -> None:
@@ -46,10 +46,8 @@ class Optimiser:
         rest = [parameter for parameter in self.parameters if id(parameter) not in taken]
         self.adam = Adam(rest, self.rate, betas=(0.9, 0.99), weight_decay=weight_decay)
 
-    def minimise(self, loss: Tensor) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-        loss.backward()
+    def step(self) -> None:
+        """Follow the parameters' `grad`."""
         nn.utils.clip_grad_norm_(self.parameters, 5.0)
         self.done += 1
         share = torch.minimum(self.done / 20, (2 * (1 - self.done / self.updates)).clamp(0.01, 1))

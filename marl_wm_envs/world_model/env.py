@@ -69,41 +69,35 @@ class WorldModelEnv(SpecEnv):
 
     def step(self, actions: dict[str, Any]) -> StepResult:
         self._require_running()
-        where, acting = f"episode {self._episode}, step {int(self._situation.steps)}", self._alive
-        joint = torch.from_numpy(pack_actions(self.task_spec, actions, acting, self._masks, where))
-        step = self._imagination.step(self._situation, joint[None].to(self._imagination.device))
+        where, acting = f"episode {self._episode}, step {self._situation.steps.item()}", self._alive
+        joint = torch.from_numpy(pack_actions(self.task_spec, actions, acting, self._masks, where)[None])
+        step = self._imagination.step(self._situation, joint.to(self._imagination.device))
         self._enter(step.situation)
-        if step.over:
+        observations, infos = self._observe(acting | self._alive, step.uncertainty.item())
+        shown = [(index, agent) for index, agent in enumerate(self.possible_agents) if agent in infos]
+        (paid,), (ended,), cut = step.rewards.tolist(), step.terminated.tolist(), bool(step.cut)
+        rewards, terminated = ({agent: values[index] for index, agent in shown} for values in (paid, ended))
+        truncated = {agent: cut and agent in self.agents for _, agent in shown}
+        if cut:
             self.agents = []
-        shown = acting | self._alive
-        observations, infos = self._observe(shown, float(step.uncertainty))
-        rewards, terminated, truncated = (
-            {
-                agent: value
-                for agent, value in zip(self.possible_agents, part[0].tolist(), strict=True)
-                if agent in infos
-            }
-            for part in (step.rewards, step.terminated, step.truncated)
-        )
         return observations, rewards, terminated, truncated, infos
 
     def state(self) -> Any:
         self._require_reset("state")
-        return unflatten(self.state_space, self._imagination.format.states(self._frame).cpu().numpy())
+        return unflatten(self.state_space, self._frame)
 
     def _enter(self, situation: Situation) -> None:
-        self._situation, self._frame = situation, situation.frames[0, 0]
-        self._alive = situation.alive[0].cpu().numpy()
-        self._masks = self._imagination.format.masks(self._frame).cpu().numpy()
+        self._situation = situation
+        self._frame, self._alive = situation.frames.cpu().numpy()[0, 0], situation.alive.cpu().numpy()[0]
+        self._packed, self._masks = self._imagination.format.unpack(self._frame)
         self.agents = [agent for agent, alive in zip(self.possible_agents, self._alive, strict=True) if alive]
 
     def _observe(self, shown: np.ndarray, uncertainty: float) -> tuple[Observations, Infos]:
-        packed = self._imagination.format.observations(self._frame).cpu().numpy()
-        observations, infos = unpack_observations(self.task_spec, packed, self._masks, shown)
+        observations, infos = unpack_observations(self.task_spec, self._packed, self._masks, shown)
         return observations, {agent: info | {"uncertainty": uncertainty} for agent, info in infos.items()}
 
     def _draw(self) -> np.ndarray:
-        return self._imagination.renderer.draw(self._frame.cpu().numpy())
+        return self._imagination.renderer.draw(self._frame)
 
 
 def _batched(function: StepFunction | None) -> StepFunction | None:

@@ -56,11 +56,12 @@ class FrameFormat(nn.Module):
         self.observation_offsets = (first + np.cumsum([0, *spec.observation_sizes])).tolist()
         self.mask_offsets = (self.observation_offsets[-1] + np.cumsum([0, *spec.action_counts])).tolist()
         self.size = self.mask_offsets[-1]
-        self.owners = np.full(self.size, -1)
+        self.owners, self._places = np.full(self.size, -1), list[np.ndarray]()
         for name, offsets in (("observation_columns", self.observation_offsets), ("mask_columns", self.mask_offsets)):
             columns = np.full((spec.n_agents, max(np.diff(offsets))), self.size)  # padding reads an appended zero
             for agent, (start, end) in enumerate(pairwise(offsets)):
                 columns[agent, : end - start], self.owners[start:end] = range(start, end), agent
+            self._places.append(columns)
             self.register_buffer(name, torch.from_numpy(columns), persistent=False)
 
     def bounds(self) -> np.ndarray:
@@ -72,6 +73,12 @@ class FrameFormat(nn.Module):
         """[rows, ...] arrays to frames [rows, columns]."""
         parts = [self.spec.join(observations), masks[:, self.spec.full_masks]]
         return np.concatenate(parts if self.spec.state_is_observations else [states, *parts], 1, dtype=np.float32)
+
+    def unpack(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`observations` and `masks` of one frame [columns], for which NumPy is several times faster."""
+        observations, masks = map(np.append(frame, np.float32(0)).take, self._places)
+        masks = masks > 0.5
+        return observations, np.where(masks.any(-1, keepdims=True), masks, self.spec.full_masks)
 
     def states(self, frames: Tensor) -> Tensor:
         """[..., columns] to [..., features]."""

@@ -1,5 +1,6 @@
 """Starts and steps batches of imagined episodes. Both environments and all rollouts run on this."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
+from marl_wm_envs.nn.fusion.fused import Fused
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.provenance import Provenance
@@ -23,8 +25,6 @@ Start = LoggedStep | ArrayLike | None
 """A logged step, a state, or None for a random logged start."""
 StepFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], ArrayLike]
 """Called with a state, the joint action and the next state."""
-
-CPU_CHUNK = 512  # larger batches fall out of the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,13 +67,30 @@ class Step(NamedTuple):
         return self.cut | ~self.situation.alive.any(1)
 
 
+class Stepper:
+    """The part of a step that no option changes. A model has one, which all its environments share."""
+
+    def __init__(self, network: Network, provenance: Provenance) -> None:
+        self.network, self.provenance = network, provenance
+        self.fused = Fused(self.predict)
+
+    def predict(
+        self, situation: Situation, actions: Tensor, generator: torch.Generator
+    ) -> tuple[Situation, Tensor, Tensor, Tensor, Tensor]:
+        """What follows; rewards, the gloomiest member's, and who ended, all [batch, agents]; uncertainty [batch]."""
+        predicted = self.network(situation, actions, generator)
+        after, rewards, expected = predicted.situation, predicted.rewards, predicted.expected_rewards
+        lowest, ended = rewards + expected.amin(0) - expected.mean(0), situation.alive & ~after.alive
+        return after, rewards, lowest, ended, self.provenance.uncertainty(predicted)
+
+
 class Imagination:
-    def __init__(self, network: Network, provenance: Provenance, rules: StepRules, seed: int | None) -> None:
-        self.network, self.provenance, self.rules = network, provenance, rules
-        self.format = network.columns.format
-        self.spec, self.history = self.format.spec, len(network.columns.frames)
+    def __init__(self, stepper: Stepper, rules: StepRules, seed: int | None) -> None:
+        self.network, self.provenance, self.rules = stepper.network, stepper.provenance, rules
+        self.format, self._predict = self.network.columns.format, stepper.fused
+        self.spec, self.history = self.format.spec, len(self.network.columns.frames)
         self.horizon = rules.horizon or self.spec.horizon
-        self.device = provenance.start_frames.device
+        self.device = self.provenance.start_frames.device
         self.generator = torch.Generator(self.device)
         self.seed(seed)
 
@@ -116,31 +133,24 @@ class Imagination:
 
     def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
-        if self.device.type == "cpu" and len(actions) > CPU_CHUNK:
-            chunks = [slice(start, start + CPU_CHUNK) for start in range(0, len(actions), CPU_CHUNK)]
-            steps = [self.step(situation.take(rows), actions[rows], timed) for rows in chunks]
-            situations, *rest = zip(*steps, strict=True)
-            return Step(Situation(*map(torch.cat, zip(*situations, strict=True))), *map(torch.cat, rest))
-
         rules, acting = self.rules, situation.alive
-        predicted = self.network(situation, actions, self.generator)
-        after, rewards = predicted.situation, predicted.rewards
-        uncertainty = self.provenance.uncertainty(predicted)
+        after, rewards, lowest, ended, uncertainty = self._predict(situation, actions, generator=self.generator)
         if rules.reward_fn is not None:
-            rewards = self._ask("reward_fn", situation, actions, after)
+            rewards = torch.where(acting, self._ask("reward_fn", situation, actions, after), 0)
         elif rules.pessimism is not None:
-            rewards = rewards + predicted.expected_rewards.amin(0) - predicted.expected_rewards.mean(0)
+            rewards = lowest
         if rules.pessimism:
-            rewards = rewards - rules.pessimism * self.provenance.reward_spread * uncertainty[:, None]
+            rewards = rewards - rules.pessimism * self.provenance.reward_spread * uncertainty[:, None] * acting
         if rules.termination_fn is not None:
             # The function decides the team's ending. Single deaths that the model sampled still stand.
             alive = torch.where(after.alive.any(1, keepdim=True), after.alive, acting)
             after = after._replace(alive=alive & (self._ask("termination_fn", situation, actions, after) == 0))
+            ended = acting & ~after.alive
 
-        cut = (after.steps >= self.horizon) & timed
+        cut = after.steps >= (self.horizon if timed else math.inf)
         if rules.max_uncertainty is not None:
             cut |= uncertainty > rules.max_uncertainty
-        return Step(after, torch.where(acting, rewards, 0), acting & ~after.alive, cut, uncertainty)
+        return Step(after, rewards, ended, cut, uncertainty)
 
     def _ask(self, name: str, situation: Situation, actions: Tensor, after: Situation) -> Tensor:
         """[batch, agents], from a user's function that answers for the team or for each agent."""

@@ -18,7 +18,7 @@ from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitting import fit_network
 from marl_wm_envs.world_model.frames import FrameFormat
-from marl_wm_envs.world_model.imagination import Imagination, Start, StepRules
+from marl_wm_envs.world_model.imagination import Imagination, Start, Stepper, StepRules
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
@@ -35,6 +35,7 @@ class WorldModel:
     def __init__(self, config: WorldModelConfig, network: Network, provenance: Provenance) -> None:
         self.config = config
         self._network, self._provenance = network, provenance
+        self._stepper = Stepper(network, provenance)
 
     @classmethod
     def fit(
@@ -150,7 +151,7 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
     """How the environments and the trust report reach a model's inner parts."""
     if not isinstance(model, WorldModel):
         raise ConfigError(f"expected a WorldModel, not {type(model).__name__}: for a file, use load or from_checkpoint")
-    return Imagination(model._network, model._provenance, rules, seed)
+    return Imagination(model._stepper, rules, seed)
 
 
 def identity_of(model: object) -> str | None:

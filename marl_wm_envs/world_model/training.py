@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs.nn.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
 from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, means
 from marl_wm_envs.runs.run import Run
@@ -63,6 +64,7 @@ class Fitting:
     def __init__(self, stage: Stage, data: Batch, config: WorldModelConfig, updates: int, untold: float) -> None:
         self.stage, self.data, self.batch_size, self.untold = stage, data, config.batch_size, untold
         self.optimiser = Optimiser(stage, config.learning_rate, updates, config.weight_decay)
+        self._differentiate = FusedLoss(self._losses, stage.parameters(), updates)
         self.usable = data.valid.any(1)
         self.surprise = self.usable.float()
         self.memory = self.surprise.new_zeros(())  # the share of its surprise that a row keeps when it is drawn
@@ -81,12 +83,16 @@ class Fitting:
     def update(self, rows: Tensor, weights: Tensor) -> dict[str, Tensor]:
         batch = self.data.take(rows)
         hears = torch.rand(len(rows), 1, device=rows.device) >= self.untold
-        losses, of_class = batch._replace(told=batch.told & hears).losses(self.stage)
-        self.optimiser.minimise(loss := (losses * weights).mean())
-        latest = of_class.detach().nan_to_num().clamp(0, 9).sqrt()
+        losses, of_class = self._differentiate(batch._replace(told=batch.told & hears), weights / len(rows))
+        self.optimiser.step()
+        latest = of_class.nan_to_num().clamp(0, 9).sqrt()
         self.surprise[rows] = torch.maximum(latest, self.memory * self.surprise[rows])
         self.memory.fill_(0.5)
-        return {"loss": loss.detach()}
+        return {"loss": losses.sum()}
+
+    def _losses(self, batch: Batch, weights: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        losses, of_class = batch.losses(self.stage)
+        return (weighted := losses * weights), (weighted, of_class)
 
 
 class Best:

@@ -26,17 +26,17 @@ def test_conservative_penalty_is_bounded_below():
 
 
 def test_improved_policy_by_hand():
-    # The rows with a choice have standard deviations of 1 and 3, so tau is 0.5 * 2.
     values = torch.tensor([[[0.0, 2.0, 99.0], [7.0, 1.0, 99.0], [5.0, 6.0, 7.0], [1.0, 2.0, 3.0]]])
     eligible = torch.tensor([[[1, 1, 0], [1, 1, 0], [1, 0, 0], [0, 0, 0]]], dtype=torch.bool)
     near, far = 1 / (1 + math.exp(2)), 1 / (1 + math.exp(6))
     expected = torch.tensor([[[near, 1 - near, 0], [1 - far, far, 0], [1, 0, 0], [0, 0, 0]]])
-    torch.testing.assert_close(equations.improved_policy(values, eligible, 0.5), expected)
-    torch.testing.assert_close(equations.improved_policy(1000 * values - 3, eligible, 0.5), expected)
+    assert equations.value_spreads(values, eligible).tolist() == [[1, 3, 0, 0]]
+    torch.testing.assert_close(equations.improved_policy(values, eligible, torch.ones(1)), expected)
+    torch.testing.assert_close(equations.improved_policy(1000 * values - 3, eligible, torch.tensor([1e3])), expected)
 
 
 def test_improved_policy_is_uniform_where_nothing_matters():
-    policy = equations.improved_policy(torch.ones(1, 1, 4), torch.ones(1, 1, 4, dtype=torch.bool), 0.1)
+    policy = equations.improved_policy(torch.ones(1, 1, 4), torch.ones(1, 1, 4, dtype=torch.bool), torch.zeros(1))
     assert policy.flatten().tolist() == [0.25] * 4
 
 
@@ -63,8 +63,8 @@ def test_value_moments_by_hand():
 
 def test_draws_follow_the_chances():
     torch.manual_seed(0)
-    counts = draw(torch.tensor([0.0, 0.25, 0.0, 0.75, 0.0]), 10_000).bincount(minlength=5)
-    assert counts[[0, 2, 4]].sum() == 0
+    counts = draw(torch.tensor([0.0, 0.25, 0.0, 0.75, 0.0]), 10_000).sum(0)
+    assert counts.sum() == 10_000 and not counts[[0, 2, 4]].any()
     assert counts[1].item() == pytest.approx(2500, abs=150)
 
 

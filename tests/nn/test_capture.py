@@ -27,6 +27,15 @@ SMALL = {"width": 8, "batch_size": 8, "updates": 6}
 every_task = pytest.mark.parametrize("task", ["corridor", "mixed", "navigation"])
 
 
+@pytest.fixture(autouse=True)
+def unfused(monkeypatch):
+    """As on a GPU. A model that other tests have used may hold fused code already."""
+    monkeypatch.setenv("MARL_WM_FUSION", "0")
+    barely_fitted.cache_clear()
+    yield
+    barely_fitted.cache_clear()
+
+
 class Tape(TorchDispatchMode):
     """Notes each kernel with its arguments, and refuses those for which the host would wait on a GPU."""
 

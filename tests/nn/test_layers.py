@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from marl_wm_envs import make, record
-from marl_wm_envs.core.entities import state_entities
+from marl_wm_envs.core.entities import Entity, state_entities
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Features, Token
 from marl_wm_envs.nn.geometry import Geometry
@@ -79,17 +79,32 @@ def test_geometry_does_not_change_when_everything_moves(navigation):
     torch.testing.assert_close(*(geometry(torch.from_numpy(table).T) for table in (rows, shifted)), atol=1e-3, rtol=0)
 
 
+def test_rounding_does_not_choose_between_two_that_are_equally_near():
+    entities = [Entity(name, kind, position=(i,)) for i, (name, kind) in enumerate(zip("abc", "xyy", strict=True))]
+    cells = np.arange(1, 60, dtype=np.float32)
+    geometry = Geometry.fit(entities, np.random.default_rng(0).integers(60, size=(200, 3)).astype(np.float32))
+    nearest = geometry(torch.from_numpy(np.stack([cells, cells - 1, cells + 1])))[0, 1:, -4]
+    assert nearest.all()
+
+
 @pytest.mark.parametrize("shape", [(2, 8, 20), (2, 20, 8)])
 def test_orthogonalised_evens_out_singular_values(shape):
     values = torch.linalg.svdvals(orthogonalised(100 * torch.randn(shape)))
     assert 0.6 < values.min() <= values.max() < 1.25
 
 
+def minimise(optimiser, loss):
+    for parameter in optimiser.parameters:
+        parameter.grad = None
+    loss.backward()
+    optimiser.step()
+
+
 def test_the_optimiser_solves_a_regression():
     layer, x, truth = EnsembleLinear(2, 8, 8), torch.randn(1, 64, 8), torch.randn(8, 8)
     optimiser = Optimiser(layer, 0.1, 400)
     for _ in range(400):
-        optimiser.minimise((layer(x) - (x @ truth + 1)).square().mean())
+        minimise(optimiser, (layer(x) - (x @ truth + 1)).square().mean())
     torch.testing.assert_close(layer.weight, truth.expand(2, -1, -1), atol=0.02, rtol=0)
 
 
@@ -110,7 +125,7 @@ def test_an_unused_weights_momentum_never_turns_subnormal():
     layer, x = EnsembleLinear(1, 8, 8), torch.randn(1, 4, 8)
     optimiser = Optimiser(layer, 0.01, 1000)
     for _ in range(1000):
-        optimiser.minimise(layer(x).sum())
+        minimise(optimiser, layer(x).sum())
         x = x * (torch.arange(8) > 0)
     momentum = optimiser.matrices[0][1][0]
     assert not momentum[0].any() and momentum[1:].all()

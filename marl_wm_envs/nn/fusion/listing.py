@@ -1,0 +1,70 @@
+"""Instructions as the tables of integers that `kernels.c` reads."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from marl_wm_envs.nn.fusion.graph import Node, Op, Slots
+from marl_wm_envs.nn.fusion.kernels import Kernels
+
+
+class Plan(NamedTuple):
+    """Computes `outputs` for each row from its `inputs`, and the sums of `totals` over all rows."""
+
+    nodes: list[Node]
+    inputs: Slots
+    outputs: Slots
+    totals: Slots
+    n_slots: int
+    pool_size: int
+
+    def table(self, value: int) -> np.ndarray:
+        """One entry for each slot. The pool's, being negative, count from the end."""
+        return np.full(self.n_slots + self.pool_size, value, np.int32)
+
+
+class Listing:
+    """The cells begin with the pool's entries `shared`. A subclass places the other slots, and writes the code."""
+
+    def __init__(self, plan: Plan, kernels: Kernels) -> None:
+        self.plan, self.kernels = plan, kernels
+        read = plan.table(0)
+        for slots in (plan.outputs, plan.totals, *(slots for node in plan.nodes for slots in node.reads)):
+            read[slots] = 1
+        self.shared = np.flatnonzero(read[-np.arange(plan.pool_size)])
+        self.n_cells = len(self.shared) + 1
+        self.cell_of = plan.table(len(self.shared))  # that cell takes the results that nothing reads
+        self.cell_of[-self.shared] = np.arange(len(self.shared))
+        self._parts: list[ArrayLike] = []
+        self._panels, self._offsets, self._n_weights = [np.zeros(0, np.int32)], dict[object, int](), 0
+
+    def code(self) -> np.ndarray:
+        inputs, outputs = self.cell_of[self.plan.inputs], self.cell_of[self.plan.outputs]
+        parts = [[len(inputs), len(outputs)], inputs, outputs, *self._parts, [Op.END, 0]]
+        return np.concatenate([np.ravel(part) for part in parts], dtype=np.int32)
+
+    def weights(self) -> np.ndarray:
+        """The pool's entry for each number of the panels."""
+        return np.concatenate(self._panels)
+
+    def write(self, op: Op, out: np.ndarray, operands: list[np.ndarray]) -> None:
+        """An operation on cells: `out` [count], and operands [count] or [count, depth]."""
+        depth = operands[0].shape[1:]
+        self._parts += [[op, len(out), *depth], np.column_stack([out, np.stack(operands, -1).reshape(len(out), -1)])]
+
+    def write_matrix(self, node: Node, out: np.ndarray) -> None:
+        """`out` [rows, registers] has the cell of each register of results, for whole panels."""
+        (x, y), panel, offset = node.operands, self.kernels.panel, 0
+
+        def in_panels() -> Slots:
+            return np.pad(y, ((0, 0), (0, -y.shape[1] % panel))).reshape(len(y), -1, panel).swapaxes(0, 1).ravel()
+
+        if node.op == Op.LINEAR:
+            if (key := (y.shape, y.tobytes())) not in self._offsets:
+                self._offsets[key] = self._n_weights
+                self._panels.append(-in_panels())
+                self._n_weights += len(self._panels[-1])
+            offset = self._offsets[key]
+        self._parts += [[node.op, *out.shape, len(y), offset], self.cell_of[x], out]
+        self._parts += [self.cell_of[in_panels()]] if node.op == Op.PRODUCT else []

@@ -1,0 +1,150 @@
+"""Follows torch through one row's computation, and notes it in a Graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from marl_wm_envs.nn.fusion.graph import ONE, ZERO, Graph, Op, Slots
+from marl_wm_envs.nn.fusion.rewrites import REWRITES
+
+# For each, the op and the order of its operands.
+MAPS = {
+    **{name: (Op[name.upper()], (0, 1)) for name in ("add", "sub", "mul", "div")},
+    **{name: (Op[name.upper()], (0,)) for name in ("exp", "log", "sqrt", "abs", "round")},
+    **dict.fromkeys(("maximum", "clamp_min", "bitwise_or"), (Op.MAX, (0, 1))),
+    **dict.fromkeys(("minimum", "clamp_max"), (Op.MIN, (0, 1))),
+    "bitwise_and": (Op.MUL, (0, 1)),
+    "lt": (Op.LESS, (0, 1)),
+    "gt": (Op.LESS, (1, 0)),
+    "le": (Op.AT_MOST, (0, 1)),
+    "ge": (Op.AT_MOST, (1, 0)),
+    "eq": (Op.EQUAL, (0, 1)),
+    "where": (Op.WHERE, (0, 1, 2)),
+    "relu": (Op.GATE, (0, 0)),
+    "threshold_backward": (Op.GATE, (1, 0)),
+}
+# These only move numbers about, so torch can do the same to their slots. For each, the arguments that hold numbers.
+MOVES = {
+    **dict.fromkeys(("cat", "stack", "clone", "flip", "repeat", "index", "index_select"), (0,)),
+    **dict.fromkeys(("select_backward", "slice_backward"), (0,)),
+    "index_put": (0, 2),
+    "copy": (0, 1),
+}
+BLIND = ("zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty", "new_empty_strided")
+COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+UNIFORM, NORMAL = range(2)
+NOISES = {"rand": UNIFORM, "uniform": UNIFORM, "randn": NORMAL, "normal": NORMAL}
+
+
+class Tracer(TorchDispatchMode):
+    """Keeps the slots of each storage that is no constant, so that views and changes in place need no rules."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.noises: tuple[list[Slots], list[Slots]] = [], []
+        self._storages: dict[int, tuple[Tensor, Tensor]] = {}  # with a tensor, so that no other gets its address
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes longer than a trace
+
+    def slots(self, value: Tensor | float) -> Slots:
+        if self._is_traced(value):
+            assert isinstance(value, Tensor)
+            return self._view(value).numpy().copy()
+        return self.graph.constant(value.detach().numpy() if isinstance(value, Tensor) else value)
+
+    def assign(self, tensor: Tensor, slots: Slots) -> None:
+        if not tensor.numel():
+            return
+        if not self._is_traced(tensor):
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            whole = tensor.detach().as_strided((size,), (1,), 0)
+            rest = np.zeros(size, np.int32) if size == tensor.numel() else self.slots(whole)
+            self._storages[tensor.untyped_storage().data_ptr()] = torch.tensor(rest), tensor
+        self._view(tensor).numpy()[...] = slots
+
+    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = kernel.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        if kernel.has_kernel_for_dispatch_key(COMPOSITE):  # within a rewrite, torch has not yet broken these up
+            with self:
+                return kernel._op_dk(COMPOSITE, *args, **kwargs)
+        follows = name in NOISES or any(map(self._is_traced, tree_leaves((args, kwargs))))
+        if not follows or kernel.is_view or name in (*BLIND, "_unsafe_view", "squeeze", "unsqueeze"):
+            return kernel(*args, **kwargs)
+        if name in NOISES:
+            result = kernel(*args, **kwargs)
+            self.noises[NOISES[name]].append(noise := self.graph.varying(result.numel()))
+            found = [noise.reshape(result.shape)]
+        else:
+            found = self._follow(name, kernel, args, kwargs)  # first, since the kernel may overwrite a constant
+            result = kernel(*args, **kwargs)
+        for tensor, slots in zip(tree_leaves(result), found, strict=False):
+            self.assign(tensor, slots)
+        return result
+
+    def _follow(self, name: str, kernel: Callable[..., Tensor], args: Any, kwargs: Any) -> list[Slots]:
+        graph = self.graph
+        if name in REWRITES:
+            with self:
+                results = tree_leaves(REWRITES[name](*args, **kwargs))
+            return [self.slots(result) for result in results if result is not None]
+        if name in MAPS and kwargs.get("alpha", 1) == 1 and not kwargs.keys() - {"alpha"}:
+            op, order = MAPS[name]
+            return [graph.map(op, *(self.slots(args[index]) for index in order))]
+        if name in MOVES and self._only_moves(name, args):
+            moved = [self._as_tensors(x) if i in MOVES[name] else x for i, x in enumerate(args)]
+            return [kernel(*moved).numpy()]
+        if name == "constant_pad_nd":
+            return [kernel(self._as_tensors(args[0]), args[1], int(self.slots((*args, 0)[2]))).numpy()]
+        if name == "_to_copy":
+            return [self._converted(args[0], kwargs.get("dtype", args[0].dtype))]
+        if name == "clamp":
+            slots = self.slots(args[0])
+            for op, limit in zip((Op.MAX, Op.MIN), args[1:], strict=False):
+                slots = slots if limit is None else graph.map(op, slots, self.slots(limit))
+            return [slots]
+        if name in ("sum", "amax", "amin"):
+            return [self._reduced(name, *args)]
+        if name == "bmm":
+            return [graph.matmul(self.slots(args[0]), self.slots(args[1]))]
+        raise NotImplementedError(f"{kernel} cannot be fused")
+
+    def _only_moves(self, name: str, args: Sequence[Any]) -> bool:
+        """Not if a row chooses the places, or if numbers are summed or rounded on the way."""
+        rest = [x for index, x in enumerate(args) if index not in MOVES[name]]
+        if name == "copy":
+            return args[0].dtype in (args[1].dtype, torch.float32)
+        adds = name == "index_put" and any(rest[1:])
+        return not adds and not any(map(self._is_traced, tree_leaves(rest)))
+
+    def _as_tensors(self, values: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: torch.tensor(self.slots(tensor)), values)
+
+    def _converted(self, x: Tensor, dtype: torch.dtype) -> Slots:
+        slots = self.slots(x)
+        if dtype == torch.bool != x.dtype:
+            is_zero = self.graph.map(Op.EQUAL, slots, np.array(ZERO, np.int32))
+            return self.graph.map(Op.SUB, np.array(ONE, np.int32), is_zero)
+        return self.graph.map(Op.TRUNC, slots) if x.is_floating_point() and not dtype.is_floating_point else slots
+
+    def _reduced(self, name: str, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False) -> Slots:
+        slots, dims = self.slots(x), list(dims or range(x.ndim))
+        terms = np.moveaxis(slots, dims, range(-len(dims), 0))
+        terms = terms.reshape(*terms.shape[: x.ndim - len(dims)], -1)
+        op = Op.MAX if name == "amax" else Op.MIN
+        result = self.graph.total(terms) if name == "sum" else self.graph.extreme(op, terms)
+        return np.expand_dims(result, dims) if keepdim else result
+
+    def _is_traced(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.numel() > 0 and value.untyped_storage().data_ptr() in self._storages
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        slots, _ = self._storages[tensor.untyped_storage().data_ptr()]
+        return slots.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
