@@ -40,7 +40,7 @@ def standing_still(env: Any, steps: int = 20) -> Timer:
 
     def timer() -> float:
         env.reset(seed=0)
-        actions = dict.fromkeys(env.agents, 0)
+        env.step(actions := dict.fromkeys(env.agents, 0))  # the other timers have emptied the cache
         return timed(lambda: [env.step(actions) for _ in range(steps)], steps)
 
     return timer

@@ -59,6 +59,8 @@ def flatten(space: spaces.Space, value: Any) -> np.ndarray:
 
 def unflatten(space: spaces.Space, vector: np.ndarray, mask: np.ndarray | None = None) -> Any:
     """The member of `space` that the start of `vector` [features] holds."""
+    if type(space) is spaces.Box and space.dtype == np.float32:  # the usual case, at a fifth of the cost
+        return vector[: space.low.size].astype(np.float32).reshape(space.shape)
     if isinstance(space, spaces.Dict):
         value, offset = {}, 0
         for key, part in space.items():

@@ -90,7 +90,7 @@ class WorldModelEnv(SpecEnv):
         self._situation = situation
         self._frame, self._alive = situation.frames.cpu().numpy()[0, 0], situation.alive.cpu().numpy()[0]
         self._packed, self._masks = self._imagination.format.unpack(self._frame)
-        self.agents = [agent for agent, alive in zip(self.possible_agents, self._alive, strict=True) if alive]
+        self.agents = [agent for agent, alive in zip(self.possible_agents, self._alive.tolist(), strict=True) if alive]
 
     def _observe(self, shown: np.ndarray, uncertainty: float) -> tuple[Observations, Infos]:
         observations, infos = unpack_observations(self.task_spec, self._packed, self._masks, shown)

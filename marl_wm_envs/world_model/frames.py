@@ -76,9 +76,12 @@ class FrameFormat(nn.Module):
 
     def unpack(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`observations` and `masks` of one frame [columns], for which NumPy is several times faster."""
-        observations, masks = map(np.append(frame, np.float32(0)).take, self._places)
-        masks = masks > 0.5
-        return observations, np.where(masks.any(-1, keepdims=True), masks, self.spec.full_masks)
+        padded = np.zeros(self.size + 1, np.float32)
+        padded[:-1] = frame
+        observations, masks = padded.take(self._places[0]), padded.take(self._places[1]) > 0.5
+        if not all(map(any, masks.tolist())):
+            masks = np.where(masks.any(-1, keepdims=True), masks, self.spec.full_masks)
+        return observations, masks
 
     def states(self, frames: Tensor) -> Tensor:
         """[..., columns] to [..., features]."""

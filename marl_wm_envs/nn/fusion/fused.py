@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from itertools import pairwise
 from operator import itemgetter
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from marl_wm_envs.nn.fusion import kernels
 from marl_wm_envs.nn.fusion.graph import Graph, TooLargeError
@@ -53,13 +53,13 @@ class Trace:
     ) -> None:
         graph = Graph(tiled_products=bool(parameters))
         tracer, row = Tracer(graph), tree_map(lambda tensor: tensor[:1].detach().clone(), inputs)
-        given = [graph.varying(tensor.numel()) for tensor in tree_leaves(row)]
-        for tensor, slots in zip(tree_leaves(row), given, strict=True):
+        given = [graph.varying(tensor.numel()) for tensor in _leaves(row)]
+        for tensor, slots in zip(_leaves(row), given, strict=True):
             tracer.assign(tensor, slots.reshape(tensor.shape))
         for tensor in changing:
             tracer.assign(tensor, graph.shared(tensor.detach().numpy()))
         with torch.random.fork_rng([]), sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(bool(parameters)), tracer:
-            results, self.form = tree_flatten(function(*row))
+            results = _leaves(example := function(*row))
             gradients = torch.autograd.grad(results[0].sum(), parameters, allow_unused=True) if parameters else ()
 
         def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
@@ -77,6 +77,7 @@ class Trace:
             (slice(*span), result.shape[1:], result.detach().numpy().dtype)
             for span, result in zip(spans, results, strict=True)
         ]
+        self.form = tree_map(Tensor.detach, example)
         self.changing, self.pool = changing, np.concatenate(graph.pool)
         self._programs: dict[bool, Program] = {}
 
@@ -94,7 +95,7 @@ class Trace:
         joined = np.empty((rows, len(self.plan.inputs)), np.float32)
         outputs, totals = program(np.concatenate([array.reshape(rows, -1) for array in arrays], 1, out=joined))
         results = [outputs[:, span].astype(dtype).reshape(rows, *shape) for span, shape, dtype in self.results]
-        return self.form.unflatten(map(torch.from_numpy, results)), totals
+        return _shaped_as(self.form, map(torch.from_numpy, results)), totals
 
     def _program(self, many_rows: bool) -> Program:
         if many_rows not in self._programs:
@@ -104,8 +105,17 @@ class Trace:
         return self._programs[many_rows]
 
 
-def _leaves(inputs: tuple[Any, ...]) -> list[Tensor]:
-    return [tensor for part in inputs for tensor in ([part] if isinstance(part, Tensor) else _leaves(part))]
+# torch's own two functions for this take as long as a single episode's step.
+def _leaves(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple | dict):
+        return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(part)]
+    return [tree]
+
+
+def _shaped_as(tree: Any, leaves: Iterator[Tensor]) -> Any:
+    if isinstance(tree, tuple):
+        return tuple.__new__(type(tree), [_shaped_as(part, leaves) for part in tree])
+    return {key: _shaped_as(part, leaves) for key, part in tree.items()} if isinstance(tree, dict) else next(leaves)
 
 
 def _trace(*arguments: Any) -> Trace | None:

@@ -23,15 +23,23 @@ class Plan(NamedTuple):
         """One entry for each slot. The pool's, being negative, count from the end."""
         return np.full(self.n_slots + self.pool_size, value, np.int32)
 
+    def last_uses(self, nodes: list[Node]) -> np.ndarray:
+        """For each slot, the index of the last of `nodes` that reads it, or -1. An output is read after them all."""
+        last = self.table(-1)
+        for index, node in enumerate(nodes):
+            for slots in node.reads:
+                last[slots] = index
+        last[self.outputs] = len(nodes)
+        return last
+
 
 class Listing:
     """The cells begin with the pool's entries `shared`. A subclass places the other slots, and writes the code."""
 
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self.plan, self.kernels = plan, kernels
-        read = plan.table(0)
-        for slots in (plan.outputs, plan.totals, *(slots for node in plan.nodes for slots in node.reads)):
-            read[slots] = 1
+        read = plan.last_uses(plan.nodes) >= 0
+        read[plan.totals] = True
         self.shared = np.flatnonzero(read[-np.arange(plan.pool_size)])
         self.n_cells = len(self.shared) + 1
         self.cell_of = plan.table(len(self.shared))  # that cell takes the results that nothing reads

@@ -54,11 +54,7 @@ class ManyRows(Listing):
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         super().__init__(plan, kernels)
         nodes, waste = depth_first(*in_pieces(plan, kernels.tile_rows)), len(self.shared)
-        self._last_use, self._free = plan.table(-1), list[int]()
-        for index, node in enumerate(nodes):
-            for slots in node.reads:
-                self._last_use[slots] = index
-        self._last_use[plan.outputs] = len(nodes)
+        self._last_use, self._free = plan.last_uses(nodes), list[int]()
         order = 1 + self._last_use[1 : plan.n_slots].argsort(kind="stable")
         _, *ending = np.split(order, np.searchsorted(self._last_use[order], np.arange(len(nodes) + 1)))
 

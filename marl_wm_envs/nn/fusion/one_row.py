@@ -1,5 +1,7 @@
 """Code for one row at a time, where a register holds neighbouring features."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from marl_wm_envs.nn.fusion.graph import Node, Op
@@ -10,25 +12,34 @@ LONG = {Op.SUM: Op.LONG_SUM, Op.DOT: Op.LONG_DOT}
 
 
 class OneRow(Listing):
-    """Results lie one after another. Each write fills a register, and the next overwrites what was too much."""
+    """A node's results lie in one block, which a later node of its size gets once they are no longer needed.
+
+    Each write fills a register, and the next overwrites what was too much.
+    """
 
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         super().__init__(plan, kernels)
-        self.cell_of[plan.inputs] = self._append(len(plan.inputs))
-        for node in plan.nodes:
+        self._free, ending, last_use = defaultdict[int, list](list), defaultdict(list), plan.last_uses(plan.nodes)
+        self.cell_of[plan.inputs] = self._block(len(plan.inputs))
+        for index, node in enumerate(plan.nodes):
             if node.op == Op.LINEAR:
                 rows, columns = node.out.shape
-                cells = self._append(rows * (columns + -columns % kernels.panel)).reshape(rows, -1)
+                cells = self._block(rows * (columns + -columns % kernels.panel)).reshape(rows, -1)
                 self.cell_of[node.out] = cells[:, :columns]
                 self.write_matrix(node, cells[:, :: kernels.width])
             else:
-                self.cell_of[node.out] = self._append(len(node.out))
+                self.cell_of[node.out] = cells = self._block(len(node.out))
                 self._write_elements(node)
-        self.n_cells += kernels.width
+            ending[last_use[node.out].max()].append(cells.ravel())
+            for block in ending.pop(index, ()):
+                self._free[len(block)].append(block)
 
-    def _append(self, count: int) -> np.ndarray:
-        self.n_cells += -self.n_cells % self.kernels.width + count
-        return np.arange(self.n_cells - count, self.n_cells)
+    def _block(self, count: int) -> np.ndarray:
+        if self._free[count]:
+            return self._free[count].pop()
+        first = self.n_cells + -self.n_cells % self.kernels.width
+        self.n_cells = first + count + self.kernels.width
+        return np.arange(first, first + count)
 
     def _write_elements(self, node: Node) -> None:
         width, out, operands = self.kernels.width, self.cell_of[node.out], [self.cell_of[x] for x in node.operands]
