@@ -40,3 +40,5 @@ benchmarks: install
 	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/shaping.py

@@ -1,4 +1,4 @@
-"""Times imagination against the real simulator, and a stream against its bare task. All on one thread."""
+"""Times imagination against the real simulator, and the wrappers against their bare task. All on one thread."""
 
 import os
 import time
@@ -13,7 +13,17 @@ import numpy as np
 import torch
 import tyro
 
-from marl_wm_envs import TaskStream, VectorWorldModelEnv, WorldModel, WorldModelConfig, WorldModelEnv, make, record
+from marl_wm_envs import (
+    PlateauGate,
+    PotentialShaping,
+    TaskStream,
+    VectorWorldModelEnv,
+    WorldModel,
+    WorldModelConfig,
+    WorldModelEnv,
+    make,
+    record,
+)
 from marl_wm_envs.nn.fusion.fused import SWITCH
 from marl_wm_envs.nn.fusion.graph import Op
 from rows import Row, markdown
@@ -97,10 +107,20 @@ def stream_rows() -> Iterator[Row]:
             yield Row(f"µs that the {mode} stream adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
 
 
+def shaping_rows() -> Iterator[Row]:
+    for task in ("grid-cn/2", "grid-cn/5", "lbf/bottom-left"):
+        shaped = [
+            PotentialShaping(make(task), lambda _: 1.0, gate=gate) for gate in (None, PlateauGate(training_episodes=32))
+        ]
+        bare, *wrapped = in_turns(*map(standing_still, [make(task), *shaped]), rounds=101)
+        for gate, seconds in zip(("an open", "a closed"), wrapped, strict=True):
+            yield Row(f"µs that shaping with {gate} gate adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
+
+
 def main(model: Path = Path("runs/benchmarks/cn-3-0/model.safetensors")) -> None:
     """`model` is one that run.py has fitted."""
     torch.set_num_threads(1)
-    rows = [*imagination_rows(model), *stream_rows()]
+    rows = [*imagination_rows(model), *stream_rows(), *shaping_rows()]
     print(markdown(rows, ["0"]))
 
 

@@ -21,6 +21,15 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
 from marl_wm_envs.runs.run import Run
+from marl_wm_envs.shaping.batches import shape_dataset, transition_bonuses
+from marl_wm_envs.shaping.cooperative import CooperativePotential
+from marl_wm_envs.shaping.gate import PlateauGate
+from marl_wm_envs.shaping.gym import GymShaping, VectorShaping
+from marl_wm_envs.shaping.learned import LearnedPotential
+from marl_wm_envs.shaping.parallel import PotentialShaping
+from marl_wm_envs.shaping.search import WeightSearch
+from marl_wm_envs.shaping.solar import SolarShaping
+from marl_wm_envs.shaping.throttles import CutoffThrottle, ExponentialThrottle
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import behaviour_policy
@@ -36,21 +45,31 @@ if TYPE_CHECKING:
 __all__ = [
     "ActionError",
     "ConfigError",
+    "CooperativePotential",
+    "CutoffThrottle",
     "DataError",
     "Dataset",
     "DivergenceError",
+    "ExponentialThrottle",
     "FileFormatError",
+    "GymShaping",
     "Layout",
+    "LearnedPotential",
     "MarlWmError",
     "MissingDependencyError",
+    "PlateauGate",
+    "PotentialShaping",
     "ResetNeededError",
     "Run",
     "SimulatorVersionWarning",
     "Slot",
+    "SolarShaping",
     "SpaceError",
     "TaskSpec",
     "TaskStream",
+    "VectorShaping",
     "VectorWorldModelEnv",
+    "WeightSearch",
     "WorldModel",
     "WorldModelConfig",
     "WorldModelEnv",
@@ -63,6 +82,8 @@ __all__ = [
     "record",
     "report",
     "scripted_policy",
+    "shape_dataset",
+    "transition_bonuses",
 ]
 
 register_with_pettingzoo()

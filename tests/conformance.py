@@ -52,7 +52,7 @@ def shortened(name, horizon):
 
 
 def time_limit(env):
-    return env.specs[env.task_index].horizon if isinstance(env, TaskStream) else env.task_spec.horizon
+    return env.specs[env.task_index].horizon if isinstance(env.unwrapped, TaskStream) else env.task_spec.horizon
 
 
 def reset(env, seed, options=None):

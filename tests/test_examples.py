@@ -48,3 +48,16 @@ def test_what_if(printed, demo_run):
 def test_sb3_ppo(printed, demo_run):
     _, real = printed("sb3_ppo", run=demo_run, agent_steps=1)[-1]
     assert 0 <= real < 0.9
+
+
+def test_solar_from_logs(printed, demo_run):
+    returns = printed(
+        "solar_from_logs", task="lbf/5x5-2p-1f", logs=demo_run / "data.h5", updates=2, out=demo_run / "out"
+    )
+    assert len(returns[-1]) == 3 and (demo_run / "out" / "shaping.png").exists()
+
+
+def test_sb3_shaping(printed):
+    with pytest.warns(UserWarning, match="unthrottled"):
+        (real,) = printed("sb3_shaping", agent_steps=1)[-1]
+    assert 0 <= real < 0.9

@@ -40,12 +40,12 @@ class TeamPolicy(BatchPolicy):
 
 
 class ActorPolicy(TeamPolicy):
-    """Samples each agent's action, or with `greedy` takes the likeliest. The actors must not change meanwhile."""
+    """Samples each agent's action, or with `greedy` takes the likeliest. Only `live` actors may change meanwhile."""
 
-    def __init__(self, actors: Actors, seed: int, greedy: bool = False) -> None:
+    def __init__(self, actors: Actors, seed: int, greedy: bool = False, live: bool = False) -> None:
         super().__init__(actors.spec)
         self.actors, self.greedy = actors, greedy
-        self._choices = Fused(self._by_row)
+        self._choices = Fused(self._by_row, actors.parameters() if live else ())
         self.reset(seed)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:

@@ -36,8 +36,8 @@ class Training(Protocol):
     def parts(self) -> Mapping[str, Part]:
         """All that an update changes, beside the agent's networks."""
 
-    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
-        """Takes one gradient step, and returns its metrics as scalars on the device."""
+    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor] | None:
+        """Takes one gradient step, and returns its metrics as scalars on the device. None if it was spent elsewhere."""
 
 
 def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:
@@ -58,6 +58,7 @@ class Agent(TeamPolicy, Generic[Config]):
 
     algorithm: str
     config_type: type[Config]
+    _records: tuple[str, ...] = ("metrics",)  # attributes that are saved as JSON
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
         if config is not None and not isinstance(config, self.config_type):
@@ -119,14 +120,15 @@ class Agent(TeamPolicy, Generic[Config]):
             "spec": self.spec.to_dict(),
             "seed": self.seed,
             "updates_done": self.updates_done,
-            "metrics": self.metrics,
+            **{name: getattr(self, name) for name in self._records},
         }
         checkpoint.write(path, KIND, header, self._networks.state_dict())
 
     @classmethod
     def _restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Device) -> Self:
         agent = cls(cls.config_type(**header["config"]), seed=header["seed"], device=device)
-        agent.updates_done, agent.metrics = header["updates_done"], header["metrics"]
+        for name in ("updates_done", *cls._records):
+            setattr(agent, name, header[name])
         agent._networks.update(agent._read_networks(TaskSpec.from_dict(header["spec"]), tensors))
         agent._networks.load_state_dict(tensors)
         return agent
@@ -166,16 +168,17 @@ class Agent(TeamPolicy, Generic[Config]):
             training, recent = start(updates), []
             parts: dict[str, Part] = {
                 "networks": self._networks,
-                "agent": Attributes(self, "updates_done", "metrics"),
+                "agent": Attributes(self, "updates_done", *self._records),
                 **training.parts,
             }
             settings = {"updates": updates, "data": folder and digest(dataset), **sources}
             journal = agent_journal(self, folder, before, settings, updates, parts)
             for turn in journal.turns({"update": before}, f"Training {self.algorithm}", progress):
-                recent.append(training(turn, journal))
+                if (measures := training(turn, journal)) is not None:
+                    recent.append(measures)
                 self.updates_done += 1
-                if len(recent) == METRICS_EVERY or turn == updates - 1:
-                    self.metrics.append({"update": self.updates_done, **means(recent)})
+                if (turn + 1) % METRICS_EVERY == 0 or turn == updates - 1:
+                    self.metrics.append({"update": self.updates_done, **(means(recent) if recent else {})})
                     journal.record(turn + 1, self.metrics[-1])
                     recent.clear()
         return self

@@ -1,6 +1,7 @@
 """The agents' settings. One set of defaults serves all tasks."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args, get_type_hints
 
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.nn.encoder import EncoderSize
@@ -91,6 +92,61 @@ class CQLConfig(AgentConfig):
         0.95
         """
         return min(max(1 - 2 / horizon, 0.9), 0.99) if self.gamma is None else self.gamma
+
+
+@dataclass(frozen=True, kw_only=True)
+class SOLARConfig(CQLConfig):
+    """Settings of SOLAR: CQL's, and the shaping's. `updates` includes those of the probes."""
+
+    mode: Literal["invariant", "paper"] = "invariant"
+    """invariant shapes logged and imagined steps alike. paper is eq. 11, on imagined steps only."""
+    gate: Literal["statistical", "threshold", "open"] = "statistical"
+    """When to shape. It is fed by episodes in the model."""
+    gate_every: int = 50
+    """Updates between two of the gate's checkpoints."""
+    hold: bool = True
+    """Keep the gate open once it has opened. Each closing would make the critic unlearn the potential."""
+    gate_episodes: int = 32
+    """Episodes that feed the gate at each checkpoint."""
+    threshold: float = 0.01
+    """For the threshold gate: the gain that counts, as a share of the range of the logs' discounted returns."""
+    throttle: Literal["exponential", "cutoff", "none"] = "exponential"
+    """How the model's uncertainty weakens the shaping."""
+    features: tuple[Literal["coordination", "proximity", "novelty", "value"], ...] = (
+        "coordination",
+        "proximity",
+        "novelty",
+    )
+    """Of the potential. value is learned from the logs, and replaces the first two if the Layout has no positions."""
+    weight: float = 0.5
+    """Each feature's first weight, as a share of the range of the logs' discounted returns."""
+    novelty_weight: float = 0.1
+    """That of novelty, which leads away from the logs."""
+    search_after: int = 10
+    """Checkpoints in a row on a plateau, after which the search takes a step: these weights have had their turn."""
+    probe_updates: int = 25
+    """Updates of each of the eight probes in a step of the search. 0 keeps the weights fixed."""
+    probe_episodes: int = 128
+    """Episodes in the model that score a probe."""
+    probe_share: float = 0.25
+    """The most of all updates that probes may take."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(
+            self, "features", (self.features,) if isinstance(self.features, str) else tuple(self.features)
+        )
+        check_counts(2, gate_episodes=self.gate_episodes, probe_episodes=self.probe_episodes)
+        check_counts(gate_every=self.gate_every, search_after=self.search_after)
+        check_counts(0, probe_updates=self.probe_updates)
+        check_range(0, 1, threshold=self.threshold, weight=self.weight, novelty_weight=self.novelty_weight)
+        check_range(0, 0.25, probe_share=self.probe_share)
+        kinds = get_type_hints(SOLARConfig)
+        chosen = [(name, getattr(self, name), kinds[name]) for name in ("mode", "gate", "throttle")]
+        chosen += [("features", name, get_args(kinds["features"])[0]) for name in self.features or [None]]
+        for name, value, kind in chosen:
+            if value not in get_args(kind):
+                raise ConfigError(f"{name} must be from {', '.join(get_args(kind))}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,6 +79,20 @@ class CQL(Agent[CQLConfig]):
         With a `model`, part of each batch comes from short rollouts of the actors that start at logged steps.
         `run` is a folder for metrics and checkpoints, from which the same call resumes.
         """
+        self._check_sources(dataset, model)
+
+        def start(count: int) -> Training:
+            return Training(self.config, self._actors, self._critic, dataset, model, count)
+
+        return self._train(dataset, updates, progress, run, start, model=None if run is None else identity_of(model))
+
+    @property
+    def _critic(self) -> Critic:
+        critic = self._networks["critic"]
+        assert isinstance(critic, Critic)
+        return critic
+
+    def _check_sources(self, dataset: Dataset, model: RolloutModel | None) -> None:
         self._check_dataset(dataset)
         if model is not None:
             if not hasattr(model, "branch"):
@@ -86,13 +100,6 @@ class CQL(Agent[CQLConfig]):
             check_same_task(dataset.spec, "the dataset", model.spec, "the model")
         if not steps_with_outcome(dataset).any():
             raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")
-
-        def start(count: int) -> Training:
-            critic = self._networks["critic"]
-            assert isinstance(critic, Critic)
-            return Training(self.config, self._actors, critic, dataset, model, count)
-
-        return self._train(dataset, updates, progress, run, start, model=None if run is None else identity_of(model))
 
     def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
         critic = Critic.fit(dataset, self.config.encoder_size(TWINS), self.config.discount(dataset.spec.horizon))
@@ -137,7 +144,7 @@ class Training:
         self.leading: list[Tensor] = list(critic.parameters())
         self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
         self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
-        self.rollouts = self.logs.emptied()
+        self.rollouts, self.policy = self.logs.emptied(), ActorPolicy(actors, 0, live=True)
         self.anchors = self.bounds.new_tensor(anchor_weights(data))
         self.spreads = torch.ones_like(self.anchors)  # of each agent's values in the last batch, which sets its tau
         imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
@@ -148,16 +155,26 @@ class Training:
             "rollouts": self.rollouts,
             "values": Attributes(self, "bounds", "spreads"),
         }
-        watched = [*self.lagging, self.bounds, self.spreads]
+        self.leeway = torch.zeros_like(self.bounds)  # by which shaping may move a value past the bounds
+        watched = [*self.lagging, self.bounds, self.leeway, self.spreads]
         self._differentiate = FusedLoss(self.losses, self.optimiser.parameters, updates, watched)
         self._captured = Captured(self.update, self.bounds.device)
 
-    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
+    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor] | None:
+        if self.rollouts_are_due(turn):
+            self.check_actors(journal)
+            self.imagine()
+        return self.draw_and_update()
+
+    def rollouts_are_due(self, turn: int) -> bool:
+        return self.n_logged < self.config.batch_size and turn % self.config.rollout_every == 0
+
+    def check_actors(self, journal: Journal) -> None:
+        if not all_finite(self.actors.parameters()):  # or the model would be blamed for their actions
+            raise journal.diverged("a weight is NaN")
+
+    def draw_and_update(self) -> dict[str, Tensor]:
         n_imagined = self.config.batch_size - self.n_logged
-        if self.model is not None and n_imagined and turn % self.config.rollout_every == 0:
-            if not all_finite(self.actors.parameters()):  # or the model would be blamed for their actions
-                raise journal.diverged("a weight is NaN")
-            self.rollouts.load_state_dict(self._imagine(self.model).state_dict())
         batch = self.logs.sample(self.n_logged)
         return self._captured(batch.joined(self.rollouts.sample(n_imagined)) if n_imagined else batch)
 
@@ -219,15 +236,18 @@ class Training:
         candidates = list_candidates(self.actors, choices, after, batch.actions, POLICY_SAMPLES)
         values = target.values(target(after, candidates.actions), draw(candidates.policy, POLICY_SAMPLES)).amin(0)
         # Without the bounds, errors that the actors seek out feed on themselves.
-        returns = (target.centre + target.spread * values).clamp(self.bounds[0], self.bounds[1])
+        returns = (target.centre + target.spread * values).clamp(*(self.bounds + self.leeway))
         return (bellman_target(batch.rewards, after.alive.any(1), returns, self.gamma) - target.centre) / target.spread
 
-    def _imagine(self, model: RolloutModel) -> Replay:
-        config = self.config
+    def imagine(self) -> Dataset:
+        """Replace the rollouts."""
+        config, model = self.config, self.model
+        assert model is not None
         policy_seed, model_seed = torch.randint(2**31, (2,)).tolist()
+        self.policy.reset(policy_seed)
         imagined = model.branch(
             self.data,
-            ActorPolicy(self.actors, policy_seed),
+            self.policy,
             episodes=config.rollout_episodes,
             horizon=config.rollout_horizon,
             seed=model_seed,
@@ -239,4 +259,5 @@ class Training:
             low, high = value_bounds(rewards[novel], imagined.team_ended[novel], self.gamma)
             self.bounds[0].clamp_(max=low)
             self.bounds[1].clamp_(min=high)
-        return Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined))
+        self.rollouts.load_state_dict(Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined)).state_dict())
+        return imagined

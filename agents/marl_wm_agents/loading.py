@@ -4,12 +4,13 @@ from marl_wm_agents.agent import KIND
 from marl_wm_agents.bc import BC
 from marl_wm_agents.cql import CQL
 from marl_wm_agents.mappo.agent import MAPPO
+from marl_wm_agents.solar.agent import SOLAR
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device
 
-ALGORITHMS: dict[str, type[BC] | type[CQL] | type[MAPPO]] = {kind.algorithm: kind for kind in (BC, CQL, MAPPO)}
+ALGORITHMS: dict[str, type[BC] | type[CQL] | type[MAPPO]] = {kind.algorithm: kind for kind in (BC, CQL, MAPPO, SOLAR)}
 
 
 def load_agent(path: PathLike, device: Device = None) -> BC | CQL | MAPPO:

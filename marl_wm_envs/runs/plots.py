@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from marl_wm_envs.core.files import atomic_path
+from marl_wm_envs.core.files import PathLike, atomic_path
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,10 +16,10 @@ COLUMNS = 3
 COUNTERS = ("update", "step")
 
 
-def panels(titles: Sequence[str]) -> tuple["Figure", list["Axes"]]:
+def panels(titles: Sequence[str], columns: int = COLUMNS) -> tuple["Figure", list["Axes"]]:
     from matplotlib.figure import Figure  # takes a second, which only a run that draws should pay
 
-    columns, rows = min(COLUMNS, len(titles)), math.ceil(len(titles) / COLUMNS)
+    columns, rows = min(columns, len(titles)), math.ceil(len(titles) / columns)
     figure = Figure((4.2 * columns, 3 * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
     for axis, title in zip(axes, titles, strict=True):
@@ -27,7 +27,7 @@ def panels(titles: Sequence[str]) -> tuple["Figure", list["Axes"]]:
     return figure, axes
 
 
-def save(figure: "Figure", path: Path) -> None:
+def save(figure: "Figure", path: PathLike) -> None:
     with atomic_path(path) as scratch:
         figure.savefig(scratch, format="png")
 

@@ -9,6 +9,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.doubt import is_imagined
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS, ask, check_parallel
 from marl_wm_envs.core.policy import RandomPolicy
@@ -28,6 +29,7 @@ class Member:
     has_state: bool
     blank_info: dict[str, Any]
     """Zeros for each numeric key of its infos."""
+    imagined: bool = False
 
 
 def member_of(task: Task, render_mode: str | None) -> Member:
@@ -51,7 +53,8 @@ def member_of(task: Task, render_mode: str | None) -> Member:
         env.close()
     blank = {key: _zeros_like(value) for info in shown for key, value in info.items() if _is_numeric(value)}
     blank.pop(MASK_KEY, None)
-    return Member(build, spec if knows_horizon else replace(spec, horizon=MAX_EPISODE_STEPS), has_state, blank)
+    spec = spec if knows_horizon else replace(spec, horizon=MAX_EPISODE_STEPS)
+    return Member(build, spec, has_state, blank, is_imagined(env))
 
 
 def _is_numeric(value: Any) -> bool:

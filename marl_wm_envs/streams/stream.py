@@ -59,6 +59,8 @@ class TaskStream(SpecEnv):
         self._paddings = [] if native else paddings(self.specs, "stream")
         super().__init__(self.specs[0] if native else self._paddings[0].stream, render_mode)
         self._blank_info = {key: zero for member in self._members for key, zero in member.blank_info.items()}
+        self.imagined = any(member.imagined for member in self._members)
+        """Whether a task is a world model."""
         self.definition: NamedStream | None = None
         """Of a named stream: its `name`, `version`, `tasks`, `episodes`, `seeds` and `reference_returns`."""
         self.training = True
@@ -124,6 +126,11 @@ class TaskStream(SpecEnv):
 
     def state(self) -> Any:
         return self._open_view("state").state()
+
+    def state_uncertainty(self) -> float:
+        """That of the present task if it is a world model, and zero if it is real."""
+        env = self._open_view("state_uncertainty").env
+        return env.unwrapped.state_uncertainty() if self._members[self._index].imagined else 0.0
 
     def close(self) -> None:
         self._close_all_but()

@@ -33,6 +33,8 @@ class WorldModelEnv(SpecEnv):
         render_mode: None or "rgb_array".
     """
 
+    imagined = True
+
     def __init__(
         self,
         model: WorldModel,
@@ -85,6 +87,12 @@ class WorldModelEnv(SpecEnv):
     def state(self) -> Any:
         self._require_reset("state")
         return unflatten(self.state_space, self._frame)
+
+    def state_uncertainty(self) -> float:
+        """The uncertainty of the present state, whatever the action. A throttle reads it."""
+        self._require_reset("state_uncertainty")
+        moment = self._frame[: self.task_spec.state_size], self._packed, self._masks, self._alive
+        return float(self.model.uncertainty(*(part[None] for part in moment))[0])
 
     def _enter(self, situation: Situation) -> None:
         self._situation = situation

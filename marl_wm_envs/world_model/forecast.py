@@ -135,21 +135,22 @@ class Forecast(NamedTuple):
         moved = (choices.law + choices.move_size * (weights.exp() * means).sum(-1)).clamp(choices.low, choices.high)
         return expected + choices.continuous * chances[..., MOVED] * moved  # that class's candidate is zero
 
-    def sample(self, generator: torch.Generator, certain: bool = False) -> Tensor:
-        """[columns, batch]. With `certain`, the likeliest class is taken."""
+    def sample(self, generator: torch.Generator | None, certain: bool = False) -> Tensor:
+        """[columns, batch]. With `certain`, the likeliest class is taken; with no `generator`, also the mean move."""
         choices, logits = self.choices, self.pooled_logits()
-        classes = logits.argmax(-1, keepdim=True) if certain else _draw(logits, generator)
+        classes = logits.argmax(-1, keepdim=True) if certain or generator is None else _draw(logits, generator)
         values = choices.candidates.gather(-1, classes)[..., 0]
         if self.mixture is not None:
             weights, means, widths = self._gaussians()
-            # The shape of a random member's mixture, about the mean of all.
             centres = (weights.exp() * means).sum(-1, keepdim=True)
-            weights, means, widths = (p.permute(1, 2, 0, 3).flatten(2) for p in (weights, means - centres, widths))
-            picked = _draw(weights, generator)
-            noise = torch.randn(picked.shape, generator=generator, device=picked.device)
-            move = (centres.mean(0) + means.gather(-1, picked) + widths.gather(-1, picked).exp() * noise)[..., 0]
+            move = centres.mean(0)
+            if generator is not None:  # the shape of a random member's mixture, about the mean of all
+                weights, means, widths = (p.permute(1, 2, 0, 3).flatten(2) for p in (weights, means - centres, widths))
+                picked = _draw(weights, generator)
+                noise = torch.randn(picked.shape, generator=generator, device=picked.device)
+                move = move + means.gather(-1, picked) + widths.gather(-1, picked).exp() * noise
             moved = choices.continuous & (classes[..., 0] == MOVED)
-            values = torch.where(moved, choices.law + choices.move_size * move, values)
+            values = torch.where(moved, choices.law + choices.move_size * move[..., 0], values)
             values = torch.where(choices.whole, values.round(), values).clamp(choices.low, choices.high)
         return values
 

@@ -63,7 +63,7 @@ class ColumnHead(nn.Module):
         return self._forecast(hidden, feature, choices, penalties, self.has_continuous)
 
     def sample(
-        self, tokens: Tensor, choices: Choices, told: Tensor, generator: torch.Generator, certain: bool = False
+        self, tokens: Tensor, choices: Choices, told: Tensor, generator: torch.Generator | None, certain: bool = False
     ) -> Tensor:
         """Values [columns, batch], each drawn from what `forward` would give it."""
         targets = self.targets

@@ -72,7 +72,16 @@ class Stepper:
 
     def __init__(self, network: Network, provenance: Provenance) -> None:
         self.network, self.provenance = network, provenance
-        self.fused = Fused(self.predict)
+        self.fused, self.fused_doubt = Fused(self.predict), Fused(self.doubt)
+
+    def doubt(self, frames: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
+        """[batch]: the uncertainty of a step from `frames` [batch, columns], with no past and no chance in it."""
+        return self.provenance.uncertainty(self.network(self.without_past(frames, alive), actions, None))
+
+    def without_past(self, frames: Tensor, alive: Tensor) -> Situation:
+        history, width = len(self.network.columns.frames), self.network.columns.format.encode_actions.width
+        past, steps = frames.new_zeros(len(frames), history - 1, alive.shape[1], width), alive.new_zeros(len(alive))
+        return Situation(frames[:, None].repeat(1, history, 1), past, alive, steps.long())
 
     def predict(
         self, situation: Situation, actions: Tensor, generator: torch.Generator
@@ -87,7 +96,7 @@ class Stepper:
 class Imagination:
     def __init__(self, stepper: Stepper, rules: StepRules, seed: int | None) -> None:
         self.network, self.provenance, self.rules = stepper.network, stepper.provenance, rules
-        self.format, self._predict = self.network.columns.format, stepper.fused
+        self.format, self._stepper = self.network.columns.format, stepper
         self.spec, self.history = self.format.spec, len(self.network.columns.frames)
         self.horizon = rules.horizon or self.spec.horizon
         self.device = self.provenance.start_frames.device
@@ -117,8 +126,7 @@ class Imagination:
             frames[:, : self.spec.state_size] = self._states(start, count)
             alive = self._present(frames, alive)
             frames = self.network.show(frames, alive, self.generator)
-        past = frames.new_zeros(count, self.history - 1, self.spec.n_agents, self.format.encode_actions.width)
-        return Situation(frames[:, None].repeat(1, self.history, 1), past, alive, torch.zeros_like(picks))
+        return self._stepper.without_past(frames, alive)
 
     def logged(self, data: Dataset, rows: np.ndarray) -> Situation:
         """The situations before the steps `rows` of the logs."""
@@ -134,7 +142,7 @@ class Imagination:
     def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
         rules, acting = self.rules, situation.alive
-        after, rewards, lowest, ended, uncertainty = self._predict(situation, actions, generator=self.generator)
+        after, rewards, lowest, ended, uncertainty = self._stepper.fused(situation, actions, generator=self.generator)
         if rules.reward_fn is not None:
             rewards = torch.where(acting, self._ask("reward_fn", situation, actions, after), 0)
         elif rules.pessimism is not None:

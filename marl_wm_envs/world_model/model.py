@@ -6,7 +6,8 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.core.spec import TaskSpec
@@ -142,6 +143,38 @@ class WorldModel:
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
         rows = np.random.default_rng(seed).integers(data.n_transitions, size=episodes)
         return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()
+
+    def uncertainty(
+        self,
+        states: np.ndarray,
+        observations: np.ndarray,
+        masks: np.ndarray,
+        alive: np.ndarray,
+        actions: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """[rows], from 0 to 1, for arrays [rows, ...] as in a Dataset. The same rows always give the same numbers.
+
+        It is that of taking `actions`. Without them it is the state's own: the mean over three fixed legal actions.
+        """
+        spec, rows = self.spec, len(states)
+        shapes = (spec.state_size,), spec.observation_bounds.shape[1:], spec.full_masks.shape, (spec.n_agents,)
+        given = {"states": states, "observations": observations, "masks": masks, "alive": alive, "actions": actions}
+        for (name, array), shape in zip(given.items(), (*shapes, spec.action_shape), strict=True):
+            if array is not None and (np.shape(array) != (rows, *shape) or not np.isfinite(array).all()):
+                raise DataError(f"{name} must be finite and of shape {(rows, *shape)}, and have {np.shape(array)}")
+        if not rows:
+            return np.zeros(0)
+        states, observations, masks, alive = map(np.asarray, (states, observations, masks, alive))
+        if actions is None:
+            return state_uncertainty(self, states, observations, masks > 0, alive)
+        frames = self._network.columns.format.pack(states, observations, masks)
+        arrays: list[np.ndarray] = [frames, alive > 0, np.asarray(actions, spec.action_dtype)]
+        return (
+            self._stepper.fused_doubt(*(torch.tensor(a, device=self.device) for a in arrays))
+            .cpu()
+            .numpy()
+            .astype(float)
+        )
 
     def __repr__(self) -> str:
         return f"WorldModel({self.spec.name}: {self.config.members} members on {self.device})"

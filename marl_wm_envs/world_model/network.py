@@ -58,8 +58,8 @@ class Network(nn.Module):
         return network
 
     @torch.no_grad()
-    def forward(self, situation: Situation, actions: Tensor, generator: torch.Generator) -> Prediction:
-        """Sample what follows `actions` [batch, agents, ...]."""
+    def forward(self, situation: Situation, actions: Tensor, generator: torch.Generator | None) -> Prediction:
+        """Sample what follows `actions` [batch, agents, ...]. With no `generator`, take what is likeliest."""
         columns, structure = self.columns, self.structure
         codes = columns.format.encode_actions(actions, situation.alive)
         before, shown = columns.before(situation, codes), columns.shown(situation.alive | self.agents_join)
@@ -97,7 +97,7 @@ class Network(nn.Module):
         state_size = self.columns.format.spec.state_size
         return torch.cat([frames[:state_size], observed[state_size:]]).T
 
-    def _observe(self, before: Tensor, after: Tensor, shown: Tensor, generator: torch.Generator) -> Tensor:
+    def _observe(self, before: Tensor, after: Tensor, shown: Tensor, generator: torch.Generator | None) -> Tensor:
         after = self.structure.derive(after) * shown
         if self.readout is not None:
             wanted = self.readout.targets.column
@@ -105,7 +105,9 @@ class Network(nn.Module):
             after[wanted] = self.readout.head.sample(tokens, choices, shown[wanted], generator)
         return after
 
-    def settle(self, step: Tensor, acting: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def settle(
+        self, step: Tensor, acting: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Rewards, the members' expectations of them, who is alive, and disagreement, from `step` [columns, batch]."""
         wanted, (tokens, choices), n_agents = self.outcome.targets.column, self.outcome(step), acting.shape[1]
         always = torch.ones_like(acting.T)

@@ -45,6 +45,8 @@ class VectorWorldModelEnv(VectorEnv):
             the two functions take and give batches.
     """
 
+    imagined = True
+
     def __init__(
         self,
         model: WorldModel,

@@ -55,6 +55,7 @@ def test_the_demo_leaves_files_that_give_its_summary():
     assert found["data_return"] == data.returns.mean()
     assert found["imagined_return"] == model.rollout(None, agent, None, 500).returns.mean()
     assert 0 <= found["real_return"] < 0.5
+    assert agent.algorithm == "SOLAR" and Path("runs/demo/shaping.png").exists()
 
 
 def test_flags_reach_the_library(made):

@@ -163,6 +163,17 @@ def test_an_imagined_step_stays_on_its_device(task):
         assert imagination.step(*inputs).uncertainty.is_meta
 
 
+def test_torchs_compiler_finds_no_graph_break_in_an_update_or_a_step():
+    data, config = logs("mixed", 30), CQLConfig(**SMALL)
+    agent = CQL(config, device="cpu").learn(data, 1)
+    training = Training(config, agent._actors, agent._critic, data, None, 5)
+    training._differentiate.function = torch.compile(training.losses, fullgraph=True, backend="eager")
+    assert training(0, None)["actor_loss"].isfinite()
+    imagination, inputs = first_step("mixed")
+    step = torch.compile(imagination.network, fullgraph=True, backend="eager")
+    torch.testing.assert_close(step(*inputs, None), imagination.network(*inputs, None))
+
+
 def test_bfloat16_blocks_leave_float32_tokens_that_are_nearly_the_same(monkeypatch):
     config = replace(tiny(updates=3, members=2), width=128, layers=2)
     imagination, inputs = first_step("navigation", WorldModel.fit(logs("navigation", 30), config, device="cpu"))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from marl_wm_agents import CQL
+from marl_wm_agents import SOLAR
 from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, REPORT, UNSEEN_SEEDS, describe
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.solar.agent import FIGURE
 from marl_wm_envs import WorldModel, WorldModelConfig, evaluate, make, record, report, scripted_policy
 from marl_wm_envs.core.errors import check_counts
 
@@ -18,14 +19,14 @@ AGENT_UPDATES = 3000  # enough for this task, and with the default a slow machin
 
 @dataclass(kw_only=True)
 class Demo(TrainingJob):
-    """Record poor foraging play, fit a model, train CQL with it, and try the result in the real task."""
+    """Record poor foraging play, fit a model, train SOLAR with it, and try the result in the real task."""
 
     episodes: int = 2000
     """Episodes to record."""
     updates: int | None = None
     """Gradient steps of the model and of the agent, in place of their defaults."""
 
-    writes = (DATA, MODEL, AGENT, *REPORT)
+    writes = (DATA, MODEL, AGENT, FIGURE, *REPORT)
 
     def compute(self, out: Path) -> Summary:
         check_counts(2, episodes=self.episodes)
@@ -38,7 +39,7 @@ class Demo(TrainingJob):
         model = WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run)
         model.save(out / MODEL)
 
-        agent = CQL(seed=self.seed, device=self.device)
+        agent = SOLAR(seed=self.seed, device=self.device)
         agent.learn(data, self.updates or AGENT_UPDATES, model=model, progress=True, run=run)
         agent.save(out / AGENT)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marl_wm_agents import BCConfig, CQLConfig, MAPPOConfig
+from marl_wm_agents import BCConfig, CQLConfig, MAPPOConfig, SOLARConfig
 from marl_wm_envs import WorldModelConfig
 
 
@@ -19,6 +19,11 @@ class ModelFlags(Unchecked, WorldModelConfig):
 @dataclass(frozen=True, kw_only=True)
 class CQLFlags(Unchecked, CQLConfig):
     """Settings of conservative Q-learning."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SOLARFlags(Unchecked, SOLARConfig):
+    """Settings of SOLAR."""
 
 
 @dataclass(frozen=True, kw_only=True)

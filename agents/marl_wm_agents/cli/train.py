@@ -7,10 +7,10 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig
+from marl_wm_agents import BC, CQL, MAPPO, SOLAR, BCConfig, CQLConfig, MAPPOConfig, SOLARConfig
 from marl_wm_agents.agent import check_same_task
 from marl_wm_agents.cli.commands import AGENT, UNSEEN_SEEDS, describe
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, SOLARFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, WorldModel, evaluate, make
 from marl_wm_envs.core.errors import check_counts
@@ -19,14 +19,14 @@ from marl_wm_envs.core.policy import Policy
 
 @dataclass(kw_only=True)
 class Train(TrainingJob):
-    """Train an agent. CQL and BC learn from logs and never see the real task; MAPPO plays in a task or a model."""
+    """Train an agent. MAPPO plays in a task or a model. The others learn from logs and never see the real task."""
 
     data: Positional[Path | None] = None
     """A dataset: ours, PyMARL's or a Vault."""
-    method: Literal["cql", "bc", "mappo"] = "cql"
-    """Conservative Q-learning, behaviour cloning, or multi-agent PPO."""
+    method: Literal["cql", "solar", "bc", "mappo"] = "cql"
+    """Conservative Q-learning, the same with shaping, behaviour cloning, or multi-agent PPO."""
     model: Path | None = None
-    """A world model's checkpoint, whose rollouts CQL mixes with the logs, or in which MAPPO plays."""
+    """A world model's checkpoint, for CQL's and SOLAR's rollouts or for MAPPO to play in. SOLAR can fit its own."""
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
     updates: int | None = None
@@ -36,6 +36,7 @@ class Train(TrainingJob):
     evaluation_episodes: int = 32
     """Episodes of each such point."""
     cql: CQLFlags = field(default_factory=CQLFlags)
+    solar: SOLARFlags = field(default_factory=SOLARFlags)
     bc: BCFlags = field(default_factory=BCFlags)
     mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
 
@@ -69,9 +70,9 @@ class Train(TrainingJob):
         """Checks the flags, and reads no file."""
         check_counts(0, evaluations=self.evaluations)
         check_counts(evaluation_episodes=self.evaluation_episodes, updates=1 if self.updates is None else self.updates)
-        cql, bc = CQLConfig(**asdict(self.cql)), BCConfig(**asdict(self.bc))
-        for method, flags in (("cql", self.cql), ("bc", self.bc), ("mappo", self.mappo)):
-            if method != self.method and flags != type(flags)():
+        cql, solar, bc = CQLConfig(**asdict(self.cql)), SOLARConfig(**asdict(self.solar)), BCConfig(**asdict(self.bc))
+        for method in ("cql", "solar", "bc", "mappo"):
+            if method != self.method and (flags := getattr(self, method)) != type(flags)():
                 raise ConfigError(f"the --{method} flags need --method {method}")
         if self.method == "mappo":
             if self.data or self.updates is not None or bool(self.task) == bool(self.model):
@@ -85,6 +86,8 @@ class Train(TrainingJob):
             raise ConfigError(f"--method {self.method} needs a dataset")
         if self.method == "bc":
             return BC(bc, seed=self.seed, device=self.device)
+        if self.method == "solar":
+            return SOLAR(solar, seed=self.seed, device=self.device)
         return CQL(cql, seed=self.seed, device=self.device)
 
     def _run(self, out: Path, spec: TaskSpec, opened: ExitStack) -> Run:

@@ -129,20 +129,21 @@ def _trace(*arguments: Any) -> Trace | None:
 
 
 class Fused(Generic[Result]):
-    """`function(*inputs)` of frozen networks, without gradients. A `generator` is passed on as its last argument.
+    """`function(*inputs)` without gradients. A `generator` is passed on as its last argument.
 
     It takes tensors in tuples and gives tensors in tuples or dicts. All have the rows on their first axis, and no row
-    may depend on another. Whole numbers must be below 2 ** 24.
+    may depend on another. Whole numbers must be below 2 ** 24. Of all else that it reads, only `watched` may change.
     """
 
-    def __init__(self, function: Callable[..., Result]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Result], watched: Iterable[Tensor] = ()) -> None:
+        self.function, self.watched = function, list(watched)
         self._traced: list[Trace | None] = []
 
     def __call__(self, *inputs: Any, generator: torch.Generator | None = None) -> Result:
         last = () if generator is None else (generator,)
         if not self._traced and fuses(_leaves(inputs)[0].device):
-            self._traced.append(_trace(lambda *row: self.function(*row, *(torch.Generator() for _ in last)), inputs))
+            spare = [torch.Generator() for _ in last]
+            self._traced.append(_trace(lambda *row: self.function(*row, *spare), inputs, self.watched))
         if self._traced and (trace := self._traced[0]):
             return trace(inputs, generator)[0]
         if (first := _leaves(inputs)[0]).device.type != "cpu" or len(first) <= CPU_CHUNK:
@@ -153,11 +154,12 @@ class Fused(Generic[Result]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = copy = type(self)(self.function)
-        copy.function, copy._traced = deepcopy(self.function, memo), self._traced
+        copy.function, copy.watched = deepcopy((self.function, self.watched), memo)
+        copy._traced = [] if self.watched else self._traced
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"function": self.function, "_traced": []}
+        return self.__dict__ | {"_traced": []}
 
 
 class FusedLoss(Generic[Result]):

@@ -3,6 +3,7 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from marl_wm_envs.nn.fusion.one_row import OneRow
 CACHE_LINE = 16  # floats
 ROWS_FOR_A_THREAD = 64
 
-_Bytes = ctypes.c_char * 0  # an array's address, in a fifth of the time that NumPy takes to give it
+_Bytes: Any = ctypes.c_char * 0  # gives an array's address five times as fast as NumPy does
 
 
 class Program:

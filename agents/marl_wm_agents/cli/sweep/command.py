@@ -9,7 +9,7 @@ from typing import Any, Literal
 from rich.console import Console
 
 from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, UNSEEN_SEEDS, Evaluate, Fit, Record
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags
+from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags, SOLARFlags
 from marl_wm_agents.cli.job import FLAGS, SUMMARY, Command, Job, clear
 from marl_wm_agents.cli.settings import read_toml
 from marl_wm_agents.cli.sweep import launchers, results
@@ -22,7 +22,7 @@ from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.runs.run import locked, versions
 from marl_wm_envs.tasks.behaviours import Quality
 
-Method = Literal["bc", "cql", "cql-model", "mappo", "mappo-model"]
+Method = Literal["bc", "cql", "cql-model", "solar", "mappo", "mappo-model"]
 TABLE, CURVES = "table.md", "curves.png"
 MOST_TRIALS = 10_000
 
@@ -34,7 +34,7 @@ class Sweep(Command):
     tasks: tuple[str, ...]
     """Built-in tasks."""
     methods: tuple[Method, ...] = ("bc", "cql", "cql-model")
-    """cql-model adds a world model's rollouts to the logs. mappo plays the real task, and mappo-model the model."""
+    """cql-model and solar add a model's rollouts to the logs. mappo plays the real task, and mappo-model the model."""
     seeds: tuple[int, ...] = (0, 1, 2)
     """Each has its own logs, model and learners."""
     quality: Quality = "medium"
@@ -65,6 +65,7 @@ class Sweep(Command):
     """The model's: default, or paper for SOLAR's sizes. The --model flags change it."""
     model: ModelFlags = field(default_factory=ModelFlags)
     cql: CQLFlags = field(default_factory=CQLFlags)
+    solar: SOLARFlags = field(default_factory=SOLARFlags)
     bc: BCFlags = field(default_factory=BCFlags)
     mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
 
@@ -135,13 +136,13 @@ class Sweep(Command):
         source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
         if not logs and method != "mappo":
             steps.append((Record(task=task, quality=self.quality, episodes=self.episodes, **common), folder / "data"))
-        if method != learner:
+        if has_model := method != learner or method == "solar":
             steps.append((Fit(model=self.model, **source, **training), folder / "model"))
         if learner == "mappo":
             source = {"task": task} if method == learner else {}
         train = Train(
             method=learner,
-            model=None if method == learner else folder / "model" / MODEL,
+            model=folder / "model" / MODEL if has_model else None,
             evaluations=self.evaluations,
             evaluation_episodes=self.evaluation_episodes,
             **{learner: getattr(self, learner)} | source | training,

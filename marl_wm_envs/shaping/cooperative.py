@@ -1,0 +1,150 @@
+"""SOLAR's three cooperative features, which the paper only names, defined from the Layout."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from marl_wm_envs.core.entities import Entity, state_entities
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.shaping.potential import Experience, Potential, spreads
+from marl_wm_envs.shaping.search import checked_weights
+
+FEATURES = ("coordination", "proximity", "novelty")
+LANDMARKS = 128  # logged states from which novelty is measured
+ROWS_AT_ONCE = 4096
+
+
+def has_places(spec: TaskSpec) -> bool:
+    """Whether the Layout gives a position to an agent and to something else."""
+    placed = [bool(entity.position) for entity in state_entities(spec)]
+    return any(placed[: spec.n_agents]) and sum(placed) > 1
+
+
+def layout_reads_observations(spec: TaskSpec) -> bool:
+    return spec.layout is not None and not spec.layout.state and not spec.state_is_observations
+
+
+class CooperativePotential(Potential):
+    """A weighted sum of coordination, proximity and novelty, each from 0 to 1. docs/shaping.md defines them.
+
+    Args:
+        source: Logs, which give the typical distance, what is novel, and the level just before an ending, which is
+            subtracted. With only a TaskSpec, novelty is zero and nothing is subtracted.
+        weights: Of the three, each from 0 to 1.
+        distance: At which an agent counts as half near a target. By default the mean in the logs, or else 1.
+
+    >>> from marl_wm_envs import make, record
+    >>> data = record(make("grid-cn/2"), episodes=5)
+    >>> CooperativePotential(data).features(data.states[:4]).shape
+    (4, 3)
+    """
+
+    def __init__(
+        self, source: Dataset | TaskSpec, weights: ArrayLike = (1.0, 1.0, 1.0), *, distance: float | None = None
+    ) -> None:
+        if not isinstance(spec := getattr(source, "spec", source), TaskSpec):
+            raise ConfigError(f"expected a Dataset or a TaskSpec, not a {type(source).__name__}")
+        if not has_places(spec):
+            raise ConfigError(f"the Layout of {spec.name} gives no positions: declare them, or use LearnedPotential")
+        if distance is not None and not 0 < distance < np.inf:
+            raise ConfigError(f"distance must be a positive number, not {distance!r}")
+        super().__init__(spec, {"distance": np.array([distance or 1.0]), "offsets": np.zeros(3)})
+        self.reads_observations, self.weights = layout_reads_observations(spec), _three(weights)
+        entities = state_entities(spec)
+        self._agents = _Places([entity for entity in entities[: spec.n_agents] if entity.position])
+        targets = [entity for entity in entities[spec.n_agents :] if entity.position]
+        self._targets = _Places(targets) if targets else None
+        if isinstance(source, Dataset):
+            self.measure(Experience.of(source, self.reads_observations), distance)
+
+    def with_weights(self, weights: ArrayLike) -> Self:
+        """A copy. Give it to a wrapper as its `potential`, which takes it up at the next reset."""
+        changed = copy(self)
+        changed.weights = _three(weights)
+        return changed
+
+    def measure(self, experience: Experience, distance: float | None = None) -> None:
+        """Take the scales and the offsets from `experience`."""
+        sample = experience.sample()
+        distances = self._distances(sample)[0]
+        usual = distances[np.isfinite(distances)]
+        distance = distance or (usual.mean() if usual.any() else 1.0)
+        self.arrays = {"distance": np.array([distance], float), **novelty_arrays(sample)}
+        self.arrays["offsets"] = self.features(experience.vectors[experience.neutral_frames()]).mean(0)
+
+    def features(self, vectors: np.ndarray) -> np.ndarray:
+        """States [rows, columns] to [rows, 3]."""
+        vectors = self._checked(vectors)
+        return np.concatenate(
+            [self._features(vectors[i : i + ROWS_AT_ONCE]) for i in range(0, len(vectors), ROWS_AT_ONCE)]
+        )
+
+    def _values(self, vectors: np.ndarray) -> np.ndarray:
+        return (self.features(vectors) - self.arrays["offsets"]) @ self.weights
+
+    def _features(self, vectors: np.ndarray) -> np.ndarray:
+        distances, gone = self._distances(vectors)
+        near, features = 1 / (1 + distances / self.arrays["distance"]), np.zeros((len(vectors), 3))
+        agents, targets = near.shape[1:]
+        if self._targets is None:
+            features[:, 0] = near.sum((1, 2)) / (agents * (agents - 1))
+        else:
+            features[:, 0] = (gone + near.sum(1).max(1) / agents) / targets
+        features[:, 1] = (gone + near.max(1).sum(1)) / targets
+        features[:, 2] = novelty(self.arrays, vectors) if "landmarks" in self.arrays else 0
+        return features
+
+    def _distances(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+        """[rows, agents, targets], infinite where either is absent; and how many targets are gone [rows]."""
+        places, present = self._agents.read(vectors)
+        aims, there = (places, present) if self._targets is None else self._targets.read(vectors)
+        counted = present[:, :, None] & there[:, None]
+        if self._targets is None:  # teammates stand in
+            counted &= ~np.eye(present.shape[1], dtype=bool)
+        distances = np.sqrt(np.square(places[:, :, None] - aims[:, None]).sum(3))
+        return np.where(counted, distances, np.inf), 0 if self._targets is None else (~there).sum(1)
+
+
+class _Places:
+    def __init__(self, entities: list[Entity]) -> None:
+        entities = [replace(entity, origin=entity.origin or entity.position) for entity in entities]
+        self.position, self.origin = (np.array([getattr(e, name) for e in entities]) for name in ("position", "origin"))
+        self.relative = (self.position != self.origin).astype(np.float32)
+        # With no feature for presence, an entity that is all zeros is a stream's padding.
+        signs = [list(e.columns.values()) if e.presence is None else [e.presence] for e in entities]
+        self.signs = np.array([np.resize(columns, max(map(len, signs))) for columns in signs])
+
+    def read(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Positions [rows, entities, axes], and who is present [rows, entities]."""
+        places = vectors.take(self.position, 1) + self.relative * vectors.take(self.origin, 1)
+        return places, np.any(vectors.take(self.signs, 1), axis=2)
+
+
+def novelty_arrays(sample: np.ndarray) -> dict[str, np.ndarray]:
+    """From logged states [rows, columns] in random order."""
+    centre, spread, count = sample.mean(0, dtype=float), spreads(sample), min(LANDMARKS, len(sample) // 2)
+    arrays = {"centre": centre, "spread": spread, "landmarks": (sample[:count] - centre) / spread}
+    return arrays | {"usual_gap": np.array([_gaps(arrays, sample[count:]).mean() or 1.0])}
+
+
+def novelty(arrays: dict[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
+    """[rows]: 0 on a landmark, about a half on other logged states, and towards 1 far from them."""
+    return (gaps := _gaps(arrays, vectors)) / (gaps + arrays["usual_gap"])
+
+
+def _gaps(arrays: dict[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
+    scores, landmarks = (vectors - arrays["centre"]) / arrays["spread"], arrays["landmarks"]
+    squares = np.square(scores).sum(1) + (np.square(landmarks).sum(1) - 2 * scores @ landmarks.T).min(1)
+    return np.sqrt(np.maximum(squares, 0))
+
+
+def _three(weights: ArrayLike) -> np.ndarray:
+    if len(checked := checked_weights(weights)) != len(FEATURES):
+        raise ConfigError(f"weights must be three numbers, for {', '.join(FEATURES)}, not {weights!r}")
+    checked.flags.writeable = False  # or they could change within an episode
+    return checked

@@ -1,0 +1,75 @@
+"""A potential that is fitted to the returns in the logs, and needs no Layout."""
+
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from marl_wm_envs.core.errors import check_counts, check_range
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.shaping.potential import Experience, Potential, spreads
+
+WIDTH, LAYERS, BATCH, RATE, DECAY = 64, 3, 256, 3e-3, 0.1
+ROUNDS = 5  # in each, what lies beyond a time limit is estimated anew
+CLIP = 8.0
+
+
+class LearnedPotential(Potential):
+    """A small network's estimate of the discounted return that followed a state in the logs, in the reward's units.
+
+    >>> from marl_wm_envs import make, record
+    >>> data = record(make("cn/2"), episodes=5)
+    >>> LearnedPotential.fit(data, updates=10)(data.states[0]) < 0
+    True
+    """
+
+    @classmethod
+    def fit(cls, data: Dataset, gamma: float = 0.99, *, updates: int = 1500, seed: int = 0) -> Self:
+        """`gamma` should be the learner's. Fitting needs torch, and the result only NumPy."""
+        check_range(0, 1, gamma=gamma)
+        check_counts(updates=updates)
+        experience = Experience.of(data, reads_observations=False)
+        return cls.fit_experience(data.spec, experience, gamma, updates, seed)
+
+    @classmethod
+    def fit_experience(cls, spec: TaskSpec, experience: Experience, gamma: float, updates: int, seed: int) -> Self:
+        import torch
+
+        from marl_wm_envs.nn.devices import seeded
+        from marl_wm_envs.nn.optimiser import Adam, rate_on
+
+        vectors, cpu = experience.vectors, torch.device("cpu")
+        potential = cls(spec, {"centre": vectors.mean(0, dtype=float), "spread": spreads(vectors)})
+        inputs, rows = torch.from_numpy(potential._scores(vectors)), torch.from_numpy(np.flatnonzero(~experience.final))
+        values = experience.values(gamma)
+        centre, spread = values[rows].mean(), values[rows].std()
+        with seeded(seed, cpu), torch.enable_grad():
+            layers = [torch.nn.Linear(*sizes) for sizes in pairwise([inputs.shape[1], *[WIDTH] * (LAYERS - 1), 1])]
+            network = torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
+            optimiser = Adam(network.parameters(), rate_on(cpu), weight_decay=DECAY)
+            for turns in np.array_split(np.arange(updates), min(ROUNDS, updates)):
+                targets = torch.from_numpy((values - centre) / (spread or 1.0)).float()
+                for turn in turns.tolist():
+                    batch = rows[torch.randint(len(rows), (BATCH,))]
+                    network.zero_grad()
+                    (network(inputs[batch])[:, 0] - targets[batch]).square().mean().backward()
+                    optimiser.rate.fill_(RATE * min(1, 2 * (1 - turn / updates)))
+                    optimiser.step()
+                for index, layer in enumerate(layers):
+                    potential.arrays[f"weight_{index}"] = layer.weight.detach().numpy().T.copy()
+                    potential.arrays[f"bias_{index}"] = layer.bias.detach().numpy().copy()
+                potential.arrays["units"] = np.array([centre, spread, values.min(), values.max()])
+                values = experience.values(gamma, potential.values(vectors))
+        return potential
+
+    def _scores(self, vectors: np.ndarray) -> np.ndarray:
+        return ((vectors - self.arrays["centre"]) / self.arrays["spread"]).clip(-CLIP, CLIP).astype(np.float32)
+
+    def _values(self, vectors: np.ndarray) -> np.ndarray:
+        hidden = self._scores(vectors)
+        for index in range(LAYERS):
+            hidden = (np.maximum(hidden, 0) if index else hidden) @ self.arrays[f"weight_{index}"]
+            hidden += self.arrays[f"bias_{index}"]
+        centre, spread, low, high = self.arrays["units"]
+        return (centre + spread * hidden[:, 0].astype(float)).clip(low, high)

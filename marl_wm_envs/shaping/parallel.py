@@ -1,0 +1,232 @@
+"""Shapes a PettingZoo ParallelEnv."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
+
+from marl_wm_envs.core.arrays import pack_actions, pack_observations
+from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.doubt import Doubter, is_imagined, state_uncertainty
+from marl_wm_envs.core.env import Infos, Observations, StepResult
+from marl_wm_envs.core.errors import ConfigError, ResetNeededError
+from marl_wm_envs.core.evaluation import check_parallel
+from marl_wm_envs.core.spaces import flat_size, flatten
+from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
+from marl_wm_envs.shaping.gate import PlateauGate
+from marl_wm_envs.shaping.recipe import (
+    BONUS,
+    GATE,
+    RAW_REWARD,
+    TASK_INDEX,
+    THROTTLE,
+    UNCERTAINTY,
+    Mode,
+    Recipe,
+    potential_of,
+    reads_observations,
+    refuse_throttle,
+)
+
+
+class PotentialShaping(Recipe, BaseParallelWrapper):
+    """Adds gamma P' - P to each agent's reward, where P = gate * weight * throttle * potential(state).
+
+    Each info gains `raw_reward`, `bonus`, `gate` and `throttle`. A new `potential`, `weight` or verdict of the gate
+    takes effect at the next reset.
+
+    Args:
+        env: Any ParallelEnv. If it has no `state()`, the state is its observations joined.
+        potential: A function of the state.
+        gamma: The learner's discount.
+        weight: Of the potential.
+        gate: None is always open.
+        throttle: A function from the uncertainty to the share of the potential that is kept.
+        model: A WorldModel of `env`, which gives the uncertainty. A wrapped WorldModelEnv needs none.
+        mode: "invariant" leaves the best policies as they are. "paper" is SOLAR's eq. 11, which does not.
+        learner_bootstraps: **Set this to False if your learner takes a time limit for an ending.** P is then 0 there.
+        central_critic: P is zero only once the whole team has ended, for a learner with one critic for all.
+
+    >>> from marl_wm_envs import make
+    >>> env = PotentialShaping(make("grid-cn/2"), lambda state: 1.0, gamma=0.75, weight=2.0)
+    >>> _ = env.reset(seed=0)
+    >>> env.step({"agent_0": 0, "agent_1": 0})[1]
+    {'agent_0': -0.5, 'agent_1': -0.5}
+    """
+
+    def __init__(
+        self,
+        env: ParallelEnv,
+        potential: Callable[[Any], Any],
+        gamma: float = 0.99,
+        weight: float = 0.1,
+        gate: PlateauGate | None = None,
+        throttle: Callable[[Any], Any] | None = None,
+        *,
+        model: Doubter | None = None,
+        mode: Mode = "invariant",
+        learner_bootstraps: bool = True,
+        central_critic: bool = False,
+    ) -> None:
+        if hasattr(env, "action_space") and not hasattr(env, "possible_agents"):
+            raise ConfigError("this wraps a ParallelEnv: for Gymnasium's, use GymShaping or VectorShaping")
+        check_parallel(env)
+        BaseParallelWrapper.__init__(self, env)
+        Recipe.__init__(self, potential, gamma, weight, gate, throttle, model, mode, learner_bootstraps, central_critic)
+        if throttle is not None and model is None and mode == "invariant" and not is_imagined(env):
+            refuse_throttle("this environment")
+        self._training, self._counted, self._has_state = True, False, True
+        self._task: int | None = None  # as the gate last heard of it
+        self._described: tuple[object, TaskSpec] | None = None
+        self._seen: tuple[Observations, Infos] | None = None
+        self._acting: list[str] = []
+        self._value = self._weight = 0.0
+
+    @property
+    def training(self) -> bool:
+        """While false, rewards are raw and the gate hears nothing. A wrapped stream or wrapper is told too."""
+        return self._training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        self._training = bool(value)
+        self._counted = self._counted and self._training
+        inner = self.env
+        while "training" not in vars(inner) and not hasattr(type(inner), "training") and "env" in vars(inner):
+            inner = inner.env
+        if hasattr(inner, "training"):
+            inner.training = self._training
+
+    @property
+    def state_space(self) -> spaces.Space:
+        if self._has_state and hasattr(self.env, "state_space"):
+            return self.env.state_space
+        if self._has_state and self._seen:
+            return self._spec.state_space
+        return joined_state_space([self.observation_space(agent) for agent in self.possible_agents])
+
+    def state(self) -> Any:
+        if self._has_state and self._seen:
+            return self.env.state()
+        if self._seen is None:
+            raise ResetNeededError("state() was called before reset()")
+        seen, shapes = self._seen[0], {agent: self.observation_space(agent) for agent in self.possible_agents}
+        return np.concatenate(
+            [flatten(s, seen[a]) if a in seen else np.zeros(flat_size(s), np.float32) for a, s in shapes.items()]
+        )
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
+        self._acting = []
+        self._seen = observations, infos = self.env.reset(seed=seed, options=options)
+        acting, self._counted, self._return = list(self.env.agents), self._training, 0.0
+        try:
+            self._has_state = self.env.state() is not None
+        except (NotImplementedError, AttributeError):
+            self._has_state = False
+        self._index = next((int(info[TASK_INDEX]) for info in infos.values() if TASK_INDEX in info), None)
+        if self._training and self.gate is not None and self._index is not None and self._index != self._task:
+            self.gate._enter(self._index)
+            self._task = self._index
+        self._begin()
+        self._phi, self._weight, self._open = self.potential, self.weight, self._training and self._is_open(self._index)
+        # Also behind a closed gate, so that a fault shows now and not hours later.
+        self._value, kept = self._measure(acting) if self.mode == "invariant" else (self._potential_now(), 1.0)
+        self._acting, notes = acting, {RAW_REWARD: 0.0, BONUS: 0.0, GATE: float(self._open), THROTTLE: kept}
+        return observations, {agent: {**infos.get(agent, {}), **notes} for agent in observations}
+
+    def step(self, actions: dict[str, Any]) -> StepResult:
+        if not (acting := self._acting):
+            self.env.step(actions)  # ours say more exactly what is wrong
+            raise ResetNeededError("no episode is running: call reset() before step()")
+        paper = self.mode == "paper"
+        is_open = self._counted and (self._is_open(self._index) if paper else self._open)
+        watched = self._moment(acting) if paper and is_open and self.throttle and self.model else None
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        self._seen = observations, infos
+        survivors = [agent for agent in acting if not terminated.get(agent)]
+        self._acting = live = [
+            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
+        ]
+
+        before, kept, bonuses = self._value, 1.0, dict[str, float]()
+        if paper and self._counted:
+            self._value = self._potential_now()
+            if self.throttle is not None and (is_open or self.model is None):
+                kept = float(self._throttled(self._step_doubt(infos, watched, actions)))
+            if is_open:
+                bonuses = dict.fromkeys(acting, paper_bonus(before, self._value, self._weight * kept, self.gamma))
+        elif is_open:
+            valued = live + survivors if self.learner_bootstraps else live
+            self._value, kept = self._measure(live or survivors) if valued else (0.0, 1.0)
+            for agent in acting:
+                ended = not valued if self.central_critic else agent not in valued
+                bonuses[agent] = invariant_bonus(before, self._value, ended, self.gamma)
+        if self._counted:
+            self._note(sum([float(rewards.get(agent, 0.0)) for agent in acting]) / len(acting), bool(survivors))
+
+        noted, gate = {}, float(is_open)
+        for agent in {**infos, **rewards}:
+            raw, bonus = float(rewards.get(agent, 0.0)), bonuses.get(agent, 0.0)
+            noted[agent] = {**infos.get(agent, {}), RAW_REWARD: raw, BONUS: bonus, GATE: gate, THROTTLE: kept}
+        shaped = {**rewards, **{agent: float(rewards.get(agent, 0.0)) + bonus for agent, bonus in bonuses.items()}}
+        return observations, shaped, terminated, truncated, noted
+
+    def _begin(self) -> None:
+        """Called at a reset, before the potential and the weight are fixed for the episode."""
+
+    def _note(self, reward: float, survived: bool) -> None:
+        """Called after each step of a training episode, with the team's raw reward."""
+        self._return += reward
+        if not self._acting and self.gate is not None:
+            self.gate._note_episode(self._return, self._index)
+
+    @property
+    def _spec(self) -> TaskSpec:
+        """Only what reads arrays asks for it, so that a plain potential works with any spaces."""
+        if self._described is None or self._described[0] != self._index:
+            spec, has_state, _ = describe(self.env)
+            self._check_model_fits(spec)
+            self._described = self._index, spec if has_state else replace(spec, state_is_observations=True)
+        return self._described[1]
+
+    def _vector(self, with_observations: bool) -> np.ndarray:
+        assert self._seen is not None
+        state = flatten(self._spec.state_space, self.state())
+        if not with_observations:
+            return state
+        return np.concatenate([state, self._spec.join(pack_observations(self._spec, *self._seen)[0])])
+
+    def _potential_now(self) -> float:
+        return potential_of(self._phi, self._vector(True) if reads_observations(self._phi) else self.state())
+
+    def _measure(self, alive: list[str]) -> tuple[float, float]:
+        """P with an open gate, and the throttle in it."""
+        kept = 1.0
+        if self.throttle is not None and self.model is None:
+            kept = float(self._throttled(self.unwrapped.state_uncertainty()))
+        elif self.throttle is not None and self.model is not None:
+            kept = float(self._throttled(state_uncertainty(self.model, *self._moment(alive))[0]))
+        return self._weight * kept * self._potential_now(), kept
+
+    def _moment(self, alive: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """State, observations, masks and who is alive, as a batch of one."""
+        assert self._seen is not None
+        observations, masks = pack_observations(self._spec, *self._seen)
+        present = np.array([[agent in alive for agent in self._spec.agents]])
+        return self._vector(False)[None], observations[None], masks[None], present
+
+    def _step_doubt(self, infos: Infos, watched: Any, actions: dict[str, Any]) -> float:
+        if self.model is not None:
+            joint = pack_actions(self._spec, actions, watched[3][0], watched[2][0], "shaping")
+            return float(self.model.uncertainty(*watched, joint[None])[0])  # type: ignore[call-arg]
+        if UNCERTAINTY not in (info := next(iter(infos.values()), {})):
+            refuse_throttle("this environment's info")
+        return float(info[UNCERTAINTY])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)

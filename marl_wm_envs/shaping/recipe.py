@@ -1,0 +1,98 @@
+"""What every kind of shaping is given, and the checked numbers that it gets from that."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from marl_wm_envs.core.doubt import Doubter
+from marl_wm_envs.core.errors import ConfigError, DataError, check_range
+from marl_wm_envs.shaping.gate import PlateauGate
+from marl_wm_envs.shaping.potential import Potential
+
+Mode = Literal["invariant", "paper"]
+INFO_KEYS = RAW_REWARD, BONUS, GATE, THROTTLE = "raw_reward", "bonus", "gate", "throttle"
+UNCERTAINTY, TASK_INDEX = "uncertainty", "task_index"
+
+
+@dataclass(eq=False, repr=False)
+class Recipe:
+    """`PotentialShaping` describes these."""
+
+    potential: Callable[[Any], Any]
+    gamma: float = 0.99
+    weight: float = 0.1
+    gate: PlateauGate | None = None
+    throttle: Callable[[Any], Any] | None = None
+    model: Doubter | None = None
+    mode: Mode = "invariant"
+    learner_bootstraps: bool = True
+    central_critic: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.potential):
+            raise ConfigError(f"potential must be a function of the state, not a {type(self.potential).__name__}")
+        check_range(0, 1, gamma=self.gamma)
+        check_range(0, weight=self.weight)
+        if self.gate is not None and not isinstance(self.gate, PlateauGate):
+            raise ConfigError(f"gate must be a PlateauGate, or None for always open, not {self.gate!r}")
+        if self.throttle is not None and (not callable(self.throttle) or isinstance(self.throttle, type)):
+            raise ConfigError(f"throttle must be one such as ExponentialThrottle(), not {self.throttle!r}")
+        if self.model is not None and not hasattr(self.model, "uncertainty"):
+            raise ConfigError(f"model must be a WorldModel, not a {type(self.model).__name__}: see WorldModel.load")
+        if self.mode not in ("invariant", "paper"):
+            raise ConfigError(f"mode must be 'invariant' or 'paper', not {self.mode!r}")
+
+    def _is_open(self, task: int | None = None) -> bool:
+        return self.gate is None or self.gate._is_open_for(task)
+
+    def _throttled(self, uncertainty: Any) -> Any:
+        """The share of the shaping that is kept, shaped as `uncertainty`."""
+        assert self.throttle is not None
+        if isinstance(kept := self.throttle(uncertainty), float) and 0 <= kept < math.inf and uncertainty >= 0:
+            return float(kept)
+        if not np.all(np.isfinite(kept) & (kept >= 0) & (uncertainty >= 0)):
+            raise DataError(
+                f"the throttle is {kept} at an uncertainty of {uncertainty}: neither may be NaN or negative"
+            )
+        return kept
+
+    def _check_model_fits(self, spec: Any) -> None:
+        if self.model is not None and (theirs := self.model.spec.describe_shapes()) != spec.describe_shapes():
+            raise DataError(f"the model has {theirs}, but {spec.name} has {spec.describe_shapes()}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Trainers copy an environment to play many at once, and mean one gate."""
+        if self.gate is not None:
+            self.gate.share()
+        return self.__dict__
+
+
+def refuse_throttle(what: str) -> NoReturn:
+    raise ConfigError(f"a throttle needs a source of uncertainty, and {what} has none: pass model=, a WorldModel of it")
+
+
+def potential_of(potential: Callable[[Any], Any], state: Any) -> float:
+    given = potential(state)
+    try:
+        value = float(given) if isinstance(given, float) else float(np.reshape(given, ()).item())
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the potential must give one number, not {given!r}") from error
+    if not math.isfinite(value):
+        raise DataError(f"the potential is {'NaN' if math.isnan(value) else 'infinite'} in the state {state}")
+    return value
+
+
+def potentials_of(potential: Callable[[Any], Any], states: np.ndarray) -> np.ndarray:
+    """[rows, ...] to [rows]. A function that is not ours takes one state at a time, as everywhere."""
+    if not isinstance(potential, Potential) or not len(states):
+        return np.array([potential_of(potential, state) for state in states], float)
+    if not np.isfinite(values := potential.values(np.reshape(states, (len(states), -1)))).all():
+        raise DataError(f"the potential is NaN or infinite in the state {states[np.isfinite(values).argmin()]}")
+    return values
+
+
+def reads_observations(potential: object) -> bool:
+    return isinstance(potential, Potential) and potential.reads_observations

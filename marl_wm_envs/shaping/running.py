@@ -1,0 +1,124 @@
+"""What the wrappers of Gymnasium's environments share."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.errors import ResetNeededError
+from marl_wm_envs.core.spaces import MASK_KEY, flatten
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
+from marl_wm_envs.shaping.potential import joined
+from marl_wm_envs.shaping.recipe import (
+    UNCERTAINTY,
+    Recipe,
+    potentials_of,
+    reads_observations,
+    refuse_throttle,
+)
+
+View = tuple[Any, dict[str, Any]]
+"""Observations and infos, each [episodes, ...]. A team's infos have its state. One agent's is its observation."""
+
+
+class RunningEpisodes(Recipe):
+    """The shaping of a batch of episodes, each of which may be at another step."""
+
+    def _prepare(self, count: int, team_spec: Any, own_model: Any, seen: Space, action: Space) -> None:
+        self.training = True
+        """While false, rewards are raw and the gate hears nothing."""
+        self._team_spec, self._watcher = team_spec, self.model or own_model
+        if self.model is not None:
+            self._check_model_fits(team_spec or TaskSpec(["agent"], {"agent": seen}, {"agent": action}, seen, 1))
+        if self.throttle is not None and self._watcher is None and self.mode == "invariant":
+            refuse_throttle("this environment")
+        self._phis = np.full(count, None)
+        self._weights, self._values, self._returns = np.zeros((3, count))
+        self._open, self._counted = np.zeros((2, count), bool)
+        self._view: View | None = None
+
+    def _begin(self, rows: np.ndarray, view: View) -> np.ndarray:
+        """New episodes in `rows` [episodes]. Gives their throttles."""
+        self._view, kept = view, np.ones(len(rows))
+        if rows.any():
+            self._phis[rows], self._weights[rows], self._returns[rows] = [self.potential], self.weight, 0
+            self._open[rows], self._counted[rows] = self.training and self._is_open(), self.training
+            self._values[rows], kept[rows] = self._measure(rows, view)
+        return kept
+
+    def _advance(
+        self, going: np.ndarray, view: View, actions: Any, rewards: np.ndarray, flags: np.ndarray
+    ) -> list[np.ndarray]:
+        """The four infos of a step of the episodes `going`. `rewards` are [episodes, agents], `flags` two of those."""
+        assert self._view is not None
+        (terminated, truncated), paper = flags, self.mode == "paper"
+        acting, alive = going[:, None] & self._alive(self._view), ~terminated & self._alive(view)
+        self._counted &= self.training
+        is_open = going & self._counted & (self._is_open() if paper else self._open)
+        before, kept, measured = self._values.copy(), np.ones(len(going)), going & self._counted if paper else is_open
+        if measured.any():
+            self._values[measured], kept[measured] = self._measure(measured, view)
+        if paper:
+            if self.throttle is not None and is_open.any():
+                kept[is_open] = self._throttled(self._step_doubts(is_open, view[1], actions))
+            bonuses = paper_bonus(before, self._values, self._weights * kept, self.gamma)[:, None]
+        else:
+            valued = alive & (self.learner_bootstraps | ~truncated)
+            valued = valued.any(1, keepdims=True) if self.central_critic else valued
+            bonuses = invariant_bonus(before[:, None], self._values[:, None], ~valued, self.gamma)
+
+        self._returns += (rewards * acting).sum(1) / acting.sum(1).clip(1)
+        if self.gate is not None:
+            for total in self._returns[going & self._counted & ~(alive & ~truncated).any(1)]:
+                self.gate._note_episode(total, None)
+        self._view = view
+        return [rewards.copy(), np.where(acting & is_open[:, None], bonuses, 0), 1.0 * is_open, kept]
+
+    def _measure(self, rows: np.ndarray, view: View) -> tuple[np.ndarray, Any]:
+        """P with an open gate, and the throttle in it. In paper mode, the bare potential."""
+        states = (view[0] if self._team_spec is None else view[1]["state"])[rows]
+        phis, values = self._phis[rows], np.zeros(len(states))
+        for phi in {id(phi): phi for phi in phis}.values():
+            own = np.array([other is phi for other in phis])
+            seen = view[0][rows][own] if reads_observations(phi) and self._team_spec else None
+            values[own] = potentials_of(phi, joined(self._team_spec, states[own], seen))
+        if self.mode == "paper":
+            return values, 1.0
+        kept = (
+            1.0
+            if self.throttle is None
+            else self._throttled(state_uncertainty(self._watcher, *self._moment(view, rows)))
+        )
+        return self._weights[rows] * kept * values, kept
+
+    def _alive(self, view: View) -> np.ndarray:
+        return np.ones((len(self._open), 1), bool) if self._team_spec is None else view[1]["alive"]
+
+    def _moment(self, view: View, rows: np.ndarray) -> Any:
+        """States, observations, masks and who is alive in `rows`."""
+        (observations, info), alive = view, self._alive(view)
+        if self._team_spec is not None:
+            return info["state"][rows], observations[rows], info[MASK_KEY][rows] > 0, alive[rows]
+        spec = self._watcher.spec
+        flat = np.array([flatten(spec.state_space, observation) for observation in observations[rows]])
+        return flat, flat[:, None], np.repeat(spec.full_masks[None], len(flat), 0), alive[rows]
+
+    def _step_doubts(self, rows: np.ndarray, info: dict[str, Any], actions: Any) -> np.ndarray:
+        if self.model is not None:
+            assert self._view is not None
+            joint = as_array(actions)[rows].reshape(-1, *self.model.spec.action_shape)
+            return self.model.uncertainty(*self._moment(self._view, rows), joint)  # type: ignore[call-arg]
+        if UNCERTAINTY not in info:
+            refuse_throttle("this environment's info")
+        return np.reshape(info[UNCERTAINTY], -1)[rows]
+
+    def _require_reset(self) -> None:
+        if self._view is None:
+            raise ResetNeededError("step() was called before reset()")
+
+
+def as_array(values: Any) -> np.ndarray:
+    """A copy, since an environment may write into what it has handed out."""
+    return np.array(values.detach().cpu().numpy() if hasattr(values, "detach") else values)

@@ -1,0 +1,149 @@
+from dataclasses import asdict, fields, replace
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+
+from fitted import barely_fitted, logs, model
+from marl_wm_agents import CQL, SOLAR, CQLConfig, SOLARConfig, load_agent
+from marl_wm_agents.solar.training import ShapedTraining
+from marl_wm_envs import (
+    ConfigError,
+    CooperativePotential,
+    ExponentialThrottle,
+    PlateauGate,
+    Run,
+    WeightSearch,
+    evaluate,
+    shape_dataset,
+)
+from marl_wm_envs.runs.journal import Journal
+from marl_wm_envs.tasks.base import TeamTask
+from toys import Corridor
+
+SMALL = {"width": 8, "batch_size": 16, "rollout_episodes": 8, "rollout_every": 10, "gate_every": 5, "gate_episodes": 4}
+PROBING = SMALL | {"gate": "open", "search_after": 2, "probe_updates": 2, "probe_episodes": 4, "updates": 130}
+
+
+def solar(**changes):
+    return SOLAR(SOLARConfig(**SMALL | changes), device="cpu")
+
+
+def weights(agent):
+    return torch.cat([tensor.flatten().float() for tensor in agent._networks.state_dict().values()])
+
+
+def training(task, **changes):
+    agent = solar(**changes).learn(logs(task, 30), 1, model=barely_fitted(task))
+    parts = agent._actors, agent._critic, logs(task, 30), barely_fitted(task)
+    (made := ShapedTraining(agent.config, *parts, 200, None, lambda row: None))(0, None)
+    return agent, made
+
+
+def test_it_solves_a_sparse_task_from_random_logs_with_no_layout():
+    config = {"width": 16, "batch_size": 64, "learning_rate": 0.01, "rollout_episodes": 200, "rollout_every": 100}
+    agent = solar(**config, gate_every=20, gate_episodes=32, probe_updates=5).learn(
+        logs("corridor"), 500, model=model("corridor")
+    )
+    assert evaluate(Corridor(), agent, 60, seed=1).mean > 0.95
+    last = agent.history[-1]
+    assert list(last["weights"]) == ["value", "novelty"] and last["gate"] and last["imagined_return"] > 0.9
+
+
+def test_it_learns_as_cql_bit_for_bit_until_the_gate_opens_and_never_plays_the_task(monkeypatch):
+    data, fitted = logs("foraging", 30), barely_fitted("foraging")
+    monkeypatch.setattr(TeamTask, "reset", None)
+    plain = CQLConfig(**{field.name: getattr(solar().config, field.name) for field in fields(CQLConfig)})
+    expected = weights(CQL(plain, device="cpu").learn(data, 15, model=fitted))
+    assert torch.equal(weights(solar().learn(data, 15, model=fitted)), expected)
+    assert not torch.equal(weights(solar(gate="open").learn(data, 15, model=fitted)), expected)
+
+
+def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leaves_them():
+    data, (_, shaped) = logs("foraging", 30), training("foraging", gate="open", weight=0.25, novelty_weight=0.25)
+    options = {"gamma": shaped.gamma, "throttle": ExponentialThrottle(), "model": shaped.model, "central_critic": True}
+    potential = CooperativePotential(data, [0.25] * 3)
+    expected = shape_dataset(data, potential, weight=shaped.features.scale, **options).team_rewards
+    np.testing.assert_allclose(shaped.logs.rewards, expected, atol=1e-5)
+    _, paper = training("foraging", gate="open", mode="paper")
+    np.testing.assert_array_equal(paper.logs.rewards, data.team_rewards.astype(np.float32))
+    assert all((made.rollouts.rewards != made.raw_imagined).any() for made in (shaped, paper))
+
+
+@pytest.mark.parametrize(("hold", "shaping"), [(True, [0, 1, 1, 1]), (False, [0, 1, 0, 1])])
+def test_shaping_holds_once_the_gate_has_opened_unless_told_otherwise(hold, shaping, monkeypatch):
+    levels = iter([0, 0, 5, 5])
+    monkeypatch.setattr(ShapedTraining, "returns", lambda *_: np.full(4, next(levels)))
+    agent = solar(hold=hold, gate="threshold").learn(logs("corridor", 30), 20, model=barely_fitted("corridor"))
+    assert [row["gate"] for row in agent.history] == shaping
+
+
+def test_a_probe_depends_on_its_weights_and_leaves_no_trace():
+    agent, made = training("navigation", gate="open", probe_updates=20, probe_episodes=8, learning_rate=0.1)
+    before, stream, count = weights(agent), torch.get_rng_state(), len(made.search.weights)
+    scores = [made.probe(1, np.full(count, weight)) for weight in (0.0, 1.0, 0.0)]
+    assert np.array_equal(scores[0], scores[2]) and not np.array_equal(scores[0], scores[1])
+    assert torch.equal(weights(agent), before) and torch.equal(torch.get_rng_state(), stream)
+
+
+def test_probes_count_among_the_updates_and_take_at_most_a_quarter(monkeypatch):
+    monkeypatch.setattr(PlateauGate, "on_plateau", True)
+    taken, update = [], ShapedTraining.update
+    monkeypatch.setattr(ShapedTraining, "update", lambda *given: taken.append(1) or update(*given))
+    agent = solar(**PROBING).learn(logs("corridor", 30), model=barely_fitted("corridor"))
+    assert len(taken) == agent.updates_done == 130 and agent.history[-1]["probe_updates"] == 32
+
+
+def test_a_run_resumes_bit_for_bit_amid_its_probes_and_draws_figure_5(tmp_path, monkeypatch):
+    monkeypatch.setattr(PlateauGate, "on_plateau", True)
+    monkeypatch.setattr(WeightSearch, "_beyond_noise", lambda *_: True)
+    options = PROBING | {"search_after": 20, "learning_rate": 0.1, "updates": 210}
+    data, fitted, record = logs("navigation", 30), barely_fitted("navigation"), Journal.record
+    unbroken = solar(**options).learn(data, model=fitted)
+
+    def interrupt(journal, done, row):
+        record(journal, done, row)
+        if done == 100:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "record", interrupt)
+        solar(**options).learn(data, model=fitted, run=Run(tmp_path, checkpoint_seconds=0))
+    resumed = solar(**options).learn(data, model=fitted, run=tmp_path)
+    assert torch.equal(weights(resumed), weights(unbroken)) and resumed.history == unbroken.history
+    assert resumed.history[0]["weights"] != resumed.history[-1]["weights"]
+    assert imread(tmp_path / "shaping.png").std() > 0
+
+
+def test_a_saved_agent_keeps_its_history_and_goes_on_from_its_weights(tmp_path):
+    data, fitted = logs("navigation", 30), barely_fitted("navigation")
+    agent = solar(features="proximity").learn(data, 6, model=fitted)
+    agent.history[-1]["weights"]["proximity"] = 0.75
+    agent.save(tmp_path / "agent.safetensors")
+    loaded = load_agent(tmp_path / "agent.safetensors")
+    assert (
+        isinstance(loaded, SOLAR) and loaded.history == agent.history and asdict(loaded.config) == asdict(agent.config)
+    )
+    last = loaded.learn(data, 1, model=fitted).history[-1]
+    assert (last["update"], last["weights"]) == (6, {"proximity": 0.75})
+
+
+def test_without_a_model_it_fits_one(tmp_path):
+    solar().learn(logs("corridor", 30), 2, run=tmp_path)
+    assert {"rewards", "SOLAR"} <= {row["stage"] for row in Run(tmp_path).metrics}
+
+
+def test_it_does_not_depend_on_the_rewards_units():
+    data, found = logs("navigation", 30), []
+    for unit in (1, 1024):
+        scaled = replace(data, rewards=data.rewards * unit)
+        agent = solar(gate="open", imagined_share=0).learn(scaled, 10, model=barely_fitted("navigation"))
+        found.append(torch.cat([parameter.flatten() for parameter in agent._networks.parameters()]))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("changes", [{"mode": "x"}, {"features": ()}, {"features": "speed"}, {"probe_share": 0.5}])
+def test_bad_settings_are_named(changes):
+    with pytest.raises(ConfigError, match=next(iter(changes))):
+        SOLARConfig(**changes)
