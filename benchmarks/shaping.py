@@ -19,6 +19,7 @@ from marl_wm_agents import BC, CQL, MAPPO, SOLAR, CQLConfig, SOLARConfig
 from marl_wm_agents.replay import Replay
 from marl_wm_envs import Dataset, SolarShaping, WorldModel, behaviour_policy, evaluate, make, record
 from marl_wm_envs import Run as Folder
+from marl_wm_envs.core.doubt import PROBES
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.core.policy import Policy, RandomPolicy
 from marl_wm_envs.runs.run import locked
@@ -66,7 +67,7 @@ class Shuffled:
 
     def uncertainty(self, *arrays: np.ndarray) -> np.ndarray:
         """The probe actions of one state stay together, or their mean would be nearly the same everywhere."""
-        return self.model.uncertainty(*arrays).reshape(3, -1)[:, self.rng.permutation(len(arrays[0]) // 3)].ravel()
+        return self.rng.permutation(self.model.uncertainty(*arrays).reshape(PROBES, -1), axis=1).ravel()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.model, name)
@@ -98,7 +99,7 @@ def offline(
         }
     if model and not changes:
         figures["imagined"] = float((fitted.rollout(None, agent, None, FINAL_EPISODES).returns > 0.99).mean())
-        if run.task != GRID:  # whose logs have no second half
+        if run.task != GRID:
             fresh = record(make(run.task), behaviour_policy(run.task, "poor"), 200, EVALUATION_SEED)
         figures["logged_above_random"] = unseen_actions_are_worth_less(agent, run.data if run.task == GRID else fresh)
     return figures

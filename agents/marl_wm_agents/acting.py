@@ -50,7 +50,9 @@ class ActorPolicy(TeamPolicy):
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         spec, codes = self.spec, self.actors.codes
-        given = (torch.tensor(part, device=codes.box.device) for part in checked_batch(spec, observations, masks))
+        given = [torch.tensor(part, device=codes.box.device) for part in checked_batch(spec, observations, masks)]
+        if not len(observations):
+            return np.zeros((0, *spec.action_shape), spec.action_dtype)
         scores, boxes, log_std = (part.numpy() for part in self._choices(*given).cpu().unbind(1))
         if not self.greedy:
             scores, boxes = scores + self.rng.gumbel(size=scores.shape), self.rng.normal(boxes, np.exp(log_std))

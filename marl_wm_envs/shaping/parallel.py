@@ -85,7 +85,6 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         self._described: tuple[object, TaskSpec] | None = None
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
-        self._value = self._weight = 0.0
 
     @property
     def training(self) -> bool:
@@ -153,7 +152,8 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
             agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
         ]
 
-        before, kept, bonuses = self._value, 1.0, dict[str, float]()
+        bonuses: dict[str, float] = {}
+        before, kept = self._value, 1.0
         if paper and self._counted:
             self._value = self._potential_now()
             if self.throttle is not None and (is_open or self.model is None):

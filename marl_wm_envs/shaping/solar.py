@@ -153,7 +153,7 @@ class SolarShaping(PotentialShaping):
 
     def __getstate__(self) -> dict[str, Any]:
         self._ledger.share(None)
-        return self.__dict__
+        return super().__getstate__()
 
 
 def _reads_observations(spec: TaskSpec) -> bool:

@@ -114,6 +114,18 @@ def test_an_agent_sees_only_its_own_observation(kind):
     assert (before[:, 1] != after[:, 1]).any()
 
 
+def test_an_empty_batch_gets_no_actions(kind):
+    data = logs("mixed")
+    assert new(kind).learn(data).act_batch(data.observations[:0], data.masks[:0]).shape == (0, 2, 1)
+
+
+def test_acting_follows_further_learning(kind):
+    data = logs("box")
+    before = play(agent := new(kind).learn(data), data)
+    after = play(agent.learn(data, 30), data)
+    assert not np.array_equal(before, after) and np.array_equal(after, play(agent.policy(), data))
+
+
 def test_answers_for_the_live_agents_only(kind):
     assert list(new(kind).learn(logs("mixed"))({"pusher": np.zeros(1, np.float32)}, {})) == ["pusher"]
 

@@ -25,6 +25,7 @@ from processes import COMMAND, trainer_in, wait_for
 SMALL = (
     "--episodes 6 --evaluations 2 --evaluation-episodes 2 --final-episodes 5 --checkpoint-seconds 0 --device cpu "
     "--bc.width 8 --bc.layers 0 --bc.batch-size 8 --model.updates 2 --model.width 8 "
+    "--solar.updates 2 --solar.rollout-episodes 4 --solar.features proximity "
     "--cql.updates 2 --cql.rollout-episodes 4 --mappo.steps 8 --mappo.episodes 2 --mappo.rollout-steps 4"
 )
 LONG = f"sweep --tasks grid-cn/2 --methods bc {SMALL} --bc.updates 500"
@@ -110,11 +111,12 @@ def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys)
     assert f"{np.mean(returns):.4g}" in Path("out/table.md").read_text() and Path("out/curves.png").exists()
 
     written = {path: path.stat().st_mtime_ns for path in Path("out").glob("*/*/*/*")}
-    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model mappo-model") == 0
-    assert "3 runs, of which 1 are finished" in capsys.readouterr().out
+    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model solar mappo-model") == 0
+    assert "4 runs, of which 1 are finished" in capsys.readouterr().out
     assert all(path.stat().st_mtime_ns == time for path, time in written.items() if path.name != ".lock")
     assert [(row["method"], row["mean_interval"]) for row in summary()["rows"]][1] == ("cql-model", None)
     assert sum(path.read_text().count("Wrote model") for path in Path("out").rglob("log.txt")) == 1
+    assert load_agent("out/cn-2/seed-0/solar/agent.safetensors").config.features == ("proximity",)
 
     assert run(f"{line} --methods bc --quality poor") == 1
     assert "quality was 'medium' and is now 'poor'" in capsys.readouterr().err

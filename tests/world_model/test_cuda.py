@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fitted import ENVS, logs, tiny
-from marl_wm_agents import CQL, MAPPO, CQLConfig, MAPPOConfig, load_agent
-from marl_wm_envs import Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, evaluate, report
+from marl_wm_agents import CQL, MAPPO, SOLAR, CQLConfig, MAPPOConfig, SOLARConfig, load_agent
+from marl_wm_envs import PlateauGate, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, evaluate, report
 from marl_wm_envs.nn.capture import SWITCH
 from toys import walk_right
 
@@ -70,6 +70,14 @@ def test_a_run_resumes_on_another_device(first, second, tmp_path):
     before = run.metrics[-1]
     agent = CQL(config, device=second).learn(data, model=model.to(second), run=tmp_path)
     assert [row["update"] for row in agent.metrics] == [100, 200] and agent.metrics[0].items() <= before.items()
+
+
+def test_solar_shapes_and_probes_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(PlateauGate, "on_plateau", True)
+    data = logs("navigation", 30)
+    config = SOLARConfig(updates=80, gate="open", gate_every=5, search_after=2, probe_updates=2, rollout_episodes=8)
+    agent = SOLAR(config, device="cuda").learn(data, model=WorldModel.fit(data, tiny(updates=6), device="cuda"))
+    assert agent.history[-1]["probe_updates"] == 16
 
 
 def test_mappo_learns_in_a_model_on_the_gpu():

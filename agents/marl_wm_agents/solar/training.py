@@ -104,13 +104,14 @@ class ShapedTraining(Training):
         changed: list[Part] = [self.actors, self.critic, self.target, self.optimiser, self.parts["values"]]
         before = deepcopy([part.state_dict() for part in changed])
         self.shape(weights)
-        with seeded(seed, self.bounds.device):
-            for _ in range(self.config.probe_updates):
-                self.draw_and_update()
-        returns = self.returns(self.config.probe_episodes, seed)
-        for part, state in zip(changed, before, strict=True):
-            part.load_state_dict(state)
-        return returns
+        try:
+            with seeded(seed, self.bounds.device):
+                for _ in range(self.config.probe_updates):
+                    self.draw_and_update()
+            return self.returns(self.config.probe_episodes, seed)
+        finally:
+            for part, state in zip(changed, before, strict=True):
+                part.load_state_dict(state)
 
     def shape(self, weights: np.ndarray) -> None:
         """Give every step that can be drawn today's bonus."""

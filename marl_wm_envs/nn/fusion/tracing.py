@@ -36,7 +36,7 @@ MOVES = {
     "copy": (0, 1),
 }
 BLIND = ("zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty", "new_empty_strided")
-COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 UNIFORM, NORMAL = range(2)
 NOISES = {"rand": UNIFORM, "uniform": UNIFORM, "randn": NORMAL, "normal": NORMAL}
 
