@@ -159,7 +159,8 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
             if self.throttle is not None and (is_open or self.model is None):
                 kept = float(self._throttled(self._step_doubt(infos, watched, actions)))
             if is_open:
-                bonuses = dict.fromkeys(acting, paper_bonus(before, self._value, self._weight * kept, self.gamma))
+                bonus: float = paper_bonus(before, self._value, self._weight * kept, self.gamma)
+                bonuses = dict.fromkeys(acting, bonus)
         elif is_open:
             valued = live + survivors if self.learner_bootstraps else live
             self._value, kept = self._measure(live or survivors) if valued else (0.0, 1.0)
