@@ -14,14 +14,15 @@ from marl_wm_agents.acting import ActorPolicy, TeamPolicy
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.journals import agent_journal
-from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
+from marl_wm_agents.replay import steps_with_outcome
+from marl_wm_envs.core.errors import ConfigError, DataError, MarlWmError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
-from marl_wm_envs.nn.devices import Device, pick_device, seeded
-from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, digest, means
+from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
+from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, all_finite, digest, means
 from marl_wm_envs.runs.run import Run, opened
 
 KIND = "marl-wm-envs agent"
@@ -51,6 +52,19 @@ def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name:
     else:
         return
     raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
+
+
+def check_model(spec: TaskSpec, model: Any, *needs: str) -> None:
+    """`model` is None, or has the methods that the caller `needs` and is of the task."""
+    if model is not None:
+        if not all(hasattr(model, name) for name in needs):
+            raise ConfigError(f"model must be a WorldModel, not a {type(model).__name__}: see WorldModel.load")
+        check_same_task(spec, "the dataset", model.spec, "the model")
+
+
+def check_outcomes(dataset: Dataset) -> None:
+    if not steps_with_outcome(dataset).any():
+        raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")
 
 
 class Agent(TeamPolicy, Generic[Config]):
@@ -92,11 +106,18 @@ class Agent(TeamPolicy, Generic[Config]):
 
     @abstractmethod
     def learn(
-        self, dataset: Dataset, updates: int | None = None, *, progress: bool = False, run: Run | PathLike | None = None
+        self,
+        dataset: Dataset,
+        updates: int | None = None,
+        *,
+        progress: bool = False,
+        run: Run | PathLike | None = None,
+        after_update: Callable[[int], None] | None = None,
     ) -> Self:
         """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
 
-        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        `run` is a folder for metrics and checkpoints, from which the same call resumes. `after_update` is called with
+        the number of this call's updates so far.
         """
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
@@ -152,7 +173,8 @@ class Agent(TeamPolicy, Generic[Config]):
         progress: bool,
         run: Run | PathLike | None,
         start: Callable[[int], Training],
-        **sources: str | None,
+        after_update: Callable[[int], None] | None,
+        **sources: object,
     ) -> Self:
         """Build the networks if there are none, and repeat the update that `start(updates)` returns.
 
@@ -177,11 +199,23 @@ class Agent(TeamPolicy, Generic[Config]):
                 if (measures := training(turn, journal)) is not None:
                     recent.append(measures)
                 self.updates_done += 1
+                if after_update is not None:
+                    self._report(after_update, turn + 1, journal)
                 if (turn + 1) % METRICS_EVERY == 0 or turn == updates - 1:
                     self.metrics.append({"update": self.updates_done, **(means(recent) if recent else {})})
                     journal.record(turn + 1, self.metrics[-1])
                     recent.clear()
         return self
+
+    def _report(self, after_update: Callable[[int], None], done: int, journal: Journal) -> None:
+        """Before the checkpoint, so that a resumed run misses no call. What it draws does not change the learning."""
+        try:
+            with own_streams(self.device):
+                after_update(done)
+        except MarlWmError as error:
+            if all_finite(self._networks.parameters()):
+                raise
+            raise journal.diverged("a weight is NaN") from error
 
     def __repr__(self) -> str:
         learned = f"{self.spec.name}: {self.updates_done} updates" if self._networks else "not learned yet"

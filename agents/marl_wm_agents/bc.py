@@ -1,5 +1,6 @@
 """Behaviour cloning."""
 
+from collections.abc import Callable
 from typing import Self
 
 from torch import Tensor
@@ -31,14 +32,25 @@ class BC(Agent[BCConfig]):
     config_type = BCConfig
 
     def learn(
-        self, dataset: Dataset, updates: int | None = None, *, progress: bool = False, run: Run | PathLike | None = None
+        self,
+        dataset: Dataset,
+        updates: int | None = None,
+        *,
+        progress: bool = False,
+        run: Run | PathLike | None = None,
+        after_update: Callable[[int], None] | None = None,
     ) -> Self:
         """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
 
-        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        `run` is a folder for metrics and checkpoints, from which the same call resumes. `after_update` is called with
+        the number of this call's updates so far.
         """
         self._check_dataset(dataset)
-        return self._train(dataset, updates, progress, run, lambda n: Cloning(self.config, self._actors, dataset, n))
+
+        def start(count: int) -> Cloning:
+            return Cloning(self.config, self._actors, dataset, count)
+
+        return self._train(dataset, updates, progress, run, start, after_update)
 
 
 class Cloning:

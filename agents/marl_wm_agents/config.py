@@ -43,13 +43,32 @@ class BCConfig(AgentConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQLConfig(AgentConfig):
+class DiscountedConfig(AgentConfig):
+    """What the agents with critics have."""
+
+    gamma: float | None = None
+    """Discount. By default 1 - 2 / horizon, kept between 0.9 and 0.99."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gamma is not None:
+            check_range(0, 0.9999, gamma=self.gamma)
+
+    def discount(self, horizon: int) -> float:
+        """The discount for a task with episodes of at most `horizon` steps.
+
+        >>> CQLConfig().discount(40)
+        0.95
+        """
+        return min(max(1 - 2 / horizon, 0.9), 0.99) if self.gamma is None else self.gamma
+
+
+@dataclass(frozen=True, kw_only=True)
+class CQLConfig(DiscountedConfig):
     """Settings of conservative Q-learning. None of them depends on the reward's units."""
 
     updates: int = 5000
     """Gradient steps of one call to `learn`."""
-    gamma: float | None = None
-    """Discount. By default 1 - 2 / horizon, kept between 0.9 and 0.99."""
     alpha: float = 0.03
     """Weight of the conservative penalty, with values measured in their spread in the logs."""
     temperature: float = 0.1
@@ -80,18 +99,8 @@ class CQLConfig(AgentConfig):
         check_range(1e-6, temperature=self.temperature)
         check_range(1e-6, 1, target_rate=self.target_rate)
         check_range(0, 1, imagined_share=self.imagined_share)
-        if self.gamma is not None:
-            check_range(0, 0.9999, gamma=self.gamma)
         if self.pessimism is not None:
             check_range(0, pessimism=self.pessimism)
-
-    def discount(self, horizon: int) -> float:
-        """The discount for a task with episodes of at most `horizon` steps.
-
-        >>> CQLConfig().discount(40)
-        0.95
-        """
-        return min(max(1 - 2 / horizon, 0.9), 0.99) if self.gamma is None else self.gamma
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Conservative Q-learning with a central critic and decentralised actors (SOLAR, section 3.4)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import NamedTuple, Protocol, Self
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy
 from marl_wm_agents.actors import Actors, Choices
-from marl_wm_agents.agent import Agent, check_same_task
+from marl_wm_agents.agent import Agent, check_model, check_outcomes
 from marl_wm_agents.candidates import draw, list_candidates
 from marl_wm_agents.config import CQLConfig
 from marl_wm_agents.critic import Critic
@@ -25,7 +25,6 @@ from marl_wm_agents.equations import (
 )
 from marl_wm_agents.inputs import thinned
 from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
-from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
@@ -73,18 +72,21 @@ class CQL(Agent[CQLConfig]):
         model: RolloutModel | None = None,
         progress: bool = False,
         run: Run | PathLike | None = None,
+        after_update: Callable[[int], None] | None = None,
     ) -> Self:
         """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
 
         With a `model`, part of each batch comes from short rollouts of the actors that start at logged steps.
-        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        `run` is a folder for metrics and checkpoints, from which the same call resumes. `after_update` is called with
+        the number of this call's updates so far.
         """
         self._check_sources(dataset, model)
 
         def start(count: int) -> Training:
             return Training(self.config, self._actors, self._critic, dataset, model, count)
 
-        return self._train(dataset, updates, progress, run, start, model=None if run is None else identity_of(model))
+        identity = None if run is None else identity_of(model)
+        return self._train(dataset, updates, progress, run, start, after_update, model=identity)
 
     @property
     def _critic(self) -> Critic:
@@ -94,12 +96,8 @@ class CQL(Agent[CQLConfig]):
 
     def _check_sources(self, dataset: Dataset, model: RolloutModel | None) -> None:
         self._check_dataset(dataset)
-        if model is not None:
-            if not hasattr(model, "branch"):
-                raise ConfigError(f"model must be a WorldModel, not a {type(model).__name__}: see WorldModel.load")
-            check_same_task(dataset.spec, "the dataset", model.spec, "the model")
-        if not steps_with_outcome(dataset).any():
-            raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")
+        check_model(dataset.spec, model, "branch")
+        check_outcomes(dataset)
 
     def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
         critic = Critic.fit(dataset, self.config.encoder_size(TWINS), self.config.discount(dataset.spec.horizon))

@@ -2,6 +2,9 @@
 
 from marl_wm_agents.agent import KIND
 from marl_wm_agents.bc import BC
+from marl_wm_agents.continual.baselines import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
+from marl_wm_agents.continual.comad import COMAD
+from marl_wm_agents.continual.omiga import OMIGA
 from marl_wm_agents.cql import CQL
 from marl_wm_agents.mappo.agent import MAPPO
 from marl_wm_agents.solar.agent import SOLAR
@@ -10,10 +13,12 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device
 
-ALGORITHMS: dict[str, type[BC] | type[CQL] | type[MAPPO]] = {kind.algorithm: kind for kind in (BC, CQL, MAPPO, SOLAR)}
+AnyAgent = BC | CQL | MAPPO | OMIGA
+KINDS = (BC, CQL, MAPPO, SOLAR, OMIGA, COMAD, FromScratch, FineTuning, MultiTask, Rehearsal, EWC, OWL)
+ALGORITHMS: dict[str, type[AnyAgent]] = {kind.algorithm: kind for kind in KINDS}
 
 
-def load_agent(path: PathLike, device: Device = None) -> BC | CQL | MAPPO:
+def load_agent(path: PathLike, device: Device = None) -> AnyAgent:
     """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
     with checkpoint.reading(path, KIND) as (header, tensors):
         if (name := header["algorithm"]) not in ALGORITHMS:

@@ -80,6 +80,8 @@ class Replay:
         self.frames = Frames(**placed)
 
     def sample(self, size: int) -> Batch:
-        steps = torch.randint(len(self.starts), (size,), device=self.starts.device)
+        return self.take(torch.randint(len(self.starts), (size,), device=self.starts.device))
+
+    def take(self, steps: Tensor) -> Batch:
         rows = self.starts[steps]
         return Batch(self.frames.take(rows), self.actions[steps], self.rewards[steps], self.frames.take(rows + 1))

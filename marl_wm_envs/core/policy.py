@@ -27,11 +27,26 @@ def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
     return np.random.SeedSequence(seed).generate_state(2 * episodes).reshape(-1, 2).tolist()
 
 
+def remembered(observations: np.ndarray, earlier: np.ndarray | None, memory: int) -> np.ndarray:
+    """The `earlier` [batch, memory, agents, features] of the next step, for a policy that has a `memory`.
+
+    >>> remembered(np.array([[[3]]]), remembered(np.array([[[1]]]), None, 2), 2).ravel().tolist()
+    [3, 1]
+    """
+    now = observations[:, None]
+    return now.repeat(memory, 1) if earlier is None else np.concatenate([now, earlier], 1)[:, :memory]
+
+
 class BatchPolicy(ABC):
-    """A memoryless policy that acts on arrays, and through them on PettingZoo's dicts."""
+    """A policy that acts on arrays, and through them on PettingZoo's dicts. `act_batch` remembers nothing.
+
+    One with a `memory` takes that many `earlier` observations as a third argument, and a world model passes them.
+    """
 
     provenance: Mapping[str, Any] = MappingProxyType({})
     """What `record` notes in a dataset's metadata."""
+
+    memory = 0
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec

@@ -9,7 +9,7 @@ import torch
 from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.evaluation import check_policy
-from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
+from marl_wm_envs.core.policy import BatchPolicy, Policy, RandomPolicy, episode_seeds, remembered, reset_policy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP
@@ -121,7 +121,9 @@ def _play_together(
         return note(step, states=format.states(frames), alive=situation.alive, **views)
 
     seen, uncertainty = note_frame(), np.zeros(len(samples))
-    going = np.ones(len(samples), bool)
+    going, memory = np.ones(len(samples), bool), policy.memory if isinstance(policy, BatchPolicy) else 0
+    if memory:
+        seen["earlier"] = remembered(seen["observations"], None, memory)
     while len(samples):
         seen = {name: array[going] for name, array in seen.items()}
         actions = torch.from_numpy(_act(imagination.spec, policy, seen, uncertainty, samples, step))
@@ -130,7 +132,8 @@ def _play_together(
         flags = {"terminated": result.terminated, "truncated": result.truncated}
         noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)
         situation, step = result.situation, step + 1
-        seen, going = note_frame(), ~result.over.cpu().numpy()
+        earlier = {"earlier": remembered(seen["observations"], seen["earlier"], memory)} if memory else {}
+        seen, going = note_frame() | earlier, ~result.over.cpu().numpy()
         situation, samples, uncertainty = situation.take(~result.over), samples[going], noted["uncertainty"][going]
 
 
@@ -144,7 +147,7 @@ def _act(
         return f"episode {samples[row]}, step {step}"
 
     if hasattr(policy, "act_batch"):
-        actions = np.asarray(policy.act_batch(observations, masks))
+        actions = np.asarray(policy.act_batch(observations, masks, *([seen["earlier"]] if "earlier" in seen else [])))
         if actions.shape != (expected := (len(samples), *spec.action_shape)):
             raise ActionError(f"{where(0)}: act_batch gave actions of shape {actions.shape}, not {expected}")
         check_actions(spec, actions, alive, masks, where)

@@ -1,9 +1,11 @@
 """SOLAR's Algorithm 1."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
+from marl_wm_agents.agent import check_model
 from marl_wm_agents.config import SOLARConfig
 from marl_wm_agents.cql import CQL
 from marl_wm_agents.solar.training import ShapedTraining
@@ -46,6 +48,7 @@ class SOLAR(CQL):
         model: Any = None,
         progress: bool = False,
         run: Run | PathLike | None = None,
+        after_update: Callable[[int], None] | None = None,
     ) -> Self:
         """Take `updates` gradient steps, probes included. A later call goes on, with a gate that starts afresh.
 
@@ -56,14 +59,14 @@ class SOLAR(CQL):
         check_counts(updates=1 if updates is None else updates)
         if model is None:
             model = WorldModel.fit(dataset, seed=self.seed, device=self.device, progress=progress, run=run)
-        elif not hasattr(model, "uncertainty") or not hasattr(model, "rollout"):
-            raise ConfigError(f"model must be a WorldModel, not a {type(model).__name__}: see WorldModel.load")
+        check_model(dataset.spec, model, "uncertainty", "rollout")
 
         def start(count: int) -> ShapedTraining:
             last = self.history[-1]["weights"] if self.history else None
             return ShapedTraining(self.config, self._actors, self._critic, dataset, model, count, last, self._note)
 
-        self._train(dataset, updates, progress, run, start, model=None if run is None else identity_of(model))
+        identity = None if run is None else identity_of(model)
+        self._train(dataset, updates, progress, run, start, after_update, model=identity)
         with opened(run) as folder:
             if folder is not None:
                 self.draw(folder.folder / FIGURE)

@@ -1,0 +1,53 @@
+"""OMIGA's critics: each agent's Q and V from its own observation, and a mixer that reads the state."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.config import AgentConfig
+from marl_wm_agents.continual.layers import ActionOutput, PopulationEncoder, Summary
+from marl_wm_agents.continual.task import Task
+from marl_wm_agents.replay import Frames
+from marl_wm_envs.nn.layers import EnsembleLinear, normalised
+
+
+class Values(NamedTuple):
+    """In standard units of the task's returns."""
+
+    q: Tensor
+    """[batch, agents], as are `v` and `weights`"""
+    v: Tensor
+    weights: Tensor
+    """Zero for an absent agent."""
+    bias: Tensor
+    """[batch]"""
+    situations: Tensor
+    """[batch, agents, 2 * width]: the state, as it bears on each agent."""
+
+
+class Critics(nn.Module):
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.encoder, self.summary, self.gains = PopulationEncoder(config), Summary(width), ActionOutput(1)
+        self.levels = EnsembleLinear(1, 2 * width, 2, gain=0.1)
+        self.world = PopulationEncoder(config)
+        self.situation = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
+        self.mixer = EnsembleLinear(1, 2 * width, 2, gain=0.1)
+
+    def forward(self, task: Task, frames: Frames, actions: Tensor) -> Values:
+        """`actions` are codes, [batch, agents, width]. Q is quadratic in each axis of an agent's own Box."""
+        parts = []
+        for group in task.groups:
+            tokens, context = self.summary(self.encoder.views(group, frames.observations[:, :, None]))
+            gain = (self.gains(group, tokens, context) * group.basis(actions)).sum(-1)
+            parts.append(self.levels(context)[0] + nn.functional.pad(gain, (0, 1)))
+        q, v = task.joined(parts).unbind(-1)
+
+        world = normalised(self.world(task.world, task.state_columns(frames)[None], task.identities[:, None]))
+        agents = world[:, : (count := task.spec.n_agents)]
+        situations = self.situation(torch.cat([agents, world.mean(1, keepdim=True).expand_as(agents)], -1)).relu()
+        weights, biases = self.mixer(situations)[0].transpose(0, 1).unbind(-1)
+        weights = 2 * weights.sigmoid() * frames.alive / count**0.5
+        return Values(q, v, weights, biases.mean(1), situations[0].transpose(0, 1))

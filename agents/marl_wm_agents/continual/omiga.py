@@ -1,0 +1,192 @@
+"""OMIGA, and the loop that every continual learner shares. Each of those changes a few of its steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from marl_wm_agents.agent import Agent, check_model, check_outcomes
+from marl_wm_agents.continual.acting import SkillPolicy
+from marl_wm_agents.continual.config import OMIGAConfig
+from marl_wm_agents.continual.course import Course, Plan
+from marl_wm_agents.continual.imagining import Imagining
+from marl_wm_agents.continual.lesson import Lesson
+from marl_wm_agents.continual.networks import Networks
+from marl_wm_agents.continual.reading import Scales
+from marl_wm_agents.continual.task import Task, fit_task_scales
+from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.runs.run import Run
+from marl_wm_envs.world_model.model import WorldModel, identity_of
+
+
+class OMIGA(Agent[OMIGAConfig]):
+    """Imitates the logged actions in proportion to their advantage, so it never values an action that the logs lack.
+
+    >>> from marl_wm_envs import make, record
+    >>> OMIGA(seed=0).learn(record(make("cn/2"), episodes=4), 2).learn(record(make("cn/3"), episodes=4), 2)
+    OMIGA(cn/3: 4 updates)
+    """
+
+    algorithm = "OMIGA"
+    config_type = OMIGAConfig
+    native = True  # a stream need not pad its tasks for this learner
+    _records: tuple[str, ...] = ("metrics", "_specs", "heads", "_scales")
+
+    def __init__(self, config: OMIGAConfig | None = None, *, seed: int = 0, device: Device = None) -> None:
+        self._player: tuple[int, SkillPolicy] | None = None
+        super().__init__(config, seed=seed, device=device)
+        self.memory = self.config.history
+        self.heads: list[int] = []
+        """The head of each task so far."""
+        self._specs: list[dict[str, Any]] = []
+        self._scales: Scales = {}
+
+    @property
+    def tasks(self) -> list[TaskSpec]:
+        """One for each call to `learn`."""
+        return [TaskSpec.from_dict(spec) for spec in self._specs]
+
+    @property
+    def spec(self) -> TaskSpec:  # type: ignore[override]
+        """The latest task, which is the one that the agent itself plays."""
+        return TaskSpec.from_dict(self._specs[self._index(None)])
+
+    def learn(
+        self,
+        dataset: Dataset,
+        updates: int | None = None,
+        *,
+        model: WorldModel | None = None,
+        old_models: Sequence[WorldModel | None] = (),
+        progress: bool = False,
+        run: Run | PathLike | None = None,
+        after_update: Callable[[int], None] | None = None,
+    ) -> Self:
+        """Learn one more task, of any shape, in `updates` gradient steps. No earlier dataset is needed.
+
+        Args:
+            model: Of this task. Part of each batch then comes from its rollouts, and rewards are shaped.
+            old_models: One, or None, for each earlier task. The agent rehearses its own play in them.
+            run: A folder for metrics and checkpoints, from which the same call resumes.
+            after_update: Called with the number of this call's updates so far.
+        """
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
+        check_outcomes(dataset)
+        if not isinstance(old_models, Sequence) or len(old_models) not in (0, len(self.heads)):
+            raise ConfigError(f"old_models must list a model or None for each of the {len(self.heads)} earlier tasks")
+        for spec, given in zip([dataset.spec, *self.tasks], [model, *old_models], strict=False):
+            check_model(spec, given, "rollout")
+
+        def start(count: int) -> Course:
+            imagined = self._imagined_episodes(old_models)  # before a strategy changes the networks
+            self._admit(dataset)
+            plan = self._plan(dataset, imagined)
+            imagining = None if model is None else Imagining(plan.lesson, model)
+            return Course(plan, count, imagining, partial(self._consolidate, plan.lesson))
+
+        before = deepcopy({name: getattr(self, name) for name in ("_networks", "updates_done", *self._records)})
+        models = None if run is None else [identity_of(given) for given in (model, *old_models)]
+        try:
+            return self._train(dataset, updates, progress, run, start, after_update, models=models)
+        except BaseException:
+            # Or the same call, made again, would count as a further task.
+            vars(self).update(before, _player=None)
+            raise
+
+    def policy(self, task: int | None = None, *, greedy: bool = False) -> SkillPolicy:
+        """A copy that plays the task with that index, by default the latest. Later learning leaves it alone.
+
+        `greedy` takes the likeliest action instead of sampling, which can leave a team stuck in a loop.
+        """
+        index = self._index(task)
+        return self._policy(TaskSpec.from_dict(self._specs[index]), self.heads[index], greedy)
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        if self._player is not None:
+            self._player[1].reset(seed)
+
+    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
+        return self._latest()(observations, infos)
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
+        return self._latest().act_batch(observations, masks, earlier)
+
+    # The steps that a strategy may change.
+
+    def _admit(self, dataset: Dataset) -> None:
+        """Enter the task. What earlier tasks have shown keeps their scales, so that old heads read it as before."""
+        self._scales = fit_task_scales(dataset) | self._scales
+        self.heads = [*self.heads, self._choose_head(dataset)]
+        self._specs = [*self._specs, dataset.spec.to_dict()]
+
+    def _choose_head(self, dataset: Dataset) -> int:
+        return 0
+
+    def _plan(self, dataset: Dataset, old_episodes: Mapping[int, Dataset]) -> Plan:
+        rehearsed = [self._lesson(episodes, self.heads[task]) for task, episodes in sorted(old_episodes.items())]
+        return Plan(self._lesson(dataset, self.heads[-1]), rehearsed, self.config.rehearsal_share)
+
+    def _consolidate(self, lesson: Lesson, trained: dict[str, Tensor]) -> None:
+        """Called after a task's last update."""
+
+    def _new_networks(self, heads: int) -> Networks:
+        return Networks(self.config, 1, heads, estimates=False)
+
+    # What they build on.
+
+    @property
+    def _all(self) -> Networks:
+        networks = self._networks["all"]
+        assert isinstance(networks, Networks)
+        return networks
+
+    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
+        return {"all": self._new_networks(1)}
+
+    def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
+        return {"all": self._new_networks(len(set(self.heads)))}
+
+    def _task(self, spec: TaskSpec) -> Task:
+        return Task(spec, self._scales).to(self.device)
+
+    def _lesson(self, dataset: Dataset, head: int) -> Lesson:
+        return Lesson(self.config, self._all, self._task(dataset.spec), head, dataset)
+
+    def _policy(self, spec: TaskSpec, head: int, greedy: bool) -> SkillPolicy:
+        encoder, chosen = deepcopy((self._all.encoder, self._all.head(head)))
+        policy = SkillPolicy(self._task(spec), encoder, chosen, self.config.history, self.seed, greedy)
+        policy.provenance = self.provenance
+        return policy
+
+    def _imagined_episodes(self, models: Sequence[WorldModel | None]) -> dict[int, Dataset]:
+        count, seed = self.config.rehearsal_episodes, self.seed + self.updates_done
+        return {
+            task: Dataset(spec, **model.rollout(None, self.policy(task), None, count, seed=seed).to_dataset().arrays())
+            for task, (spec, model) in enumerate(zip(self.tasks, models, strict=False))
+            if model is not None
+        }
+
+    def _index(self, task: int | None) -> int:
+        if not self.heads:
+            raise ConfigError(f"this {self.algorithm} agent has not learned yet: call learn(dataset) first")
+        if task is None:
+            return len(self.heads) - 1
+        check_counts(0, task=task)
+        if task >= len(self.heads):
+            raise ConfigError(f"there is no task {task}: this agent has learned {len(self.heads)}")
+        return task
+
+    def _latest(self) -> SkillPolicy:
+        if self._player is None or self._player[0] != self.updates_done:
+            self._player = self.updates_done, self.policy()
+        self._player[1].rng = self.rng
+        return self._player[1]

@@ -1,0 +1,155 @@
+"""All that the networks need to know of one task. It has no weights, and its spec and the scales rebuild it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_agents.actors import ILLEGAL, LOG_STD_RANGE, sharing_groups
+from marl_wm_agents.continual.growing import key_of
+from marl_wm_agents.continual.reading import Reading, Scales, fit_scales, kind_key, standard_scale
+from marl_wm_agents.equations import gaussian_log_density
+from marl_wm_agents.inputs import thinned
+from marl_wm_agents.replay import Frames
+from marl_wm_envs.core.entities import aimed_entities, observed_entities, state_entities
+from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
+from marl_wm_envs.data.episodes import Episodes
+
+IDENTITY_BITS = (MAX_AGENTS - 1).bit_length()
+
+
+class ActionForm(NamedTuple):
+    """A network gives one number for each discrete action, and two for each axis of a Box."""
+
+    key: str
+    """Equal wherever the actions mean the same, however many entities there are to aim at."""
+    discrete: bool
+    size: int
+    fixed: int
+    """The numbers that belong to no entity."""
+    ranks: int
+    """The most actions that aim at one entity."""
+    targets: list[int]
+    places: list[int]
+    """Where each number lies in [fixed, then ranks for each of the targets]."""
+
+    @classmethod
+    def of(cls, spec: TaskSpec, index: int) -> "ActionForm":
+        agent, count = spec.agents[index], spec.action_counts[index]
+        entities, size = observed_entities(spec, agent), count or spec.action_sizes[index]
+        aims = aimed_entities(spec, agent, entities)
+        targets, ranks = sorted(set(aims.values())), max(Counter(aims.values()).values(), default=0)
+        fixed, used, places = (count or 2 * size) - len(aims), Counter[int | None](), []
+        for target in map(aims.get, range(count or 2 * size)):
+            places.append(used[target] + (0 if target is None else fixed + ranks * targets.index(target)))
+            used[target] += 1
+        key = key_of("actions", kind_key(entities[0]), bool(count), fixed, ranks)
+        return cls(key, bool(count), size, fixed, ranks, targets, places)
+
+
+def state_rows(data: Episodes) -> np.ndarray:
+    """Examples [rows, columns] of what `state_entities` reads, from the frames at which somebody acted."""
+    rows = thinned(data.step_frames)
+    return np.hstack([data.states[rows], data.spec.join(data.observations[rows])])
+
+
+def fit_task_scales(data: Episodes) -> Scales:
+    spec, scales = data.spec, Scales()
+    for group in sharing_groups(spec):
+        acted = data.alive[data.step_frames][:, group]
+        steps, members = thinned(np.argwhere(acted | ~acted.any())).T
+        agents, form = np.array(group)[members], ActionForm.of(spec, group[0])
+        entities = observed_entities(spec, spec.agents[group[0]])
+        scales = fit_scales(entities, data.observations[data.step_frames[steps], agents]) | scales
+        if not form.discrete:
+            scales.setdefault(form.key, standard_scale(data.actions[steps, agents, : form.size]))
+    return fit_scales(state_entities(spec), state_rows(data)) | scales
+
+
+def _identities(agents: Sequence[int]) -> Tensor:
+    """[agents, bits]: each one's index in binary, by which agents who see the same can act differently."""
+    return torch.tensor(np.array(agents)[:, None] >> np.arange(IDENTITY_BITS) & 1).float()
+
+
+class Group(nn.Module):
+    """Agents who see and act alike. Its rows are each of them in turn, with the whole batch."""
+
+    agents: Tensor
+    identities: Tensor
+    targets: Tensor
+    places: Tensor
+
+    def __init__(self, spec: TaskSpec, agents: list[int], scales: Scales) -> None:
+        super().__init__()
+        self.form = ActionForm.of(spec, agents[0])
+        self.reading = Reading(observed_entities(spec, spec.agents[agents[0]]), scales)
+        self.register_buffer("identities", _identities(agents))
+        for name, table in {"agents": agents, "targets": self.form.targets, "places": self.form.places}.items():
+            self.register_buffer(name, torch.tensor(table, dtype=torch.long))
+
+    def rows(self, values: Tensor) -> Tensor:
+        """[batch, agents, ...] to [rows, ...]."""
+        return values.index_select(1, self.agents).transpose(0, 1).flatten(0, 1)
+
+    def basis(self, actions: Tensor) -> Tensor:
+        """Codes [batch, agents, width] to [rows, 1, numbers]: one-hot, or a Box's entries and their squares."""
+        codes = self.rows(actions)[:, None, : self.form.size]
+        return codes if self.form.discrete else torch.cat([codes, codes.square() / 2], -1)
+
+    def distributions(self, numbers: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """[rows, skills, numbers] to a Box's means and log spreads, or twice the log probabilities, of each skill."""
+        if self.form.discrete:
+            legal = self.rows(masks)[:, None, : self.form.size]
+            return (logs := numbers.masked_fill(~legal, ILLEGAL).log_softmax(-1)), logs
+        (mean, spread), (low, high) = numbers.chunk(2, -1), LOG_STD_RANGE
+        return mean, low + (high - low) * (spread + 1.5).sigmoid()
+
+    def likelihoods(self, numbers: Tensor, masks: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log likelihood of the logged actions, and that of the likeliest ones. Both are [rows, skills]."""
+        codes, (centres, log_std) = self.rows(actions)[:, None, : self.form.size], self.distributions(numbers, masks)
+        if self.form.discrete:
+            return (codes * centres).sum(-1), centres.amax(-1)
+        logged, likeliest = (gaussian_log_density(points, centres, log_std).sum(-1) for points in (codes, centres))
+        return logged, likeliest
+
+
+class Task(nn.Module):
+    identities: Tensor
+    order: Tensor
+    observed: Tensor
+
+    def __init__(self, spec: TaskSpec, scales: Scales) -> None:
+        super().__init__()
+        members = sharing_groups(spec)
+        self.spec, self.world = spec, Reading(state_entities(spec), scales)
+        self.groups = [Group(spec, agents, scales) for agents in members]
+        self._movable = nn.ModuleList(self.groups)
+        self.codes = self._codes(scales)
+        observed = np.arange(max(spec.observation_sizes)) < np.array(spec.observation_sizes)[:, None]
+        self.register_buffer("identities", _identities(range(spec.n_agents)))
+        self.register_buffer("order", torch.tensor(np.concatenate(members).argsort()))
+        self.register_buffer("observed", torch.tensor(np.flatnonzero(observed)))
+
+    def _codes(self, scales: Scales) -> ActionCodes:
+        shape = self.spec.n_agents, max(group.form.size for group in self.groups)
+        box, centre, spread, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
+        for group in self.groups:
+            if not group.form.discrete:
+                own = group.agents.tolist(), slice(group.form.size)
+                box[own], (centre[own], spread[own]) = True, scales[group.form.key]
+                bounds[:, *own] = self.spec.action_bounds[:, *own]
+        low, high = (bounds - centre) / spread
+        return ActionCodes(box=box, centre=centre, spread=spread, low=low, high=high)
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """[rows, ...] of each group to [batch, agents, ...]."""
+        teams = [part.unflatten(0, (len(group.agents), -1)) for group, part in zip(self.groups, parts, strict=True)]
+        return torch.cat(teams).index_select(0, self.order).transpose(0, 1)
+
+    def state_columns(self, frames: Frames) -> Tensor:
+        """[columns, batch]"""
+        return torch.cat([frames.states.T, frames.observations.flatten(1).T.index_select(0, self.observed)])
