@@ -10,6 +10,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.actions import ActionEncoder
 from marl_wm_envs.nn.tables import Tables
+from marl_wm_envs.streams.padding import is_padded
 
 
 def _unscaled(data: Episodes) -> Tensor:
@@ -41,6 +42,8 @@ class ActionCodes(Tables):
             if len(examples):
                 centre[agent, :size] = mean = examples.mean(0)
                 spread[agent, :size] = np.maximum(examples.std(0), 1e-5 * np.abs(mean) + 1e-12)
+        if is_padded(data):  # another task will use the entries that this one leaves at zero
+            centre, spread = np.zeros(box.shape), np.maximum(np.abs(bounds).max(0).clip(max=1), spread)
         low, high = (bounds - centre) / spread
         return cls(box=box, centre=centre, spread=spread, low=low, high=high)
 

@@ -68,7 +68,7 @@ class SharedActor(nn.Module):
         acted = data.alive[data.step_frames][:, group]
         steps, members = thinned(np.argwhere(acted | ~acted.any())).T
         observations = data.observations[data.step_frames[steps], np.array(group)[members]]
-        return fit_inputs(spec, [own, *others], np.hstack([observations, np.eye(len(group), dtype="f")[members]]))
+        return fit_inputs(data, [own, *others], np.hstack([observations, np.eye(len(group), dtype="f")[members]]))
 
     def forward(self, observations: Tensor) -> Tensor:
         """[batch, all agents, features] to [group, batch, 2 * width]: logits or means, and then spreads."""

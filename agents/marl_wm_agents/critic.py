@@ -62,7 +62,7 @@ class Critic(nn.Module):
         """An untrained critic, with its scales taken from `data`."""
         rows = thinned(np.flatnonzero(data.logged_frames & data.alive.any(1)))
         examples = np.hstack([data.states[rows], data.spec.join(data.observations[rows])])
-        inputs = fit_inputs(data.spec, state_entities(data.spec), examples)
+        inputs = fit_inputs(data, state_entities(data.spec), examples)
         return cls(data.spec, inputs, size, value_moments(data.team_rewards, data.team_ended, gamma))
 
     @classmethod

@@ -6,10 +6,12 @@ import numpy as np
 
 from marl_wm_envs.core.entities import Entity, aimed_entities
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.encoder import EntityInputs
 from marl_wm_envs.nn.features import Features, Token
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.tables import SparseLinear
+from marl_wm_envs.streams.padding import is_padded
 
 MOST_EXAMPLES = 100_000
 
@@ -19,14 +21,14 @@ def thinned(rows: np.ndarray) -> np.ndarray:
     return np.random.default_rng(0).permutation(rows)[:MOST_EXAMPLES]
 
 
-def fit_inputs(spec: TaskSpec, entities: Sequence[Entity], examples: np.ndarray) -> EntityInputs:
+def fit_inputs(data: Episodes, entities: Sequence[Entity], examples: np.ndarray) -> EntityInputs:
     """One token per entity, scaled by `examples` [rows, columns]."""
     tokens = [Token(entity.kind, dict(entity.columns.items())) for entity in entities]
     return EntityInputs(
-        features=Features.fit(tokens, examples),
+        features=Features.fit(tokens, examples, open_ended=is_padded(data)),
         geometry=Geometry.fit(entities, examples),
         aims=SparseLinear.of([]),
-        named=spec.layout is None,
+        named=data.spec.layout is None,
     )
 
 

@@ -32,15 +32,16 @@ class Features(Tables):
     limit: Tensor
 
     @classmethod
-    def fit(cls, tokens: Sequence[Token], rows: np.ndarray) -> Self:
-        """Choose the ramps from examples [rows, columns]."""
+    def fit(cls, tokens: Sequence[Token], rows: np.ndarray, open_ended: bool = False) -> Self:
+        """Choose the ramps from examples [rows, columns]. If `open_ended`, values that these lack stay apart too."""
         kinds = list(dict.fromkeys(token.kind for token in tokens))
         shared: dict[Hashable, dict[Hashable, list[int]]] = {kind: defaultdict(list) for kind in kinds}
         for token in tokens:
             for name, column in token.inputs.items():
                 shared[token.kind][name].append(column)
+        choose = _open_ramps if open_ended else _ramps
         ramps = {
-            kind: [(name, ramp) for name, columns in inputs.items() for ramp in _ramps(rows[:, columns].ravel())]
+            kind: [(name, ramp) for name, columns in inputs.items() for ramp in choose(rows[:, columns].ravel())]
             for kind, inputs in shared.items()
         }
         table = np.zeros((4, len(tokens), max([1, *map(len, ramps.values())])))
@@ -69,6 +70,11 @@ class Features(Tables):
         limit = self.limit[..., None]
         ramps = ((columns[self.column] - self.shift[..., None]) * self.scale[..., None]).clamp(-limit, limit)
         return ramps.transpose(1, 2)[None]
+
+
+def _open_ramps(examples: np.ndarray) -> list[tuple[float, float, float]]:
+    ramps = _ramps(examples)
+    return ramps if ramps and ramps[0][2] == CLIP else [(examples.mean(dtype=float), 1.0, CLIP), *ramps]
 
 
 def _ramps(examples: np.ndarray) -> list[tuple[float, float, float]]:

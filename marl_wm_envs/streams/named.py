@@ -50,6 +50,7 @@ STREAMS = {
     (stream.name, stream.version): stream
     for stream in (
         _stream("lbf", "lbf/", ",".join(FOOD_CELLS), 2000),
+        _stream("lbf-hidden", "lbf/", ",".join(f"{place}-hidden" for place in FOOD_CELLS), 2000),
         _stream("cn", "cn/", "2,3,4,5", 2000),
         _stream("grid-cn", "grid-cn/", "2,3,4,5", 2000),
         _stream("ant-reward", ANT, ",-heading90,-heading180,-heading270", 100),

@@ -87,6 +87,11 @@ class Padding:
         return task.action_starts[index] + int(np.where(mask, action, -np.inf).argmax() if action.ndim else action)
 
 
+def is_padded(data: object) -> bool:
+    """Whether these are logs in a stream's spaces, in which another task may vary what this one holds constant."""
+    return isinstance(data, Dataset) and "dummies" in data.metadata
+
+
 def paddings(tasks: Sequence[TaskSpec], name: str) -> list[Padding]:
     """One for each task. They share their `stream`."""
     agents = default_agents(max(task.n_agents for task in tasks))

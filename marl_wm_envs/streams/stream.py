@@ -1,6 +1,7 @@
 """A ParallelEnv that plays one task after another."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
 from marl_wm_envs.core.evaluation import Evaluation
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
 from marl_wm_envs.streams.direct_views import open_view
@@ -165,14 +167,17 @@ class TaskStream(SpecEnv):
 
         A named stream fixes their sizes and seeds. With other `episodes`, results no longer compare with others'.
         """
-        names = [self._name_of(index) for index in range(len(self.tasks))]
-        policies = [behaviour_policy(name, quality) for name in names]
-        plan = self.definition or NamedStream("", tuple(names), (DEFAULT_EPISODES,) * len(names))
-        datasets = []
-        for index, (name, policy) in enumerate(zip(names, policies, strict=True)):
-            count = plan.episodes[index] if episodes is None else episodes
-            datasets.append(self.adapt(record(make(name), policy, count, plan.seeds[index], progress=progress), index))
-        return datasets
+        plan = self._recording_plan(episodes)
+        policies = [behaviour_policy(name, quality) for name in plan.tasks]
+        return [
+            self.adapt(record(make(name), policy, plan.episodes[index], plan.seeds[index], progress=progress), index)
+            for index, (name, policy) in enumerate(zip(plan.tasks, policies, strict=True))
+        ]
+
+    def _recording_plan(self, episodes: int | None) -> NamedStream:
+        names = tuple(self._name_of(index) for index in range(len(self.tasks)))
+        plan = self.definition or NamedStream("", names, (DEFAULT_EPISODES,) * len(names))
+        return plan if episodes is None else replace(plan, episodes=(episodes,) * len(names))
 
     def adapt(self, dataset: Dataset, task: int) -> Dataset:
         """Logs of the task with that index, in this stream's spaces."""
@@ -181,9 +186,13 @@ class TaskStream(SpecEnv):
             raise DataError(
                 f"the dataset has {dataset.spec.describe_shapes()}, but {spec.name} has {spec.describe_shapes()}"
             )
-        if dataset.spec.name != spec.name and dataset.spec.name in [other.name for other in self.specs]:
-            raise DataError(f"the dataset is of {dataset.spec.name}, but task {task} is {spec.name}")
+        self._check_place(dataset.spec, "the dataset", task)
         return dataset if self.native else self._paddings[task].dataset(dataset)
+
+    def _check_place(self, spec: TaskSpec, what: str, task: int) -> None:
+        """Tasks of one shape are easily given in the wrong order."""
+        if spec.name != self.specs[task].name and spec.name in [other.name for other in self.specs]:
+            raise DataError(f"{what} is of {spec.name}, but task {task} is {self.specs[task].name}")
 
     def score(self, returns: ArrayLike | Evaluation, task: int) -> float:
         """The mean of `returns` in the task with that index, on the scale of its reference returns, 0 to 100."""

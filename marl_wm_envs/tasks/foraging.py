@@ -33,6 +33,7 @@ class Board(Settings):
     coop: bool = True
     place: str | None = None
     sight: int | None = option(None, int)
+    hidden: bool = option(False, bool)
 
     def __post_init__(self) -> None:
         if not (5 <= self.size <= 19 and 2 <= self.players <= 9 and 1 <= self.foods <= 4):
@@ -41,6 +42,8 @@ class Board(Settings):
             check_counts(sight=self.sight)
             if self.sight >= self.size - 1:  # which is the whole board
                 object.__setattr__(self, "sight", None)
+        if self.hidden and (self.place is None or self.sight is not None):
+            raise ConfigError("only food that lies in a fixed place can be hidden, and only with no limit on sight")
 
     @property
     def stem(self) -> str:
@@ -102,7 +105,7 @@ class Foraging(TeamTask):
         )
         if board.place:
             self._simulator.food_cell = FOOD_CELLS[board.place]
-        self._sight, self._foods = board.sight, foods
+        self._sight, self._foods, self._hidden = board.sight, foods, board.hidden
         self._food_cells: list[Cell] = []
         everyone = range(foods, foods + players)
         self._views = np.array([[*range(foods), own, *(i for i in everyone if i != own)] for own in everyone])
@@ -126,6 +129,8 @@ class Foraging(TeamTask):
 
     def _observations(self) -> np.ndarray:
         views = self._state().reshape(-1, 3)[self._views]
+        if self._hidden:
+            views[:, : self._foods] = ABSENT
         return (views if self._sight is None else self._windowed(views, self._sight)).reshape(len(views), -1)
 
     def _windowed(self, views: np.ndarray, sight: int) -> np.ndarray:
@@ -136,6 +141,22 @@ class Foraging(TeamTask):
         far = np.where(is_food, own + sight, corner + 2 * sight)
         seen = ((views[..., :2] >= corner) & (views[..., :2] <= far)).all(-1, keepdims=True)
         return np.where(seen, np.concatenate([views[..., :2] - corner, views[..., 2:]], -1), ABSENT)
+
+
+class KnowingThePlace(BatchPolicy):
+    """Plays a board whose food is hidden as `sighted` would if it saw the food."""
+
+    def __init__(self, board: Board, sighted: BatchPolicy) -> None:
+        super().__init__(foraging_spec(board))
+        self.sighted, self.cell = sighted, FOOD_CELLS[str(board.place)]
+
+    def reset(self, seed: int | None = None) -> None:
+        self.sighted.reset(seed)
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        views = observations.reshape(*observations.shape[:2], -1, 3).copy()
+        views[:, :, 0, :2], views[:, :, 0, 2] = self.cell, views[:, :, 1:, 2].sum(-1)
+        return self.sighted.act_batch(views.reshape(observations.shape), masks)
 
 
 class ForagingExpert(BatchPolicy):

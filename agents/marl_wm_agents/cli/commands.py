@@ -9,7 +9,7 @@ from textwrap import fill
 from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
-from marl_wm_agents import load_agent
+from marl_wm_agents import OMIGA, load_agent
 from marl_wm_agents.agent import check_same_task
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
@@ -35,9 +35,8 @@ from marl_wm_envs.tasks.behaviours import CATALOGUE, Quality
 from marl_wm_envs.tasks.bundled import read_json
 from marl_wm_envs.tasks.registry import FAMILIES, find
 
-DATA, MODEL, AGENT = "data.h5", "model.safetensors", "agent.safetensors"
+DATA, MODEL = "data.h5", "model.safetensors"
 REPORT = ("report.txt", "report.json", "report.png")
-UNSEEN_SEEDS = 1_000_000  # added to a run's seed, so that its agent meets other starts than its logs had
 
 
 @dataclass
@@ -173,15 +172,17 @@ class Evaluate(Job):
         agent = load_agent(self.agent, self.device)
         if self.model:
             model = WorldModel.load(self.model, self.device)
-            check_same_task(agent.spec, "the agent", model.spec, "the model")
-            rollout = model.rollout(None, agent, horizon=None, samples=self.episodes, seed=self.seed)
+            rollout = model.rollout(
+                None, _playing(agent, model.spec, "the model"), horizon=None, samples=self.episodes, seed=self.seed
+            )
             played = Evaluation(rollout.returns, rollout.lengths)
         else:
             if self.task is None and agent.spec.simulator is None:
                 raise ConfigError(f"the agent's task, {agent.spec.name}, is not built in: pass --model or --task")
             with closing(make(self.task or agent.spec.name)) as env:
-                check_same_task(agent.spec, "the agent", env.task_spec, "the task")
-                played = evaluate(env, agent, self.episodes, self.seed, progress=True)
+                played = evaluate(
+                    env, _playing(agent, env.task_spec, "the task"), self.episodes, self.seed, progress=True
+                )
         self.begin(out)
         return {
             "task": self.task or agent.spec.name,
@@ -202,6 +203,12 @@ def describe(data: Dataset) -> Summary:
 
 
 def _agent_for(spec: TaskSpec, path: Path, device: str | None) -> BatchPolicy:
-    agent = load_agent(path, device)
-    check_same_task(agent.spec, "the agent", spec, "the task")
+    return _playing(load_agent(path, device), spec, "the task")
+
+
+def _playing(agent: BatchPolicy, spec: TaskSpec, what: str) -> BatchPolicy:
+    """An agent that has learned several tasks plays as it last learned this one."""
+    if isinstance(agent, OMIGA):
+        agent = agent.policy({known.name: task for task, known in enumerate(agent.tasks)}.get(spec.name))
+    check_same_task(agent.spec, "the agent", spec, what)
     return agent

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marl_wm_agents import BCConfig, CQLConfig, MAPPOConfig, SOLARConfig
+from marl_wm_agents import BCConfig, COMADConfig, CQLConfig, MAPPOConfig, OMIGAConfig, SOLARConfig
 from marl_wm_envs import WorldModelConfig
 
 
@@ -34,3 +34,13 @@ class BCFlags(Unchecked, BCConfig):
 @dataclass(frozen=True, kw_only=True)
 class MAPPOFlags(Unchecked, MAPPOConfig):
     """Settings of multi-agent PPO."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OMIGAFlags(Unchecked, OMIGAConfig):
+    """Settings of OMIGA, and of the baselines that are built on it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class COMADFlags(Unchecked, COMADConfig):
+    """Settings of COMAD."""

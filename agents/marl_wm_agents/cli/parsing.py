@@ -13,11 +13,12 @@ from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.demo import Demo
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.settings import blank, read_toml, with_settings
+from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.sweep.command import Sweep
 from marl_wm_agents.cli.train import Train
 from marl_wm_envs import MarlWmError, WorldModelConfig
 
-KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Sweep)
+KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
 STYLE = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
 INTERRUPTED = 130  # as shells report Ctrl-C

@@ -3,18 +3,23 @@
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from marl_wm_agents import BC, CQL, MAPPO, SOLAR, BCConfig, CQLConfig, MAPPOConfig, SOLARConfig
+from marl_wm_agents import BC, COMAD, CQL, MAPPO, OMIGA, SOLAR, MAPPOConfig, load_agent
 from marl_wm_agents.agent import check_same_task
-from marl_wm_agents.cli.commands import AGENT, UNSEEN_SEEDS, describe
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, SOLARFlags
+from marl_wm_agents.cli.commands import describe
+from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, OMIGAFlags, SOLARFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.loading import AnyAgent
+from marl_wm_agents.streaming.loop import AGENT
+from marl_wm_agents.streaming.scoring import UNSEEN_SEEDS
 from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, WorldModel, evaluate, make
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.policy import Policy
+
+OFFLINE: dict[str, Any] = {"cql": CQL, "solar": SOLAR, "bc": BC, "omiga": OMIGA, "comad": COMAD}
 
 
 @dataclass(kw_only=True)
@@ -23,10 +28,12 @@ class Train(TrainingJob):
 
     data: Positional[Path | None] = None
     """A dataset: ours, PyMARL's or a Vault."""
-    method: Literal["cql", "solar", "bc", "mappo"] = "cql"
-    """Conservative Q-learning, the same with shaping, behaviour cloning, or multi-agent PPO."""
+    method: Literal["cql", "solar", "bc", "mappo", "omiga", "comad"] = "cql"
+    """Conservative Q-learning, the same with shaping, behaviour cloning, multi-agent PPO, OMIGA or COMAD."""
+    agent: Path | None = None
+    """A saved offline agent that goes on, with its own method and settings. OMIGA's and COMAD's take any new task."""
     model: Path | None = None
-    """A world model's checkpoint, for CQL's and SOLAR's rollouts or for MAPPO to play in. SOLAR can fit its own."""
+    """A world model's checkpoint, for an offline agent's rollouts or for MAPPO to play in. SOLAR can fit its own."""
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
     updates: int | None = None
@@ -39,11 +46,13 @@ class Train(TrainingJob):
     solar: SOLARFlags = field(default_factory=SOLARFlags)
     bc: BCFlags = field(default_factory=BCFlags)
     mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
+    omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
+    comad: COMADFlags = field(default_factory=COMADFlags)
 
     writes = (AGENT,)
 
     def compute(self, out: Path) -> Summary:
-        agent = self.new_agent()
+        agent = self.new_agent() if self.agent is None else self._saved_agent(self.agent)
         data = Dataset.load(self.data, self.task) if self.data else None
         model = WorldModel.load(self.model, self.device) if self.model else None
         if data and model:
@@ -58,20 +67,20 @@ class Train(TrainingJob):
                 summary: Summary = {"task": spec.name, "steps": agent.steps_done}
             else:
                 assert data is not None
-                if isinstance(agent, CQL):
+                if isinstance(agent, CQL | OMIGA):
                     agent.learn(data, self.updates, model=model, progress=True, run=run)
                 else:
                     agent.learn(data, self.updates, progress=True, run=run)
                 summary = describe(data) | {"updates": agent.updates_done}
         agent.save(out / AGENT)
-        return summary | {"method": self.method, "config": asdict(agent.config)}
+        return summary | {"method": agent.algorithm.lower(), "config": asdict(agent.config)}
 
-    def new_agent(self) -> BC | CQL | MAPPO:
+    def new_agent(self) -> AnyAgent:
         """Checks the flags, and reads no file."""
         check_counts(0, evaluations=self.evaluations)
         check_counts(evaluation_episodes=self.evaluation_episodes, updates=1 if self.updates is None else self.updates)
-        cql, solar, bc = CQLConfig(**asdict(self.cql)), SOLARConfig(**asdict(self.solar)), BCConfig(**asdict(self.bc))
-        for method in ("cql", "solar", "bc", "mappo"):
+        configs = {name: kind.config_type(**asdict(getattr(self, name))) for name, kind in OFFLINE.items()}
+        for method in (*OFFLINE, "mappo"):
             if method != self.method and (flags := getattr(self, method)) != type(flags)():
                 raise ConfigError(f"the --{method} flags need --method {method}")
         if self.method == "mappo":
@@ -84,11 +93,18 @@ class Train(TrainingJob):
             raise ConfigError("--method bc takes no --model")
         if self.data is None:
             raise ConfigError(f"--method {self.method} needs a dataset")
-        if self.method == "bc":
-            return BC(bc, seed=self.seed, device=self.device)
-        if self.method == "solar":
-            return SOLAR(solar, seed=self.seed, device=self.device)
-        return CQL(cql, seed=self.seed, device=self.device)
+        return OFFLINE[self.method](configs[self.method], seed=self.seed, device=self.device)
+
+    def _saved_agent(self, path: Path) -> AnyAgent:
+        self.new_agent()
+        agent = load_agent(path, self.device)
+        if isinstance(agent, MAPPO) or (isinstance(agent, BC) and self.model):
+            raise ConfigError(f"--agent takes one that learns from these sources, but {path} holds {agent.algorithm}")
+        changed = (flags := getattr(self, self.method)) != type(flags)()
+        if changed or self.method not in (Train.method, agent.algorithm.lower()):
+            raise ConfigError(f"{path} goes on as {agent.algorithm} with its own settings: leave those flags out")
+        agent.seed = self.seed
+        return agent
 
     def _run(self, out: Path, spec: TaskSpec, opened: ExitStack) -> Run:
         if not self.evaluations:

@@ -74,7 +74,7 @@ class SkillPolicy(TeamPolicy):
 
     @torch.no_grad()
     def _by_row(self, histories: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-        """The prior [batch, agents, skills], and each skill's centres and log spreads [batch, agents, skills, 2 * width].
+        """The prior [batch, agents, skills], and the skills' centres and log spreads [..., skills, 2 * width].
 
         A discrete agent's centres are the log probabilities over all skills.
         """

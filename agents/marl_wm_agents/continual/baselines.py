@@ -66,7 +66,7 @@ class Rehearsal(OMIGA):
         for name, array in kept.items():
             store.put(f"{len(earlier)}.{name}", array)
         logged = {
-            task: Dataset(spec, **{name: store.tensors[f"{task}.{name}"].numpy() for name in kept})
+            task: Dataset(spec, metadata={}, **{name: store.tensors[f"{task}.{name}"].numpy() for name in kept})
             for task, spec in enumerate(earlier)
         }
         return super()._plan(dataset, logged | dict(old_episodes))

@@ -75,7 +75,9 @@ class COMAD(OMIGA):
         energies = [self._energies(head, spec, rows) if self._reads(head, spec) else None for head in range(count)]
         confidences = [0.0 if energy is None else energy.sigmoid().mean().item() for energy in energies]
         self.confidences = [*self.confidences, confidences]
-        alike = {head for head, known in zip(self.heads, self.tasks, strict=True) if population(known) == population(spec)}
+        alike = {
+            head for head, known in zip(self.heads, self.tasks, strict=True) if population(known) == population(spec)
+        }
         best = max(sorted(alike), key=confidences.__getitem__, default=None)
         if count and not self.config.expand:
             self._ranges = [fit_ranges(dataset) | self._ranges[0]]

@@ -29,7 +29,9 @@ class Imagining:
         self.parts: dict[str, Part] = {"rollouts": self.rollouts, "gate": self.gate}
         if self.config.shaping != "none":
             self.features = Features(SOLAR, lesson.data, model, lesson.gamma)
-            self.weights = np.array([SOLAR.novelty_weight if n == "novelty" else SOLAR.weight for n in self.features.names])
+            self.weights = np.array(
+                [SOLAR.novelty_weight if n == "novelty" else SOLAR.weight for n in self.features.names]
+            )
             leeway = float(self.weights.sum() * self.features.scale)
             lesson.bounds = lesson.bounds[0] - leeway, lesson.bounds[1] + leeway
 

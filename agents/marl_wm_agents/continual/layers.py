@@ -1,4 +1,4 @@
-"""Population-invariant layers: no weight depends on how many entities a task has. Tokens are [1, entities, rows, width]."""
+"""Layers in which no weight depends on how many entities a task has. Tokens are [1, entities, rows, width]."""
 
 import torch
 from torch import Tensor, nn

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -170,7 +171,7 @@ class OMIGA(Agent[OMIGAConfig]):
     def _imagined_episodes(self, models: Sequence[WorldModel | None]) -> dict[int, Dataset]:
         count, seed = self.config.rehearsal_episodes, self.seed + self.updates_done
         return {
-            task: Dataset(spec, **model.rollout(None, self.policy(task), None, count, seed=seed).to_dataset().arrays())
+            task: replace(model.rollout(None, self.policy(task), None, count, seed=seed).to_dataset(), spec=spec)
             for task, (spec, model) in enumerate(zip(self.tasks, models, strict=False))
             if model is not None
         }

@@ -1,40 +1,41 @@
-"""The flags of a sweep, and the trials that they stand for."""
+"""The flags of a sweep, and its course from the first trial to the table."""
 
 import json
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
+import tyro
 from rich.console import Console
 
-from marl_wm_agents.cli.commands import AGENT, DATA, MODEL, UNSEEN_SEEDS, Evaluate, Fit, Record
-from marl_wm_agents.cli.flags import BCFlags, CQLFlags, MAPPOFlags, ModelFlags, SOLARFlags
-from marl_wm_agents.cli.job import FLAGS, SUMMARY, Command, Job, clear
+from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, ModelFlags, OMIGAFlags, SOLARFlags
+from marl_wm_agents.cli.job import FLAGS, SUMMARY, Command, clear
 from marl_wm_agents.cli.settings import read_toml
-from marl_wm_agents.cli.sweep import launchers, results
+from marl_wm_agents.cli.sweep import launchers, results, stream_results
+from marl_wm_agents.cli.sweep.planning import stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
-from marl_wm_agents.cli.train import Train
-from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig, behaviour_policy, make
+from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.runs.run import locked, versions
 from marl_wm_envs.tasks.behaviours import Quality
 
-Method = Literal["bc", "cql", "cql-model", "solar", "mappo", "mappo-model"]
 TABLE, CURVES = "table.md", "curves.png"
-MOST_TRIALS = 10_000
 
 
 @dataclass(kw_only=True)
 class Sweep(Command):
-    """Train every method on every task and seed, and tabulate the final agents' real returns. Run again, it goes on."""
+    """Train every method on every task or stream and seed, and tabulate the final agents. Run again, it goes on."""
 
-    tasks: tuple[str, ...]
+    tasks: tuple[str, ...] = ()
     """Built-in tasks."""
-    methods: tuple[Method, ...] = ("bc", "cql", "cql-model")
-    """cql-model and solar add a model's rollouts to the logs. mappo plays the real task, and mappo-model the model."""
+    streams: tuple[str, ...] = ()
+    """Named streams, in place of tasks. A task's name is a stream of that one task."""
+    methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--method"])] = ()
+    """With --tasks: bc, cql and cql-model by default, or solar, omiga, mappo or mappo-model. With --streams: comad,
+    scratch and finetune by default, or any other of `marl-wm stream`, such as module:Class."""
     seeds: tuple[int, ...] = (0, 1, 2)
     """Each has its own logs, model and learners."""
     quality: Quality = "medium"
@@ -43,12 +44,14 @@ class Sweep(Command):
     """Episodes to record. By default as `record` does."""
     data: tuple[Path, ...] = ()
     """Your own logs, one file for each task, in place of recording."""
+    updates: int | None = None
+    """With --streams: every method's gradient steps for each task."""
     evaluations: int = 10
-    """Points of each learning curve, beside the start."""
+    """Points of each learning curve beside the start, or of each task's period in a stream."""
     evaluation_episodes: int = 32
     """Episodes of each such point."""
     final_episodes: int = 200
-    """Episodes that each final agent plays for the table."""
+    """With --tasks: episodes that each final agent plays for the table."""
     workers: int | None = None
     """The most runs at once on this machine, of one thread each. By default one for each core."""
     ray: str | None = None
@@ -68,6 +71,8 @@ class Sweep(Command):
     solar: SOLARFlags = field(default_factory=SOLARFlags)
     bc: BCFlags = field(default_factory=BCFlags)
     mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
+    omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
+    comad: COMADFlags = field(default_factory=COMADFlags)
 
     def work(self, out: Path) -> None:
         trials = self._plan(out.resolve())
@@ -92,65 +97,19 @@ class Sweep(Command):
         self._conclude(out, trials, failed)
 
     def _plan(self, out: Path) -> list[Trial]:
-        """All trials, with whatever can be checked before one starts. Those that share a model lie far apart."""
         check_counts(0, retries=self.retries, seeds=min(self.seeds, default=0))
         check_counts(evaluations=self.evaluations, final_episodes=self.final_episodes)
         check_counts(**{name: n for name in ("workers", "episodes") if (n := getattr(self, name)) is not None})
         check_range(0.01, 1, gpu_share=self.gpu_share)
-        if not 0 < len(self.tasks) * len(self.methods) * len(self.seeds) <= MOST_TRIALS:
-            raise ConfigError(f"--tasks, --methods and --seeds must make from 1 to {MOST_TRIALS:,} runs")
+        if bool(self.tasks) == bool(self.streams):
+            raise ConfigError("a sweep takes either --tasks or --streams")
         if self.ray and self.workers:
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
-        if self.data and len(self.data) != len(self.tasks):
-            raise ConfigError(f"--data needs one file for each of the {len(self.tasks)} tasks, not {len(self.data)}")
         if missing := [path for path in self.data if not path.exists()]:
             raise ConfigError(f"{missing[0]} does not exist")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
         WorldModelConfig(**asdict(self.model))
-
-        tasks = []
-        for name in self.tasks:
-            with closing(make(name)) as env:
-                tasks.append(env.task_spec.name)
-            if not self.data and self.methods != ("mappo",):
-                behaviour_policy(name, self.quality)
-        for flag, values in (("tasks", tasks), ("methods", self.methods), ("seeds", self.seeds)):
-            if len(set(values)) < len(values):
-                raise ConfigError(f"--{flag} has one twice: {' '.join(map(str, values))}")
-        return [
-            self._trial(task, method, seed, logs, out / task.replace("/", "-") / f"seed-{seed}")
-            for method in self.methods
-            for task, logs in zip(tasks, self.data or [None] * len(tasks), strict=True)
-            for seed in self.seeds
-        ]
-
-    def _trial(self, task: str, method: Method, seed: int, logs: Path | None, folder: Path) -> Trial:
-        learner: Any = method.removesuffix("-model")
-        # A worker sees only its own GPU, whatever its index here.
-        common: dict[str, Any] = {"seed": seed, "device": self.device and self.device.partition(":")[0]}
-        training: dict[str, Any] = common | {
-            "checkpoint_seconds": self.checkpoint_seconds,
-            "tensorboard": self.tensorboard,
-        }
-        steps: list[tuple[Job, Path]] = []
-        source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
-        if not logs and method != "mappo":
-            steps.append((Record(task=task, quality=self.quality, episodes=self.episodes, **common), folder / "data"))
-        if has_model := method != learner or method == "solar":
-            steps.append((Fit(model=self.model, **source, **training), folder / "model"))
-        if learner == "mappo":
-            source = {"task": task} if method == learner else {}
-        train = Train(
-            method=learner,
-            model=folder / "model" / MODEL if has_model else None,
-            evaluations=self.evaluations,
-            evaluation_episodes=self.evaluation_episodes,
-            **{learner: getattr(self, learner)} | source | training,
-        )
-        replace(train, device="cpu").new_agent()
-        common["seed"] = UNSEEN_SEEDS + seed
-        final = Evaluate(agent=folder / method / AGENT, task=task, episodes=self.final_episodes, **common)
-        return Trial(task, method, seed, [*steps, (train, folder / method), (final, folder / method / "final")])
+        return stream_trials(self, out) if self.streams else task_trials(self, out)
 
     def _begin(self, out: Path, trials: list[Trial]) -> list[Trial]:
         """Take the folder over, and give the trials that are not finished."""
@@ -175,14 +134,15 @@ class Sweep(Command):
 
     def _conclude(self, out: Path, trials: list[Trial], failed: list[dict[str, Any]]) -> None:
         finished = sorted((trial for trial in trials if trial.result.exists()), key=lambda trial: trial.task)
-        rows = results.rows_of(trials, finished)
+        measured = stream_results if self.streams else results
+        rows = measured.rows_of(trials, finished)
         write_text(out / SUMMARY, json.dumps({"rows": rows, "failed": failed, "versions": versions()}, indent=1) + "\n")
         with (console := Console(width=200, color_system=None)).capture() as captured:
             console.print(results.table(rows))
         write_text(out / TABLE, text := captured.get().strip() + "\n")
         print(f"\n{text}")
         if finished:
-            results.draw_curves(finished, out / CURVES)
+            measured.draw_curves(finished, out / CURVES)
             print(f"Wrote {TABLE}, {CURVES} and {SUMMARY} in {out}")
         else:
             (out / CURVES).unlink(missing_ok=True)

@@ -25,10 +25,10 @@ Row = dict[str, Any]
 def rows_of(planned: Sequence[Trial], finished: Sequence[Trial]) -> list[Row]:
     """Returns for each task and method. Where all tasks have scores, then those of each method that finished."""
     rows, tasks = [], list(dict.fromkeys(trial.task for trial in planned))
-    for (task, method), trials in _grouped(finished).items():
+    for (task, method), trials in grouped(finished).items():
         returns = np.array([read_json(trial.result)["real_return"] for trial in trials])
         seeds = {"seeds": [trial.seed for trial in trials], "returns": returns.tolist()}
-        rows.append({"task": task, "method": method, "measure": "return", **_statistics([returns]), **seeds})
+        rows.append({"task": task, "method": method, "measure": "return", **statistics([returns]), **seeds})
     try:
         scales = {task: reference_returns(task) for task in tasks} if len(tasks) > 1 else {}
     except ConfigError:
@@ -37,18 +37,18 @@ def rows_of(planned: Sequence[Trial], finished: Sequence[Trial]) -> list[Row]:
         if all(trial in finished for trial in planned if trial.method == method):
             own = [(row["returns"], scales[row["task"]]) for row in rows if row["method"] == method]
             scores = [100 * (np.array(returns) - low) / (high - low) for returns, (low, high) in own]
-            rows.append({"task": OVERALL, "method": method, "measure": "score", **_statistics(scores)})
+            rows.append({"task": OVERALL, "method": method, "measure": "score", **statistics(scores)})
     return rows
 
 
-def _grouped(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
+def grouped(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
     groups = defaultdict(list)
     for trial in trials:
         groups[trial.task, trial.method].append(trial)
     return groups
 
 
-def _statistics(tasks: Sequence[np.ndarray]) -> Row:
+def statistics(tasks: Sequence[np.ndarray]) -> Row:
     row: Row = {"runs": sum(map(len, tasks))}
     for statistic in (mean, interquartile_mean):
         interval = bootstrap_interval(statistic, tasks)
@@ -70,16 +70,20 @@ def table(rows: Sequence[Row]) -> Table:
 
 def draw_curves(finished: Sequence[Trial], path: Path) -> None:
     """The mean over seeds, with its interval. Methods count in different units, so each runs from 0 to 100%."""
-    tasks, methods = (list(dict.fromkeys(names)) for names in zip(*_grouped(finished), strict=True))
+    tasks, methods = (list(dict.fromkeys(names)) for names in zip(*grouped(finished), strict=True))
     figure, axes = plots.panels(tasks)
-    for (task, method), trials in _grouped(finished).items():
+    for (task, method), trials in grouped(finished).items():
         points = [[row for row in Run(trial.folder).metrics if "evaluation" in row] for trial in trials]
         counts = np.array([row.get("update", row.get("step")) for row in points[0]])
         returns = np.array([[row["evaluation"] for row in rows] for rows in points]).T
-        axis, shares, colour = axes[tasks.index(task)], 100 * counts / counts[-1], f"C{methods.index(method)}"
-        axis.plot(shares, returns.mean(1), color=colour, marker=".", label=f"{method} (n = {len(trials)})")
-        if (interval := bootstrap_interval(mean, [returns])) is not None:
-            axis.fill_between(shares, *interval, color=colour, alpha=0.2, linewidth=0)
+        draw_curve(axis := axes[tasks.index(task)], 100 * counts / counts[-1], returns, method, methods.index(method))
         axis.set(xlabel="Training done, %", ylabel="Real return")
-        axis.legend()
     plots.save(figure, path)
+
+
+def draw_curve(axis: Any, shares: np.ndarray, values: np.ndarray, method: str, colour: int) -> None:
+    """`values` are [points, seeds]."""
+    axis.plot(shares, values.mean(1), color=f"C{colour}", marker=".", label=f"{method} (n = {values.shape[1]})")
+    if (interval := bootstrap_interval(mean, [values])) is not None:
+        axis.fill_between(shares, *interval, color=f"C{colour}", alpha=0.2, linewidth=0)
+    axis.legend()

@@ -12,12 +12,13 @@ import torch
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record
 from marl_wm_agents.cli.job import FLAGS, SUMMARY, Job
 from marl_wm_agents.cli.settings import blank, with_settings
+from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.train import Train
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.runs.run import locked
 
-JOBS: dict[str, type[Job]] = {"record": Record, "fit": Fit, "train": Train, "evaluate": Evaluate}
+JOBS: dict[str, type[Job]] = {"record": Record, "fit": Fit, "train": Train, "evaluate": Evaluate, "stream": Stream}
 LOG, ERROR = "log.txt", "error.txt"
 FAILED = 3  # a worker's exit status once it has written the cause. Any other fault means that it was lost.
 
@@ -31,7 +32,8 @@ class Trial(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        return self.steps[-2][1]
+        """The learner's."""
+        return next(folder for job, folder in self.steps if isinstance(job, Train | Stream))
 
     @property
     def result(self) -> Path:

@@ -1,0 +1,140 @@
+"""The command that takes a learner along a stream."""
+
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from marl_wm_agents.cli.commands import MODEL
+from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
+from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.continual.growing import key_of
+from marl_wm_agents.streaming import sources
+from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
+from marl_wm_agents.streaming.loop import AGENT, EVALUATIONS, PLOT, RECORDINGS, run_stream
+from marl_wm_agents.streaming.progress import forget_stream
+from marl_wm_agents.streaming.result import StreamResult
+from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
+from marl_wm_envs.core.errors import check_counts
+from marl_wm_envs.runs.journal import digest
+from marl_wm_envs.runs.run import locked
+from marl_wm_envs.tasks.behaviours import Quality
+
+TABLES = ("comad", "omiga", "cql", "bc")
+
+
+def table_of(method: str) -> str | None:
+    """The flags that hold a method's settings. Other people's methods have none."""
+    name = method_name(method)
+    return None if name not in METHODS else name if name in TABLES else "omiga"
+
+
+@dataclass(kw_only=True)
+class Stream(TrainingJob):
+    """Take one learner along a stream of datasets, and measure what it learns, transfers and forgets."""
+
+    tasks: Positional[tuple[str, ...]]
+    """A named stream such as lbf, or the names of tasks. See `marl-wm tasks`."""
+    method: str = "comad"
+    """comad, scratch, finetune, multitask, rehearsal, ewc, owl, cql, bc, or your own as module:Class."""
+    quality: Quality = "expert"
+    """The bundled behaviour that is recorded."""
+    episodes: int | None = None
+    """Episodes to record of each task. With other than a named stream's own, results no longer compare with others'."""
+    data: tuple[Path, ...] = ()
+    """Your own logs, one file for each task, in place of recording."""
+    recordings: Path | None = None
+    """A folder that keeps recordings and fitted models for several runs. By default data/ in --out."""
+    updates: int | None = None
+    """Gradient steps for each task. By default those of the method's config, or 1,500."""
+    evaluations: int = EVALUATIONS
+    """In each task's period. Each plays every task so far."""
+    evaluation_episodes: int = 32
+    """Episodes of each task in an evaluation."""
+    baseline: Path | None = None
+    """The folder of the same run with --method scratch, for the forward transfer."""
+    models: tuple[Path, ...] = ()
+    """A world model of each task: for shaped rollouts, for rehearsal, and to measure forgetting in."""
+    fit_models: bool = False
+    """Fit those models to the logs first."""
+    model: ModelFlags = field(default_factory=ModelFlags)
+    comad: COMADFlags = field(default_factory=COMADFlags)
+    omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
+    cql: CQLFlags = field(default_factory=CQLFlags)
+    bc: BCFlags = field(default_factory=BCFlags)
+
+    @property
+    def writes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (AGENT, PLOT) if table_of(self.method) else (PLOT,)
+
+    def new_learner(self) -> Any:
+        """Checks the flags, and reads no file."""
+        check_counts(evaluations=self.evaluations, evaluation_episodes=self.evaluation_episodes)
+        check_counts(**{name: n for name in ("updates", "episodes") if (n := getattr(self, name)) is not None})
+        kind, own = find_method(self.method), table_of(self.method)
+        for table in TABLES:
+            if table != own and (flags := getattr(self, table)) != type(flags)():
+                raise ConfigError(f"the --{table} flags do not apply to --method {self.method}")
+        if self.models and self.fit_models:
+            raise ConfigError("pass --models or --fit-models, not both")
+        if not self.fit_models and self.model != ModelFlags():
+            raise ConfigError("the --model flags need --fit-models")
+        if self.data and self.episodes is not None:
+            raise ConfigError("--episodes is for recording, which --data replaces")
+        config = [] if own is None else [kind.config_type(**asdict(getattr(self, own)))]
+        check_learner(learner := kind(*config, **offered(kind, seed=self.seed, device=self.device)))
+        return learner
+
+    def compute(self, out: Path) -> Summary:
+        learner, config = self.new_learner(), WorldModelConfig(**asdict(self.model))
+        stream = self.tasks[0] if len(self.tasks) == 1 else self.tasks
+        baseline, kept = self.baseline and StreamResult.load(self.baseline), self.recordings or out / RECORDINGS
+        models = [WorldModel.load(path, self.device) for path in self.models]
+        with closing(sources.open_stream(stream, native=True)) as tasks:
+            if self.data and len(self.data) != len(tasks.tasks):
+                raise ConfigError(
+                    f"--data needs one file for each of the {len(tasks.tasks)} tasks, not {len(self.data)}"
+                )
+            if models:
+                sources.check_models(tasks, models, learns_in_them=False)
+            own = [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
+            datasets = sources.joined(tasks, own or sources.recorded(stream, self.quality, self.episodes, kept, True))
+        self.begin(out)
+        if self.fit_models:
+            models = [self._fitted(data, config, kept) for data in datasets]
+        result = run_stream(
+            learner,
+            stream,
+            seed=self.seed,
+            datasets=datasets,
+            models=models or None,
+            updates=self.updates,
+            evaluations=self.evaluations,
+            episodes=self.evaluation_episodes,
+            baseline=baseline,
+            out=self.run_in(out),
+            progress=True,
+        )
+        settings = {"config": asdict(learner.config)} if table_of(self.method) else {}
+        return result.summary() | {
+            "method": method_name(self.method),
+            "quality": None if own else self.quality,
+            **settings,
+        }
+
+    def begin(self, out: Path) -> None:
+        super().begin(out)
+        if self.overwrite:
+            forget_stream(out)
+
+    def _fitted(self, data: Dataset, config: WorldModelConfig, kept: Path) -> WorldModel:
+        folder = kept / f"model-{digest(data)}-{key_of(self.seed, *asdict(config).items())}"
+        with locked(folder, wait=True):
+            if not (folder / MODEL).exists():
+                run = self.run_in(folder)
+                WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run).save(
+                    folder / MODEL
+                )
+        return WorldModel.load(folder / MODEL, self.device)

@@ -1,0 +1,130 @@
+"""The trials that a sweep's flags stand for, with whatever can be checked before one starts."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from marl_wm_agents.cli.commands import DATA, MODEL, Evaluate, Fit, Record
+from marl_wm_agents.cli.job import Job
+from marl_wm_agents.cli.stream import Stream, table_of
+from marl_wm_agents.cli.sweep.trials import Trial
+from marl_wm_agents.cli.train import Train
+from marl_wm_agents.streaming.learners import method_name
+from marl_wm_agents.streaming.loop import AGENT, RECORDINGS
+from marl_wm_agents.streaming.scoring import UNSEEN_SEEDS
+from marl_wm_agents.streaming.sources import open_stream
+from marl_wm_envs import ConfigError, behaviour_policy, make
+
+if TYPE_CHECKING:
+    from marl_wm_agents.cli.sweep.command import Sweep
+
+TASK_METHODS = ("bc", "cql", "cql-model", "solar", "omiga", "mappo", "mappo-model")
+USUAL_ON_TASKS, USUAL_ON_STREAMS = ("bc", "cql", "cql-model"), ("comad", "scratch", "finetune")
+MOST_TRIALS = 10_000
+
+
+def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
+    """Those that share a model lie far apart."""
+    methods = sweep.methods or USUAL_ON_TASKS
+    _check_size(sweep.tasks, methods, sweep.seeds)
+    if unknown := [method for method in methods if method not in TASK_METHODS]:
+        raise ConfigError(
+            f"with --tasks, --methods are from {', '.join(TASK_METHODS)}, not {unknown[0]!r}. "
+            "The continual methods and module:Class go with --streams, which also takes a task's name"
+        )
+    if sweep.updates is not None:
+        raise ConfigError("--updates is for --streams: with --tasks, each method has its own, such as --cql.updates")
+    if sweep.data and len(sweep.data) != len(sweep.tasks):
+        raise ConfigError(f"--data needs one file for each of the {len(sweep.tasks)} tasks, not {len(sweep.data)}")
+    tasks = []
+    for name in sweep.tasks:
+        with closing(make(name)) as env:
+            tasks.append(env.task_spec.name)
+        if not sweep.data and methods != ("mappo",):
+            behaviour_policy(name, sweep.quality)
+    _check_distinct(tasks=tasks, methods=methods, seeds=sweep.seeds)
+    return [
+        _task_trial(sweep, task, method, seed, logs, out / _folder_name(task) / f"seed-{seed}")
+        for method in methods
+        for task, logs in zip(tasks, sweep.data or [None] * len(tasks), strict=True)
+        for seed in sweep.seeds
+    ]
+
+
+def stream_trials(sweep: "Sweep", out: Path) -> list[Trial]:
+    """All runs on a stream share its recordings."""
+    methods = [method_name(method) for method in sweep.methods or USUAL_ON_STREAMS]
+    _check_size(sweep.streams, methods, sweep.seeds)
+    _check_distinct(streams=sweep.streams, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
+    if sweep.data and len(sweep.streams) > 1:
+        raise ConfigError("--data gives the logs of one stream, so --streams must name only that one")
+    for name in sweep.streams:
+        with closing(open_stream(name, native=True)) as stream:
+            if sweep.data and len(sweep.data) != len(stream.tasks):
+                raise ConfigError(f"--data needs one file for each of the {len(stream.tasks)} tasks of {name}")
+            for spec in () if sweep.data else stream.specs:
+                behaviour_policy(spec.name, sweep.quality)
+    trials, shared = [], ("quality", "episodes", "data", "updates", "evaluations", "evaluation_episodes")
+    for method in methods:
+        flags = {name: getattr(sweep, name) for name in (*shared, *filter(None, [table_of(method)]))}
+        for name in sweep.streams:
+            for seed in sweep.seeds:
+                job = Stream(
+                    tasks=(name,), method=method, recordings=out / RECORDINGS, **flags, **_training(sweep, seed)
+                )
+                folder = out / _folder_name(name) / f"seed-{seed}" / _folder_name(method)
+                trials.append(Trial(name, method, seed, [(job, folder)]))
+        replace(job, device="cpu").new_learner()
+    return trials
+
+
+def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | None, folder: Path) -> Trial:
+    learner: Any = method.removesuffix("-model")
+    training = _training(sweep, seed)
+    common = {name: training[name] for name in ("seed", "device")}
+    steps: list[tuple[Job, Path]] = []
+    source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
+    if not logs and method != "mappo":
+        steps.append((Record(task=task, quality=sweep.quality, episodes=sweep.episodes, **common), folder / "data"))
+    if has_model := method != learner or method == "solar":
+        steps.append((Fit(model=sweep.model, **source, **training), folder / "model"))
+    if learner == "mappo":
+        source = {"task": task} if method == learner else {}
+    train = Train(
+        method=learner,
+        model=folder / "model" / MODEL if has_model else None,
+        evaluations=sweep.evaluations,
+        evaluation_episodes=sweep.evaluation_episodes,
+        **{learner: getattr(sweep, learner)} | source | training,
+    )
+    replace(train, device="cpu").new_agent()
+    common["seed"] = UNSEEN_SEEDS + seed
+    final = Evaluate(agent=folder / method / AGENT, task=task, episodes=sweep.final_episodes, **common)
+    return Trial(task, method, seed, [*steps, (train, folder / method), (final, folder / method / "final")])
+
+
+def _training(sweep: "Sweep", seed: int) -> dict[str, Any]:
+    return {
+        "seed": seed,
+        "device": sweep.device and sweep.device.partition(":")[0],  # a worker sees only its own GPU
+        "checkpoint_seconds": sweep.checkpoint_seconds,
+        "tensorboard": sweep.tensorboard,
+    }
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "-", name)
+
+
+def _check_size(names: Sequence[str], methods: Sequence[str], seeds: Sequence[int]) -> None:
+    if not 0 < len(names) * len(methods) * len(seeds) <= MOST_TRIALS:
+        raise ConfigError(f"--tasks or --streams, --methods and --seeds must make from 1 to {MOST_TRIALS:,} runs")
+
+
+def _check_distinct(**flags: Sequence[object]) -> None:
+    for flag, values in flags.items():
+        if len(set(values)) < len(values):
+            raise ConfigError(f"--{flag} has one twice: {' '.join(map(str, values))}")

@@ -1,0 +1,1 @@
+"""Takes any learner along a stream of datasets, and measures what it learns and forgets."""

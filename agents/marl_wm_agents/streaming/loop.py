@@ -1,0 +1,183 @@
+"""`run_stream`: the one loop for our learners and for anyone's."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from marl_wm_agents.agent import Agent
+from marl_wm_agents.streaming import sources
+from marl_wm_agents.streaming.learners import Learner, check_learner, offered
+from marl_wm_agents.streaming.progress import FOLDER, Progress
+from marl_wm_agents.streaming.result import SUMMARY, StreamResult, Table
+from marl_wm_agents.streaming.scoring import Judge, Unlabelled, references_of
+from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.files import PathLike, checksum, write_text
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.devices import pick_device, seeded
+from marl_wm_envs.runs.journal import digest
+from marl_wm_envs.runs.run import Run, locked
+from marl_wm_envs.tasks.behaviours import Quality
+from marl_wm_envs.world_model.model import WorldModel, identity_of
+
+AGENT, PLOT, RECORDINGS = "agent.safetensors", "stream.png", "data"
+UPDATES, EVALUATIONS = 1500, 5
+
+
+def run_stream(
+    learner: Learner,
+    stream: sources.Stream,
+    quality: Quality = "expert",
+    seed: int | None = None,
+    *,
+    datasets: Sequence[Dataset] | None = None,
+    models: Sequence[WorldModel] | None = None,
+    updates: int | None = None,
+    evaluations: int = EVALUATIONS,
+    episodes: int = 32,
+    reference_returns: Sequence[Sequence[float]] | None = None,
+    baseline: StreamResult | PathLike | None = None,
+    out: Run | PathLike | None = None,
+    progress: bool = False,
+) -> StreamResult:
+    """Give `learner` one task's dataset after another, and score it on every task so far as it goes.
+
+    Args:
+        learner: Anything with `learn(dataset, updates)` and `policy(task)`.
+        stream: A named stream, a TaskStream, or a list of names, WorldModels or functions that make an environment.
+        quality: Of the bundled behaviours that are recorded, unless there are `datasets`.
+        seed: Of the evaluations, of the global generators while it learns, and of a bundled agent. By default the
+            learner's own, or 0.
+        datasets: One for each task.
+        models: One for each task. The learner is also scored in them, and gets them if its `learn` asks.
+        updates: For each task. By default the learner's `config.updates`, or 1,500.
+        evaluations: In each task's period. A learner whose `learn` takes no `after_update` has one, at the end.
+        episodes: Of each evaluation of each task.
+        reference_returns: Each task's returns that score 0 and 100. Built-in tasks, and their models, have their own.
+        baseline: The from-scratch run, or its folder, for the forward transfer.
+        out: A folder for the recordings, the summary, the plot and the agent, from which the same call resumes.
+    """
+    learning: Any = learner
+    check_learner(learner)
+    if getattr(learner, "updates_done", 0):
+        raise ConfigError("this agent has learned already: a stream takes a new one, and learn(dataset) adds a task")
+    seed = getattr(learner, "seed", 0) if seed is None else seed
+    updates = getattr(getattr(learner, "config", None), "updates", UPDATES) if updates is None else updates
+    check_counts(0, seed=seed)
+    check_counts(updates=updates, evaluations=evaluations, episodes=episodes)
+    evaluations = min(evaluations, updates) if offered(learner.learn, after_update=None) else 1
+    baseline = baseline if baseline is None or isinstance(baseline, StreamResult) else StreamResult.load(baseline)
+    run = out if out is None or isinstance(out, Run) else Run(out)
+    folder = None if run is None else run.folder
+
+    with ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(locked(folder))
+            if (folder / SUMMARY).exists() and not (folder / FOLDER).exists():
+                raise ConfigError(f"{folder} holds the {SUMMARY} of another run: choose another folder")
+        native = bool(getattr(learner, "native", False)) and not sources.are_padded(datasets)
+        tasks = stack.enter_context(closing(sources.open_stream(stream, native)))
+        references = references_of(tasks, reference_returns)
+        if models is not None:
+            sources.check_models(tasks, models, learns_in_them=bool(offered(learner.learn, model=0, old_models=0)))
+        if datasets is None:
+            datasets = sources.recorded(stream, quality, None, folder and folder / RECORDINGS, progress)
+        adapted = sources.joined(tasks, datasets)
+        judges = [Judge(tasks, references, episodes, seed)]
+        if models is not None:
+            judges.append(
+                Judge(stack.enter_context(closing(sources.open_stream(models, native))), references, episodes, seed)
+            )
+
+        hashes = [checksum("", {"returns": data.returns.round(3), "lengths": data.lengths})[:16] for data in datasets]
+        names, method = [spec.name for spec in tasks.specs], type(learner).__name__
+        fresh = StreamResult(
+            method, names, int(updates), int(evaluations), int(episodes), int(seed), hashes, references
+        )
+        if baseline is not None:
+            fresh.check_comparable(baseline)
+        identities = (
+            {} if run is None else {"logs": list(map(digest, adapted)), "models": list(map(identity_of, models or ()))}
+        )
+        record = Progress(folder, fresh, learner, identities)
+        if isinstance(learner, Agent):
+            learner.seed = int(seed)
+        if hasattr(learner, "foresee"):
+            learner.foresee(adapted)
+        _learn_all(learning, adapted, models, judges, record, run, progress)
+
+        result = record.result
+        result.heads = _heads_of(learner, len(names))
+        if hasattr(learner, "identify"):
+            unlabelled = Unlabelled(learner, tasks)
+            result.unlabelled_scores = [judges[0].score(unlabelled, task) for task in range(len(names))]
+        if baseline is not None:
+            result.forward_transfer = result.forward_transfer_over(baseline)
+        if folder is not None:
+            if isinstance(learner, Agent):
+                learner.save(folder / AGENT)
+            result.draw(folder / PLOT)
+            write_text(folder / SUMMARY, json.dumps(result.summary(), indent=1) + "\n")
+    return result
+
+
+def _learn_all(
+    learner: Any,
+    datasets: Sequence[Dataset],
+    models: Sequence[WorldModel] | None,
+    judges: Sequence[Judge],
+    record: Progress,
+    run: Run | None,
+    progress: bool,
+) -> None:
+    result, count = record.result, len(datasets)
+
+    def add_row(table: Table, judge: Judge, task: int) -> None:
+        with _global_seed(result.seed):
+            table.append([judge.score(learner.policy(k), k) if k <= task else None for k in range(count)])
+        record.save()
+
+    def after_update(task: int, done: int) -> None:
+        """The period's last evaluation waits until `learn` has returned."""
+        due = min(done * result.evaluations // result.updates, result.evaluations - 1)
+        while len(result.scores) < task * result.evaluations + due:
+            add_row(result.scores, judges[0], task)
+
+    record.save()
+    for task in range(record.finished, count):
+        options: dict[str, Any] = {"progress": progress, "run": run, "after_update": partial(after_update, task)}
+        options |= {} if models is None else {"model": models[task], "old_models": list(models[:task])}
+        with _global_seed(int(np.random.SeedSequence([result.seed, task]).generate_state(1)[0])):
+            learner.learn(datasets[task], result.updates, **offered(learner.learn, **options))
+        if (missing := (task + 1) * result.evaluations - len(result.scores)) > 1:
+            raise ConfigError(f"{result.method}.learn takes after_update, and must call it with its count of updates")
+        if missing == 1:
+            add_row(result.scores, judges[0], task)
+        if models is not None and len(result.imagined_scores) == task:
+            add_row(result.imagined_scores, judges[1], task)
+        record.finish_task()
+
+
+def _heads_of(learner: object, count: int) -> list[int]:
+    """Another learner's `heads` may well be its networks."""
+    heads = getattr(learner, "heads", None)
+    return heads if isinstance(heads, list) and len(heads) == count and all(type(h) is int for h in heads) else []
+
+
+@contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    """For learners that draw from Python's, NumPy's or torch's global generator. The caller's go on as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(seed, pick_device("cuda" if torch.cuda.is_initialized() else "cpu")):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,66 @@
+"""Plays a learner's policies in a stream's tasks, and scores them from 0 to 100."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.evaluation import evaluate
+from marl_wm_envs.core.policy import Policy, reset_policy
+from marl_wm_envs.streams.named import reference_returns
+from marl_wm_envs.streams.stream import TaskStream
+
+UNSEEN_SEEDS = 1_000_000  # added to a run's seed, so that its agent meets other starts than its logs had
+
+
+def references_of(stream: TaskStream, given: Sequence[Sequence[float]] | None) -> list[list[float]]:
+    """Each task's returns that score 0 and 100. A model of a built-in task has that task's."""
+    if given is None:
+        try:
+            return [list(reference_returns(spec.name)) for spec in stream.specs]
+        except ConfigError:
+            raise ConfigError(
+                "a task has no bundled reference returns: pass reference_returns, the (low, high) of each task"
+            ) from None
+    try:
+        pairs = np.array(given, float)
+    except (ValueError, TypeError):
+        pairs = np.zeros(0)
+    if pairs.shape != (len(stream.tasks), 2) or not (np.isfinite(pairs).all() and (np.diff(pairs) > 0).all()):
+        raise ConfigError(f"reference_returns needs a finite (low, high) for each of the {len(stream.tasks)} tasks")
+    return pairs.tolist()
+
+
+class Judge:
+    """Every evaluation plays the same seeds, so that two scores differ by the policy alone."""
+
+    def __init__(self, stream: TaskStream, references: list[list[float]], episodes: int, seed: int) -> None:
+        self.stream, self.references, self.episodes, self.seed = stream, references, episodes, UNSEEN_SEEDS + seed
+        for task in range(len(stream.tasks)):  # a simulator that is missing must show now, not after a task's training
+            stream.set_task(task)
+            stream.reset(seed=self.seed)
+
+    def score(self, policy: Policy, task: int) -> float:
+        self.stream.set_task(task)
+        low, high = self.references[task]
+        return 100 * (evaluate(self.stream, policy, self.episodes, self.seed).mean - low) / (high - low)
+
+
+class Unlabelled:
+    """At each episode's first step, the learner names the task from the state. It then plays as for that task."""
+
+    def __init__(self, learner: Any, stream: TaskStream) -> None:
+        self.identify, self.policy_for, self.stream = learner.identify, cache(learner.policy), stream
+        self.reset(0)
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        self._chosen: Policy | None = None
+
+    def __call__(self, observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
+        if self._chosen is None:
+            self._chosen = self.policy_for(self.identify(self.stream.task_spec, self.stream.state(), observations))
+            reset_policy(self._chosen, self._seed)
+        return self._chosen(observations, infos)
