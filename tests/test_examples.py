@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from fitted import barely_fitted, logs
+from marl_wm_agents import run_stream
+from marl_wm_envs import TaskStream
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -55,6 +57,18 @@ def test_solar_from_logs(printed, demo_run):
         "solar_from_logs", task="lbf/5x5-2p-1f", logs=demo_run / "data.h5", updates=2, out=demo_run / "out"
     )
     assert len(returns[-1]) == 3 and (demo_run / "out" / "shaping.png").exists()
+
+
+def test_comad_stream(printed, tmp_path, monkeypatch):
+    monkeypatch.setattr("marl_wm_envs.streams.stream.DEFAULT_EPISODES", 5)
+    performance, forgetting = printed("comad_stream", stream="grid-cn/2", updates=1, out=tmp_path)[-1]
+    assert 0 < performance <= 100 and forgetting == 0 and (tmp_path / "stream.png").exists()
+
+
+def test_own_method_learns_and_keeps_conflicting_tasks():
+    stream = TaskStream(["lbf/bottom-hidden", "lbf/right-hidden"])
+    learner = runpy.run_path(str(EXAMPLES / "own_method.py"))["ChainOfClones"]()
+    assert run_stream(learner, stream, datasets=stream.datasets("expert", episodes=100), updates=500).performance > 90
 
 
 def test_sb3_shaping(printed):

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fitted import barely_fitted, logs, tiny
-from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
+from marl_wm_agents import BC, COMAD, CQL, BCConfig, COMADConfig, CQLConfig
 from marl_wm_agents.bc import Cloning
+from marl_wm_agents.continual.course import Course
 from marl_wm_agents.cql import Training
 from marl_wm_envs import VectorWorldModelEnv, WorldModel
 from marl_wm_envs.core.policy import RandomPolicy
@@ -98,6 +99,12 @@ def bc(task):
     return BC(BCConfig(**SMALL), device="cpu").learn(logs(task, 30))._networks.state_dict()
 
 
+def comad(task):
+    agent = COMAD(COMADConfig(**SMALL, first_stage=0.5, rehearsal_share=0.5, rehearsal_episodes=4), device="cpu")
+    agent.learn(logs(task, 30)).learn(logs(task, 30), old_models=[barely_fitted(task)])
+    return agent._networks.state_dict()
+
+
 def imagine(task):
     envs = VectorWorldModelEnv(barely_fitted(task), 3, horizon=2, pessimism=1.0, max_uncertainty=0.9)
     policy, (observations, info), seen = RandomPolicy(envs.task_spec), envs.reset(seed=0), []
@@ -109,7 +116,7 @@ def imagine(task):
 
 
 @every_task
-@pytest.mark.parametrize("work", [fit, cql, bc, imagine])
+@pytest.mark.parametrize("work", [fit, cql, bc, comad, imagine])
 def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monkeypatch):
     plain = work(task)
     monkeypatch.setattr(Captured, "__call__", replaying)
@@ -131,6 +138,16 @@ def test_an_agents_update_stays_on_its_device(task):
     for training in (Training(config, actors, networks["critic"], data, None, 5), Cloning(config, actors, data, 5)):
         with OnlyMeta():
             assert training(0, None)["actor_loss"].is_meta
+
+
+@every_task
+def test_comads_update_stays_on_its_device(task):
+    agent = COMAD(COMADConfig(**SMALL, first_stage=0.0), device="cpu").learn(data := logs(task, 30)).learn(data)
+    agent._networks.to("meta")
+    agent.device = torch.device("meta")
+    course = Course(agent._plan(data, {}), 5, None, None)
+    with OnlyMeta():
+        assert course(0, None)["actor_loss"].is_meta
 
 
 @every_task

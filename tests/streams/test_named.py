@@ -100,6 +100,14 @@ def test_every_behaviour_of_a_stream_acts_in_its_task(name):
             assert actions.shape == (2, *spec.action_shape) and np.isfinite(actions).all()
 
 
+@pytest.mark.parametrize("quality", QUALITIES)
+def test_with_the_food_hidden_a_behaviour_plays_the_same_episodes(quality):
+    plain, hidden = (record(make(t), behaviour_policy(t, quality), 5, 0) for t in ("lbf/right", "lbf/right-hidden"))
+    assert np.array_equal(plain.actions, hidden.actions) and np.array_equal(plain.states, hidden.states)
+    assert (hidden.observations[..., :3] == [-1, -1, 0]).all()
+    assert np.array_equal(plain.observations[..., 3:], hidden.observations[..., 3:])
+
+
 def test_the_bundled_files_are_small_and_all_in_use():
     used = {entry[quality].get("file") for entry in read_json(CATALOGUE).values() for quality in QUALITIES}
     assert {path.name for path in FOLDER.glob("*.safetensors")} == used - {None}

@@ -15,6 +15,7 @@ from marl_wm_envs.tasks.robot_models import PARTITIONS
 from toys import TOYS, Corridor, Drift, Mixed
 
 LBF = ["lbf/6x6-2p-1f-coop", "lbf/8x8-2p-2f-coop", "lbf/5x5-4p-4f", "lbf/top-right", "lbf/bottom-sight1"]
+LBF += ["lbf/right-hidden"]
 
 
 @pytest.mark.parametrize("name", [*LBF, "cn/2", "cn/3", "cn/4", "cn/5", "grid-cn/2", "grid-cn/5"])

@@ -27,6 +27,7 @@ def test_a_spec_carries_its_name_and_a_layout(name):
         ("smax/99999999m", "1 to 30 units"),
         ("smacv2/zerg_6_vs_5", "at least as many enemies"),
         ("lbf/bottom-sight0", "sight must be"),
+        ("lbf/6x6-2p-1f-hidden", "fixed place"),
         ("mamujoco/hopper-3x1-heading90", "options of the Ant"),
         ("mamujoco/ant-4x2-mass0", "mass must be"),
         ("smax/" + "1m" * 200, "at most 200 characters"),

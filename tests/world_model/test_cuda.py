@@ -5,9 +5,21 @@ import pytest
 import torch
 
 from fitted import ENVS, logs, tiny
-from marl_wm_agents import CQL, MAPPO, SOLAR, CQLConfig, MAPPOConfig, SOLARConfig, load_agent
+from marl_wm_agents import (
+    COMAD,
+    CQL,
+    MAPPO,
+    SOLAR,
+    COMADConfig,
+    CQLConfig,
+    MAPPOConfig,
+    SOLARConfig,
+    load_agent,
+    run_stream,
+)
 from marl_wm_envs import PlateauGate, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, evaluate, report
 from marl_wm_envs.nn.capture import SWITCH
+from signals import SMALL, along
 from toys import walk_right
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -33,6 +45,14 @@ def test_everything_runs_on_the_gpu(name, tmp_path):
     agent.save(tmp_path / "agent.safetensors")
     on_cpu = load_agent(tmp_path / "agent.safetensors", "cpu")
     np.testing.assert_allclose(*(a.policy(greedy=True).act_batch(*arrays) for a in (agent, on_cpu)), atol=1e-3)
+
+
+def test_comad_learns_a_stream_on_the_gpu_and_plays_on_the_cpu(tmp_path):
+    agent = COMAD(COMADConfig(**SMALL | {"updates": 250, "learning_rate": 0.01}), device="cuda")
+    result = run_stream(agent, **along(0, 1, 0), out=tmp_path)
+    assert result.heads == [0, 1, 0] and result.performance > 85
+    on_cpu = load_agent(tmp_path / "agent.safetensors", "cpu")
+    assert evaluate(along(1)["stream"][0](), on_cpu.policy(1), 20).mean > 0.9
 
 
 def test_captured_steps_follow_their_seed_and_agree_with_eager_ones(monkeypatch):

@@ -1,4 +1,4 @@
-"""OMIGA's critics: each agent's Q and V from its own observation, and a mixer that reads the state."""
+"""OMIGA's critics: each agent's Q and V from its own observations, and a mixer that reads the state."""
 
 from typing import NamedTuple
 
@@ -36,11 +36,11 @@ class Critics(nn.Module):
         self.situation = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
         self.mixer = EnsembleLinear(1, 2 * width, 2, gain=0.1)
 
-    def forward(self, task: Task, frames: Frames, actions: Tensor) -> Values:
-        """`actions` are codes, [batch, agents, width]. Q is quadratic in each axis of an agent's own Box."""
+    def forward(self, task: Task, frames: Frames, histories: Tensor, actions: Tensor) -> Values:
+        """`histories` are as in a Sample, and `actions` codes [batch, agents, width]. Q is quadratic in a Box."""
         parts = []
         for group in task.groups:
-            tokens, context = self.summary(self.encoder.views(group, frames.observations[:, :, None]))
+            tokens, context = self.summary(self.encoder.views(group, histories))
             gain = (self.gains(group, tokens, context) * group.basis(actions)).sum(-1)
             parts.append(self.levels(context)[0] + nn.functional.pad(gain, (0, 1)))
         q, v = task.joined(parts).unbind(-1)

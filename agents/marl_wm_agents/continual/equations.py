@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 LARGEST_EXPONENT = 10.0
+HARSHEST_ADVICE = -4.0  # or a head that is sure of a wrong action would silence the logs that could correct it
 
 
 def mixed(weights: Tensor, values: Tensor, bias: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ def advice(energies: Tensor, likelihoods: Tensor) -> Tensor:
 
     `energies` [heads, batch] are log densities, and `likelihoods` [heads, batch, agents] those of the logged actions.
     """
-    return (energies.softmax(0)[..., None] * likelihoods).sum(0)
+    return (energies.softmax(0)[..., None] * likelihoods.clamp(min=HARSHEST_ADVICE)).sum(0)
 
 
 def contrastive_loss(logged: Tensor, noisy: Tensor) -> Tensor:

@@ -53,10 +53,10 @@ class Lesson:
     def losses(self, target: Critics, second_stage: Tensor, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
         """Each row's part of the loss and of the metrics, [batch]."""
         task, beta, (now, actions, _, _) = self.task, self.config.beta, sample.batch
-        values, views = self.networks.critics(task, now, actions), self.views(sample)
+        values, views = self.networks.critics(task, now, sample.histories, actions), self.views(sample)
         total = equations.mixed(values.weights, values.q, values.bias)
         with torch.no_grad():
-            lagging, wanted = target(task, now, actions), self.targets(target, sample.batch)
+            lagging, wanted = target(task, now, sample.histories, actions), self.targets(target, sample)
         value_loss, advantages = equations.value_loss(lagging.weights, lagging.q, values.v, beta)
 
         told = self.head.explain(task, views, now, actions, lagging.situations)
@@ -77,9 +77,10 @@ class Lesson:
         loss = torch.stack(list(measures.values())).sum(0) / self.config.batch_size
         return loss, measures | {"value": self.centre + self.spread * total}
 
-    def targets(self, target: Critics, batch: Batch) -> Tensor:
+    def targets(self, target: Critics, sample: Sample) -> Tensor:
         """[batch], in the critics' units. A time limit is bootstrapped."""
-        after = target(self.task, batch.after, batch.actions)
+        batch = sample.batch
+        after = target(self.task, batch.after, sample.next_histories, batch.actions)
         returns = (self.centre + self.spread * equations.mixed(after.weights, after.v, after.bias)).clamp(*self.bounds)
         return (batch.rewards + self.gamma * batch.after.alive.any(1) * returns - self.centre) / self.spread
 

@@ -20,6 +20,10 @@ class Sample(NamedTuple):
     histories: Tensor
     """[batch, agents, moments, features], back from the present. An episode's first frame stands for all before it."""
 
+    @property
+    def next_histories(self) -> Tensor:
+        return torch.cat([self.batch.after.observations[:, :, None], self.histories[:, :, :-1]], 2)
+
     def joined(self, other: "Sample") -> "Sample":
         return Sample(self.batch.joined(other.batch), torch.cat([self.histories, other.histories]))
 

@@ -31,6 +31,7 @@ ALIASES = {
     **dict.fromkeys(("finetuning", "ft", "omiga"), "finetune"),
     "mt": "multitask",
 }
+OPTIONS = ("after_update", "run", "progress", "model", "old_models")  # that `learn` gets if it names them
 
 
 class Learner(Protocol):
@@ -52,7 +53,8 @@ def check_learner(learner: object) -> None:
         )
     for name, arguments in (("learn", ("dataset", "updates")), ("policy", ("task",))):
         try:
-            inspect.signature(getattr(learner, name)).bind(*arguments)
+            method = getattr(learner, name)
+            inspect.signature(method).bind(*arguments, **offered(method, **dict.fromkeys(OPTIONS)))
         except TypeError as error:
             raise ConfigError(f"{type(learner).__name__}.{name} must take ({', '.join(arguments)}): {error}") from None
 

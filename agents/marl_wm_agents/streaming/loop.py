@@ -151,7 +151,7 @@ def _learn_all(
     record.save()
     for task in range(record.finished, count):
         options: dict[str, Any] = {"progress": progress, "run": run, "after_update": partial(after_update, task)}
-        options |= {} if models is None else {"model": models[task], "old_models": list(models[:task])}
+        options |= {"model": None if models is None else models[task], "old_models": list((models or ())[:task])}
         with _global_seed(int(np.random.SeedSequence([result.seed, task]).generate_state(1)[0])):
             learner.learn(datasets[task], result.updates, **offered(learner.learn, **options))
         if (missing := (task + 1) * result.evaluations - len(result.scores)) > 1:
