@@ -42,3 +42,4 @@ benchmarks: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/shaping.py
+	$(BIN)/python benchmarks/streams.py

@@ -1,13 +1,10 @@
 """Does shaping help? SOLAR against its baselines and ablations on three sparse tasks. Run again, it goes on."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +17,9 @@ from marl_wm_agents.replay import Replay
 from marl_wm_envs import Dataset, SolarShaping, WorldModel, behaviour_policy, evaluate, make, record
 from marl_wm_envs import Run as Folder
 from marl_wm_envs.core.doubt import PROBES
-from marl_wm_envs.core.files import write_text
 from marl_wm_envs.core.policy import Policy, RandomPolicy
 from marl_wm_envs.runs.run import locked
+from resumable import complete
 from simulated import EVALUATION_SEED, LOGGED_EPISODES, Figures, Run, real_logs
 
 FORAGING, BATTLE, GRID = TASKS = "lbf/8x8-2p-2f-coop", "smax/3m-sparse", "grid-cn/4"
@@ -141,7 +138,7 @@ ON_FORAGING = {
 }
 
 
-def measure(task: str, row: str, seed: int, out: Path) -> Figures:
+def measure(out: Path, task: str, row: str, seed: int) -> Figures:
     torch.set_num_threads(1)
     return (EVERYWHERE | ON_FORAGING)[row](Sparse(task, seed, out / f"{task.replace('/', '-')}-{seed}"))
 
@@ -160,20 +157,9 @@ def main(
         print(f"Leaving out {GRID}: MARL_WM_TEST_DATA is not set")
         tasks = tuple(task for task in tasks if task != GRID)
 
-    def so_far() -> dict:
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-
-    path, os.environ["OMP_NUM_THREADS"] = out / "shaping.json", "1"
     planned = [(t, row, seed) for t in tasks for row in rows for seed in seeds if row in EVERYWHERE or t == FORAGING]
-    missing = [(t, row, seed) for t, row, seed in planned if str(seed) not in so_far().get(t, {}).get(row, {})]
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        for done in as_completed(runs := {pool.submit(measure, *run, out): run for run in missing}):
-            (task, row, seed), figures = runs[done], done.result()
-            with locked(out, wait=True):
-                (results := so_far()).setdefault(task, {}).setdefault(row, {})[str(seed)] = figures
-                write_text(path, json.dumps(results) + "\n")
-            print(task, row, seed, figures, flush=True)
-    print(shaping_tables.tables(so_far(), TASKS, [*EVERYWHERE, *ON_FORAGING]))
+    results = complete(out / "shaping.json", planned, partial(measure, out), workers)
+    print(shaping_tables.tables(results, TASKS, [*EVERYWHERE, *ON_FORAGING]))
 
 
 if __name__ == "__main__":

@@ -81,13 +81,18 @@ class StreamResult:
     def load(cls, path: PathLike) -> "StreamResult":
         """From a finished run's folder, or from its summary.json."""
         file = Path(path).expanduser()
-        summary = read_json(file := file / SUMMARY if file.is_dir() else file)
+        file = file / SUMMARY if file.is_dir() else file
+        return cls.from_summary(read_json(file), str(file))
+
+    @classmethod
+    def from_summary(cls, summary: Any, source: str = "this") -> "StreamResult":
+        """The inverse of `summary`. An error names `source`."""
         try:
             result = cls(**{part.name: summary[part.name] for part in fields(cls)})
             if np.array(result.scores, float).shape != (result.evaluations * len(result.tasks), len(result.tasks)):
                 raise ValueError("its scores do not fit its tasks")
         except (KeyError, TypeError, ValueError) as error:
-            raise FileFormatError(f"{file} is not the summary of a run along a stream: {error!r}") from error
+            raise FileFormatError(f"{source} is not the summary of a run along a stream: {error!r}") from error
         return result
 
     def draw(self, path: PathLike) -> None:

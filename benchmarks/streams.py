@@ -1,0 +1,118 @@
+"""COMAD against its baselines and ablations, along the named streams. Run again, it goes on."""
+
+import time
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import tyro
+
+from marl_wm_agents import COMADConfig, StreamResult, run_stream
+from marl_wm_agents.streaming.learners import METHODS
+from marl_wm_agents.streaming.sources import recorded
+from marl_wm_envs import WorldModel
+from marl_wm_envs.streams.named import STREAMS
+from resumable import Results, complete
+
+
+class Variant(NamedTuple):
+    method: str
+    changes: dict
+    models: bool = False
+
+
+SEVEN = {"COMAD": "comad", "From scratch": "scratch", "Fine-tuning": "finetune", "Multi-task": "multitask"}
+SEVEN |= {"Rehearsal": "rehearsal", "EWC": "ewc", "OWL": "owl"}
+THREE, BRIEF = ("COMAD", "Fine-tuning", "OWL"), "COMAD, briefly"
+VARIATIONS = {
+    "Without skills": Variant("comad", {"skills": 1}),
+    "Without expansion": Variant("comad", {"expand": False}),
+    "Without the reusability gate": Variant("comad", {"reusability_gate": False}),
+    **{f"Noise {noise}": Variant("comad", {"noise": noise}) for noise in (0.0, 0.1, 2.0)},
+    **{f"Threshold {threshold}": Variant("comad", {"threshold": threshold}) for threshold in (0.0, 0.95)},
+    "With world models": Variant("comad", {}, models=True),
+    "CQL": Variant("cql", {"updates": COMADConfig.updates}),
+}
+ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()} | VARIATIONS
+ROWS[BRIEF] = Variant("comad", {"updates": 20})
+BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
+
+MAIN = {
+    **{f"{name} expert": dict.fromkeys(SEVEN, 3) for name in ("lbf", "lbf-hidden")},
+    "grid-cn expert": dict.fromkeys(SEVEN, 3) | dict.fromkeys(VARIATIONS, 1),
+    **{f"{name} medium": dict.fromkeys(THREE, 3) for name in ("lbf", "grid-cn")},
+    **{f"{name} expert": dict.fromkeys(THREE, 1) for name in ("cn", "smax/marines", "ant-reward")},
+}
+PLAN = MAIN | {
+    f"{name} expert": {BRIEF: 1} for (name, _), s in STREAMS.items() if s.episodes and f"{name} expert" not in MAIN
+}
+"""The number of seeds, by stream and quality, and row."""
+
+
+def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
+    torch.set_num_threads(1)
+    (stream, quality), (method, changes, with_models) = experiment.split(), ROWS[row]
+    brief = BRIEF_EPISODES if row == BRIEF else None
+    datasets = recorded(stream, quality, brief, out / "data", progress=False)
+    models = [WorldModel.fit(data, seed=seed, device="cpu") for data in datasets] if with_models else None
+    agent, began = METHODS[method](METHODS[method].config_type(**changes), device="cpu"), time.process_time()
+    options = {"evaluations": 1, "episodes": brief} if brief else {}
+    result = run_stream(agent, stream, seed=seed, datasets=datasets, models=models, **options)
+    return result.summary() | {
+        "seconds": round(time.process_time() - began),
+        "confidences": np.concatenate([[], *getattr(agent, "confidences", [])]).round(3).tolist(),
+        "config": asdict(agent.config),
+    }
+
+
+def spread(values: list[float | None]) -> str:
+    if None in values:
+        return ""
+    return f"{np.mean(values):.1f}" + (f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else "")
+
+
+def tables(results: Results) -> str:
+    header = "Row", "Seeds", "Performance", "Forward", "Backward", "By density", "Heads", "Seconds"
+    lines = []
+    for experiment in (name for name in PLAN if name in results):
+        rows, table = results[experiment], [header, ["---"] * len(header)]
+        afresh = {seed: StreamResult.from_summary(run) for seed, run in rows.get("From scratch", {}).items()}
+        for row in (name for name in ROWS if name in rows):
+            runs = {seed: StreamResult.from_summary(run) for seed, run in rows[row].items()}
+            forward = [
+                run.forward_transfer_over(afresh[seed]) if seed in afresh else None for seed, run in runs.items()
+            ]
+            names = "performance", "backward_transfer", "unlabelled_performance"
+            performance, *others = (spread([run[name] for run in rows[row].values()]) for name in names)
+            heads = "/".join(sorted({str(len(set(run.heads))) for run in runs.values() if run.heads}))
+            seconds = max(run["seconds"] for run in rows[row].values())
+            table.append([row, str(len(runs)), performance, spread(forward), *others, heads, str(seconds)])
+        lines += [f"### {experiment.replace(' ', ', ')}", "", *(f"| {' | '.join(cells)} |" for cells in table), ""]
+    return "\n".join(lines)
+
+
+def main(
+    experiments: tuple[str, ...] = tuple(PLAN),
+    rows: tuple[str, ...] = tuple(ROWS),
+    seeds: tuple[int, ...] = (0, 1, 2),
+    workers: int = 2,
+    out: Path = Path("runs/streams"),
+) -> None:
+    """Prints the tables, and keeps each run's curves in `out`/streams.json. An experiment is such as "lbf expert"."""
+    if unknown := (set(experiments) - set(PLAN)) | (set(rows) - set(ROWS)):
+        raise SystemExit(f"unknown experiments or rows: {sorted(unknown)}")
+    planned = [
+        (experiment, row, seed)
+        for index, seed in enumerate(seeds)
+        for experiment in experiments
+        for row in rows
+        if index < PLAN[experiment].get(row, 0)
+    ]
+    print(tables(complete(out / "streams.json", planned, partial(measure, out), workers)))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
