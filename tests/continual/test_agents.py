@@ -199,7 +199,7 @@ def test_shaping_changes_what_the_critics_fit():
 
 def test_nan_is_reported_as_divergence_and_not_as_a_bad_action():
     agent = new(OMIGA).learn(logs("drift", 30))
-    agent._all.encoder.pair.weight.data.fill_(torch.nan)
+    agent._all.encoder.identity.weight.data.fill_(torch.nan)
     with pytest.raises(DivergenceError, match="NaN"):
         agent.learn(logs("drift", 30), after_update=lambda done: record(Drift(), agent.policy(), 1))
 

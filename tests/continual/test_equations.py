@@ -49,11 +49,11 @@ def test_the_contrastive_loss():
 
 
 def test_two_anchors_add_up_to_one_and_pull_by_an_implicit_step():
-    networks, name = Networks(OMIGAConfig(width=2), 1, 1, False), "encoder.pair.bias"
-    weight = networks.encoder.pair.bias
+    networks, name = Networks(OMIGAConfig(width=2), 1, 1, False), "encoder.identity.bias"
+    weight = networks.encoder.identity.bias
     for value, importance in ((0.0, 1.0), (4.0, 3.0)):
         weight.data.fill_(value)
         anchor(networks, {name: torch.full_like(weight, importance)})
     weight.data.fill_(13.0)
     Pull(networks, {name: weight}, penalty=5.0)(tensor(0.1))
-    assert weight.flatten().tolist() == pytest.approx([3 + 10 / (1 + 2 * 0.1 * 5 * 4)] * 4)
+    assert weight.flatten().tolist() == pytest.approx([3 + 10 / (1 + 2 * 0.1 * 5 * 4)] * 2)

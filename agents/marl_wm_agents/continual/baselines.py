@@ -91,7 +91,7 @@ class OWL(EWC):
 
     def _choose_head(self, dataset: Dataset) -> int:
         if self.heads:
-            self._all.heads.append(Head(self.config.width, 1).to(self.device))
+            self._all.heads.append(Head(self.config, 1).to(self.device))
         return len(self.heads)
 
     def _held(self) -> list[nn.Module]:

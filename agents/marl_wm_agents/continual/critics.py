@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.config import AgentConfig
-from marl_wm_agents.continual.layers import ActionOutput, PopulationEncoder, Summary
+from marl_wm_agents.continual.layers import ActionOutput, PopulationEncoder, Relating, Summary
 from marl_wm_agents.continual.task import Task
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised
@@ -30,9 +30,13 @@ class Critics(nn.Module):
     def __init__(self, config: AgentConfig) -> None:
         super().__init__()
         width = config.width
-        self.encoder, self.summary, self.gains = PopulationEncoder(config), Summary(width), ActionOutput(1)
+        self.encoder, self.summary, self.gains = (
+            PopulationEncoder(config, attends=False),
+            Summary(config),
+            ActionOutput(1),
+        )
         self.levels = EnsembleLinear(1, 2 * width, 2, gain=0.1)
-        self.world = PopulationEncoder(config)
+        self.world, self.relating = PopulationEncoder(config, attends=False), Relating(config)
         self.situation = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
         self.mixer = EnsembleLinear(1, 2 * width, 2, gain=0.1)
 
@@ -45,7 +49,8 @@ class Critics(nn.Module):
             parts.append(self.levels(context)[0] + nn.functional.pad(gain, (0, 1)))
         q, v = task.joined(parts).unbind(-1)
 
-        world = normalised(self.world(task.world, task.state_columns(frames)[None], task.identities[:, None]))
+        scene = self.world(task.world, task.state_columns(frames)[None], task.identities[:, None])
+        world = normalised(self.relating(scene))
         agents = world[:, : (count := task.spec.n_agents)]
         situations = self.situation(torch.cat([agents, world.mean(1, keepdim=True).expand_as(agents)], -1)).relu()
         weights, biases = self.mixer(situations)[0].transpose(0, 1).unbind(-1)

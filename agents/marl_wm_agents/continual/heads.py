@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.continual.layers import ActionOutput, Summary
+from marl_wm_agents.config import AgentConfig
+from marl_wm_agents.continual.layers import ActionOutput, Scene, Summary
 from marl_wm_agents.continual.task import Group, Task
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear
@@ -35,9 +36,10 @@ class Explanation(NamedTuple):
 class Head(nn.Module):
     """Skills are few and discrete, so every expectation over them is exact."""
 
-    def __init__(self, width: int, skills: int) -> None:
+    def __init__(self, config: AgentConfig, skills: int) -> None:
         super().__init__()
-        self.skills, self.summary, self.decoder = skills, Summary(width), ActionOutput(skills)
+        width = config.width
+        self.skills, self.summary, self.decoder = skills, Summary(config), ActionOutput(skills)
         if skills > 1:
             self.local = EnsembleLinear(1, 2 * width, skills, gain=0.1)
             self.echo = ActionOutput(ECHO, gain=1.0)
@@ -48,15 +50,15 @@ class Head(nn.Module):
         """[1, rows, 2 * width] to [rows, skills]."""
         return self.local(context)[0].log_softmax(-1) if self.skills > 1 else torch.zeros_like(context[0, :, :1])
 
-    def forward(self, group: Group, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, group: Group, view: Scene) -> tuple[Tensor, Tensor]:
         """The prior [rows, skills], and each skill's numbers for the actions, [rows, skills, numbers]."""
-        tokens, context = self.summary(tokens)
+        tokens, context = self.summary(view)
         return self.prior(context), self.decoder(group, tokens, context)
 
     def explain(
-        self, task: Task, views: Sequence[Tensor], now: Frames, actions: Tensor, situations: Tensor | None = None
+        self, task: Task, views: Sequence[Scene], now: Frames, actions: Tensor, situations: Tensor | None = None
     ) -> Explanation:
-        """From each group's tokens, codes [batch, agents, width], and the critics' `situations`."""
+        """From each group's view, codes [batch, agents, width], and the critics' `situations`."""
         parts, echoes = [], []
         for group, view in zip(task.groups, views, strict=True):
             tokens, context = self.summary(view)

@@ -1,5 +1,7 @@
 """Layers in which no weight depends on how many entities a task has. Tokens are [1, entities, rows, width]."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -10,22 +12,30 @@ from marl_wm_agents.continual.task import IDENTITY_BITS, Group
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, SelfAttention, normalised
 
 
+class Scene(NamedTuple):
+    tokens: Tensor
+    geometry: Tensor
+    """[1, entities, entities, rows, features], with no features where the Layout has no positions."""
+    space: str
+
+
+def _attention(config: AgentConfig) -> nn.Sequential:
+    blocks: list[nn.Module] = []
+    for _ in range(config.layers):
+        blocks += [FeedForward(1, config.width, 2 * config.width), SelfAttention(1, config.width, config.heads)]
+    return nn.Sequential(*blocks)
+
+
 class PopulationEncoder(nn.Module):
-    """Embeds each entity with its recent changes, pools a small network over its pairs, and attends across entities."""
+    """Embeds each entity by its kind, with its recent changes, and then `attends` across the entities."""
 
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: AgentConfig, attends: bool) -> None:
         super().__init__()
-        self.width = width = config.width
-        self.embed, self.relation = KeyedLinear(), KeyedLinear(gain=1.5)
-        self.identity = EnsembleLinear(1, IDENTITY_BITS, width, gain=0.5)
-        self.pair = EnsembleLinear(1, width, 2 * width, gain=0.5)
-        self.gather = EnsembleLinear(1, 2 * width, width)
-        blocks: list[nn.Module] = []
-        for _ in range(config.layers):
-            blocks += [FeedForward(1, width, 2 * width), SelfAttention(1, width, config.heads)]
-        self.blocks = nn.Sequential(*blocks)
+        self.width, self.embed = config.width, KeyedLinear()
+        self.identity = EnsembleLinear(1, IDENTITY_BITS, config.width, gain=0.5)
+        self.blocks = _attention(config) if attends else nn.Sequential()
 
-    def forward(self, reading: Reading, frames: Tensor, identities: Tensor) -> Tensor:
+    def forward(self, reading: Reading, frames: Tensor, identities: Tensor) -> Scene:
         """`frames` [moments, columns, rows] run back from the present. `identities` [agents, rows or 1, bits] are
         those of the first entities."""
         embedded = []
@@ -35,32 +45,46 @@ class PopulationEncoder(nn.Module):
         tokens = torch.cat(embedded, 1).index_select(1, reading.order)
         others = len(reading.order) - len(identities)
         tokens = tokens + nn.functional.pad(self.identity(identities[None]), (0, 0, 0, 0, 0, others))
-        own, other = self.pair(tokens).chunk(2, -1)
-        pairs = own[:, :, None] + other[:, None]
-        if reading.geometry.size:
-            pairs = pairs + self.relation(reading.space, reading.geometry(frames[0]).transpose(2, 3)[None], self.width)
-        pairs = pairs.relu()
-        # Unlike a sum, the mean and the maximum keep their scale when the population grows.
-        return self.blocks(tokens + self.gather(torch.cat([pairs.mean(2), pairs.amax(2)], -1)))
+        return Scene(self.blocks(tokens), reading.geometry(frames[0]).transpose(2, 3)[None], reading.space)
 
-    def views(self, group: Group, observations: Tensor) -> Tensor:
-        """The tokens of what each agent of `group` sees, from [batch, agents, moments, features]."""
+    def views(self, group: Group, observations: Tensor) -> Scene:
+        """What each agent of `group` sees, from [batch, agents, moments, features]."""
         identities = group.identities[:, None].expand(-1, len(observations), -1).flatten(0, 1)
         return self(group.reading, group.rows(observations).permute(1, 2, 0), identities[None])
 
 
-class Summary(nn.Module):
-    """What one agent makes of its tokens, of which its own is the first."""
+class Relating(nn.Module):
+    """Pools a small network over each entity's pairs, and attends across the entities."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, config: AgentConfig) -> None:
         super().__init__()
-        self.block = FeedForward(1, width, 2 * width)
+        self.relation = KeyedLinear(gain=1.5)
+        self.pair = EnsembleLinear(1, config.width, 2 * config.width, gain=0.5)
+        self.gather = EnsembleLinear(1, 2 * config.width, config.width)
+        self.blocks = _attention(config)
+
+    def forward(self, scene: Scene) -> Tensor:
+        own, other = self.pair(scene.tokens).chunk(2, -1)
+        pairs = own[:, :, None] + other[:, None]
+        if scene.geometry.shape[-1]:
+            pairs = pairs + self.relation(scene.space, scene.geometry, own.shape[-1])
+        pairs = pairs.relu()
+        # Unlike a sum, the mean and the maximum keep their scale when the population grows.
+        return self.blocks(scene.tokens + self.gather(torch.cat([pairs.mean(2), pairs.amax(2)], -1)))
+
+
+class Summary(nn.Module):
+    """What one agent makes of its scene, in which its own token is the first."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__()
+        self.relating, width = Relating(config), config.width
         self.query = EnsembleLinear(1, width, width, gain=0.5)
         self.mix = EnsembleLinear(1, 3 * width, 2 * width, gain=1.4)
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, scene: Scene) -> tuple[Tensor, Tensor]:
         """The tokens refined, and the context [1, rows, 2 * width]."""
-        tokens = normalised(self.block(tokens))
+        tokens = normalised(self.relating(scene))
         scores = (self.query(tokens[:, :1]) * tokens).sum(-1, keepdim=True) / tokens.shape[-1] ** 0.5
         pooled = torch.cat([tokens[:, 0], (scores.softmax(1) * tokens).sum(1), tokens.mean(1)], -1)
         return tokens, self.mix(pooled).relu()

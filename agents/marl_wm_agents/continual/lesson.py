@@ -11,6 +11,7 @@ from marl_wm_agents.continual.config import OMIGAConfig
 from marl_wm_agents.continual.critics import Critics
 from marl_wm_agents.continual.density import Density
 from marl_wm_agents.continual.heads import Explanation, Head
+from marl_wm_agents.continual.layers import Scene
 from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.steps import Sample, Steps
 from marl_wm_agents.continual.task import Task
@@ -47,7 +48,7 @@ class Lesson:
         self.centre, self.spread = value_moments(data.team_rewards, data.team_ended, self.gamma)
         self.bounds = value_bounds(data.team_rewards, data.team_ended, self.gamma)
 
-    def views(self, sample: Sample) -> list[Tensor]:
+    def views(self, sample: Sample) -> list[Scene]:
         return [self.networks.encoder.views(group, sample.histories) for group in self.task.groups]
 
     def losses(self, target: Critics, second_stage: Tensor, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
@@ -85,7 +86,7 @@ class Lesson:
         return (batch.rewards + self.gamma * batch.after.alive.any(1) * returns - self.centre) / self.spread
 
     @torch.no_grad()
-    def advice(self, library: Library, views: list[Tensor], told: Explanation, batch: Batch) -> Tensor:
+    def advice(self, library: Library, views: list[Scene], told: Explanation, batch: Batch) -> Tensor:
         """[batch, agents]: how much the heads that know these states approve of the logged actions."""
         columns, approvals, energies = self.task.state_columns(batch.now), [], []
         for head, density in library.advisers:

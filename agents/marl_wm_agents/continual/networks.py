@@ -15,8 +15,8 @@ class Networks(nn.Module):
 
     def __init__(self, config: AgentConfig, skills: int, heads: int, estimates: bool) -> None:
         super().__init__()
-        self.encoder, self.critics = PopulationEncoder(config), Critics(config)
-        self.heads = nn.ModuleList(Head(config.width, skills) for _ in range(heads))
+        self.encoder, self.critics = PopulationEncoder(config, attends=True), Critics(config)
+        self.heads = nn.ModuleList(Head(config, skills) for _ in range(heads))
         self.density = DensityEncoder(config.width) if estimates else None
         self.estimators = nn.ModuleList(Estimator(config.width) for _ in range(heads * estimates))
         self.anchors, self.kept = Store(), Store()
