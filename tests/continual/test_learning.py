@@ -96,12 +96,10 @@ def test_old_data_keeps_a_task_that_fine_tuning_would_overwrite(kind):
 
 
 def test_the_gate_keeps_out_the_advice_of_a_conflicting_head():
-    lesson = new(COMAD, guidance=1.0).learn(signal_logs(0)).learn(data := signal_logs(1))._plan(data, {}).lesson
-    now, actions, rewards, _ = (sample := lesson.steps.sample(200)).batch
-    told = lesson.head.explain(lesson.task, views := lesson.views(sample), now, actions)
-    gated, even = (lesson.advice(lesson.library._replace(gated=g), views, told, sample.batch) for g in (True, False))
-    assert gated[rewards == 1].mean() > -0.1 > -3 > gated[rewards == 0].mean()
-    assert even[rewards == 1].mean() == pytest.approx(even[rewards == 0].mean(), abs=0.5)
+    lesson = new(COMAD).learn(signal_logs(0)).learn(data := signal_logs(1))._plan(data, {}).lesson
+    views, batch = lesson.views(sample := lesson.steps.sample(200)), sample.batch
+    gated, even = (lesson.advice(lesson.library._replace(gated=gated), views, batch) for gated in (True, False))
+    assert gated.min() > -0.1 and even[batch.rewards == 1].mean() < -1.5 < -0.1 < even[batch.rewards == 0].mean()
 
 
 def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_real_one():

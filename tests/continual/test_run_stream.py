@@ -100,7 +100,7 @@ def test_a_learner_gets_padded_logs_unless_it_is_native_and_the_seed_fixes_its_d
 
     before = random.getstate()
     first, again, other = got(0), got(0), got(1)
-    assert first[:, :2].tolist() == [[count, 1500] for count in agents] and random.getstate() == before
+    assert first[:, :2].tolist() == [[count, 1000] for count in agents] and random.getstate() == before
     assert (first == again).all() and (first != other)[:, 2:].all() and (first[0] != first[1])[2:].all()
 
 

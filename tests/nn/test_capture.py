@@ -100,7 +100,9 @@ def bc(task):
 
 
 def comad(task):
-    agent = COMAD(COMADConfig(**SMALL, first_stage=0.5, rehearsal_share=0.5, rehearsal_episodes=4), device="cpu")
+    agent = COMAD(
+        COMADConfig(**SMALL, first_stage=0.5, threshold=1.0, rehearsal_share=0.5, rehearsal_episodes=4), device="cpu"
+    )
     agent.learn(logs(task, 30)).learn(logs(task, 30), old_models=[barely_fitted(task)])
     return agent._networks.state_dict()
 
@@ -142,7 +144,11 @@ def test_an_agents_update_stays_on_its_device(task):
 
 @every_task
 def test_comads_update_stays_on_its_device(task):
-    agent = COMAD(COMADConfig(**SMALL, first_stage=0.0), device="cpu").learn(data := logs(task, 30)).learn(data)
+    agent = (
+        COMAD(COMADConfig(**SMALL, first_stage=0.0, threshold=1.0), device="cpu")
+        .learn(data := logs(task, 30))
+        .learn(data)
+    )
     agent._networks.to("meta")
     agent.device = torch.device("meta")
     course = Course(agent._plan(data, {}), 5, None, None)

@@ -25,6 +25,7 @@ from marl_wm_envs.tasks.bundled import FOLDER, read_json
 PLAYABLE = [name for (name, _), stream in STREAMS.items() if stream.episodes]
 DIGESTS = {
     "lbf": "52c8ef7d5c67",
+    "lbf-hidden": "5ab48191d873",
     "cn": "edab929d8bcc",
     "grid-cn": "b978e1862125",
     "ant-reward": "bc71b709dac8",

@@ -48,7 +48,7 @@ class Stream(TrainingJob):
     recordings: Path | None = None
     """A folder that keeps recordings and fitted models for several runs. By default data/ in --out."""
     updates: int | None = None
-    """Gradient steps for each task. By default those of the method's config, or 1,500."""
+    """Gradient steps for each task. By default those of the method's config, or 1,000."""
     evaluations: int = EVALUATIONS
     """In each task's period. Each plays every task so far."""
     evaluation_episodes: int = 32

@@ -96,9 +96,8 @@ class COMAD(OMIGA):
         advisers = [
             (head, self._density(index, spec))
             for index, head in enumerate(map(self._all.head, range(len(self._ranges))))
-            if index == active or (self._reads(index, spec) and all(map(head.decoder.knows, plan.lesson.task.groups)))
+            if index != active and self._reads(index, spec) and all(map(head.decoder.knows, plan.lesson.task.groups))
         ]
-        advisers = advisers if len(self.heads) > 1 else []
         density = self._density(active, spec)
         plan.lesson.library = Library(density, config.noise, advisers, config.guidance, config.reusability_gate)
         return plan._replace(first_stage=config.first_stage)

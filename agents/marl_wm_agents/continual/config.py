@@ -13,8 +13,10 @@ MOST_HISTORY, MOST_SKILLS = 16, 64
 class OMIGAConfig(DiscountedConfig):
     """Settings of OMIGA, and of the baselines that are built on it. None of them depends on the reward's units."""
 
-    updates: int = 1500
+    updates: int = 1000
     """Gradient steps of one call to `learn`."""
+    batch_size: int = 64
+    """Transitions in each update."""
     beta: float = 0.1
     """The advantage, in the spread of the logs' values, that makes an action count e times as much."""
     target_rate: float = 0.02
@@ -68,8 +70,8 @@ class COMADConfig(OMIGAConfig):
     """sigma_s: of the states that the estimators contrast with the logs', in half of a feature's logged range."""
     first_stage: float = 0.1
     """Share of a later task's updates that have neither the heads' advice nor the penalty."""
-    guidance: float = 0.5
-    """Weight of the heads' advice in the advantage. 1 is the paper's."""
+    guidance: float = 1.0
+    """Weight of the other heads' advice in the advantage."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,7 +10,7 @@ from marl_wm_agents.continual import equations
 from marl_wm_agents.continual.config import OMIGAConfig
 from marl_wm_agents.continual.critics import Critics
 from marl_wm_agents.continual.density import Density
-from marl_wm_agents.continual.heads import Explanation, Head
+from marl_wm_agents.continual.heads import Head
 from marl_wm_agents.continual.layers import Scene
 from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.steps import Sample, Steps
@@ -27,7 +27,7 @@ class Library(NamedTuple):
     """Of the head that learns."""
     noise: float
     advisers: Sequence[tuple[Head, Density]]
-    """All heads that can judge this task, the learning one included. Empty for the first task."""
+    """The other heads that can judge this task."""
     guidance: float
     gated: bool
 
@@ -62,7 +62,7 @@ class Lesson:
 
         told = self.head.explain(task, views, now, actions, lagging.situations)
         if self.library is not None and self.library.advisers:
-            advantages = advantages + second_stage * self.advice(self.library, views, told, sample.batch)
+            advantages = advantages + second_stage * self.advice(self.library, views, sample.batch)
         weights = advantages.exp() * now.alive / task.spec.n_agents
         policy_loss, skill_loss = equations.skill_losses(told.posterior, told.prior, told.likelihoods)
 
@@ -86,14 +86,16 @@ class Lesson:
         return (batch.rewards + self.gamma * batch.after.alive.any(1) * returns - self.centre) / self.spread
 
     @torch.no_grad()
-    def advice(self, library: Library, views: list[Scene], told: Explanation, batch: Batch) -> Tensor:
-        """[batch, agents]: how much the heads that know these states approve of the logged actions."""
-        columns, approvals, energies = self.task.state_columns(batch.now), [], []
-        for head, density in library.advisers:
-            opinion = told if head is self.head else head.explain(self.task, views, batch.now, batch.actions)
-            approvals.append(opinion.approval)
-            energies.append(density(columns) if library.gated else torch.zeros_like(batch.rewards))
-        return library.guidance * equations.advice(torch.stack(energies), torch.stack(approvals))
+    def advice(self, library: Library, views: list[Scene], batch: Batch) -> Tensor:
+        """[batch, agents]: how much the heads that know these states approve of the logged actions.
+
+        The learning head has its share of the gate but abstains, or it would neglect the steps that it has wrong.
+        """
+        (heads, densities), columns = zip(*library.advisers, strict=True), self.task.state_columns(batch.now)
+        approvals = [head.explain(self.task, views, batch.now, batch.actions).approval for head in heads]
+        approvals.append(torch.zeros_like(approvals[0]))
+        energies = torch.stack([density(columns) for density in (*densities, library.density)])
+        return library.guidance * equations.advice(energies * library.gated, torch.stack(approvals))
 
     def log_likelihood(self, sample: Sample) -> Tensor:
         """Of all the logged actions in `sample`, as one number."""

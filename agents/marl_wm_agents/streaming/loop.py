@@ -26,7 +26,7 @@ from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
 AGENT, PLOT, RECORDINGS = "agent.safetensors", "stream.png", "data"
-UPDATES, EVALUATIONS = 1500, 5
+UPDATES, EVALUATIONS = 1000, 5
 
 
 def run_stream(
@@ -55,7 +55,7 @@ def run_stream(
             learner's own, or 0.
         datasets: One for each task.
         models: One for each task. The learner is also scored in them, and gets them if its `learn` asks.
-        updates: For each task. By default the learner's `config.updates`, or 1,500.
+        updates: For each task. By default the learner's `config.updates`, or 1,000.
         evaluations: In each task's period. A learner whose `learn` takes no `after_update` has one, at the end.
         episodes: Of each evaluation of each task.
         reference_returns: Each task's returns that score 0 and 100. Built-in tasks, and their models, have their own.
