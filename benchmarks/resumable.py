@@ -24,9 +24,14 @@ def complete(
     missing = [(name, row, seed) for name, row, seed in planned if str(seed) not in known.get(name, {}).get(row, {})]
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         for done in as_completed(runs := {pool.submit(measure, *run): run for run in missing}):
-            (name, row, seed), figures = runs[done], done.result()
+            name, row, seed = runs[done]
+            if error := done.exception():  # the others may take hours, and must still be kept
+                print("FAILED", name, row, seed, repr(error), flush=True)
+                continue
             with locked(path.parent, wait=True):
-                (results := so_far()).setdefault(name, {}).setdefault(row, {})[str(seed)] = figures
+                (results := so_far()).setdefault(name, {}).setdefault(row, {})[str(seed)] = done.result()
                 write_text(path, json.dumps(results) + "\n")
             print("Measured", name, row, seed, flush=True)
+    for done in runs:
+        done.result()
     return so_far()

@@ -33,13 +33,10 @@ class TeamPolicy(BatchPolicy):
     """Refuses another task's agents, which would otherwise get no actions and no explanation."""
 
     def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
-        self._check_agents(observations)
-        return super().__call__(observations, infos)
-
-    def _check_agents(self, observations: dict[str, Any]) -> None:
         agents = self.spec.agents
         if unknown := [agent for agent in observations if agent not in agents]:
             raise DataError(f"this policy does not know the agents {unknown}: it learned to play {list(agents)}")
+        return super().__call__(observations, infos)
 
 
 class ActorPolicy(TeamPolicy):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -78,7 +78,9 @@ class Agent(TeamPolicy, Generic[Config]):
         if config is not None and not isinstance(config, self.config_type):
             raise ConfigError(f"{self.algorithm} takes a {self.config_type.__name__}, not a {type(config).__name__}")
         check_counts(0, seed=seed)
-        self.config = config or self.config_type()
+        # Another agent's config may extend this one's, and only this one's settings can be read back from a file.
+        own = {part.name: getattr(config, part.name) for part in fields(self.config_type)} if config else {}
+        self.config = self.config_type(**own)
         self.seed, self.device = int(seed), pick_device(device)
         self.updates_done = 0
         self.metrics: list[dict[str, float]] = []

@@ -37,23 +37,29 @@ def remembered(observations: np.ndarray, earlier: np.ndarray | None, memory: int
     return now.repeat(memory, 1) if earlier is None else np.concatenate([now, earlier], 1)[:, :memory]
 
 
+def recalled(earlier: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """The further arguments of `act_batch`, which one with no memory does not take."""
+    return () if earlier is None else (earlier,)
+
+
 class BatchPolicy(ABC):
     """A policy that acts on arrays, and through them on PettingZoo's dicts. `act_batch` remembers nothing.
 
-    One with a `memory` takes that many `earlier` observations as a third argument, and a world model passes them.
+    One with a `memory` takes that many `earlier` observations as a third argument, in an episode or a rollout.
     """
 
     provenance: Mapping[str, Any] = MappingProxyType({})
     """What `record` notes in a dataset's metadata."""
 
     memory = 0
+    _earlier: np.ndarray | None = None
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec
         self.rng = np.random.default_rng()
 
     def reset(self, seed: int | None = None) -> None:
-        self.rng = np.random.default_rng(seed)
+        self.rng, self._earlier = np.random.default_rng(seed), None
 
     @abstractmethod
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
@@ -61,7 +67,9 @@ class BatchPolicy(ABC):
 
     def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
         packed, masks = pack_observations(self.spec, observations, infos or {})
-        actions = self.act_batch(packed[None], masks[None])[0]
+        actions = self.act_batch(packed[None], masks[None], *recalled(self._earlier))[0]
+        if self.memory:
+            self._earlier = remembered(packed[None], self._earlier, self.memory)
         return unpack_actions(self.spec, actions, [agent in observations for agent in self.spec.agents])
 
 
@@ -87,16 +95,16 @@ class NoisyPolicy(RandomPolicy):
     def __init__(self, base: BatchPolicy, noise: float) -> None:
         check_range(0, 1, noise=noise)
         super().__init__(base.spec)
-        self.base, self.noise = base, noise
+        self.base, self.noise, self.memory = base, noise, base.memory
         self.provenance = {**base.provenance, "noise": float(noise)}
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
         self.base.reset(int(self.rng.integers(2**32)))
 
-    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
         actions = super().act_batch(observations, masks)
         follows = self.rng.random(actions.shape[:2]) >= self.noise
         if follows.any():
-            actions[follows] = self.base.act_batch(observations, masks)[follows]
+            actions[follows] = self.base.act_batch(observations, masks, *recalled(earlier))[follows]
         return actions

@@ -9,7 +9,15 @@ import torch
 from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.evaluation import check_policy
-from marl_wm_envs.core.policy import BatchPolicy, Policy, RandomPolicy, episode_seeds, remembered, reset_policy
+from marl_wm_envs.core.policy import (
+    BatchPolicy,
+    Policy,
+    RandomPolicy,
+    episode_seeds,
+    recalled,
+    remembered,
+    reset_policy,
+)
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP
@@ -147,7 +155,7 @@ def _act(
         return f"episode {samples[row]}, step {step}"
 
     if hasattr(policy, "act_batch"):
-        actions = np.asarray(policy.act_batch(observations, masks, *([seen["earlier"]] if "earlier" in seen else [])))
+        actions = np.asarray(policy.act_batch(observations, masks, *recalled(seen.get("earlier"))))
         if actions.shape != (expected := (len(samples), *spec.action_shape)):
             raise ActionError(f"{where(0)}: act_batch gave actions of shape {actions.shape}, not {expected}")
         check_actions(spec, actions, alive, masks, where)

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from marl_wm_agents import load_agent
 from marl_wm_agents.cli import main
@@ -69,6 +70,14 @@ def test_a_fault_in_a_config_file_is_named(content, cause, capsys):
     assert run("train data.h5 --config bad.toml") == 1
     assert cause in (message := capsys.readouterr().err) and "bad.toml" in message
     assert not Path("runs").exists()
+
+
+def test_a_run_from_before_a_flag_existed_resumes():
+    assert run(f"{TRAIN} --updates 3 --out old") == 0
+    flags = tomllib.loads(Path("old/run.toml").read_text())
+    Path("old/run.toml").write_text(tomli_w.dumps({key: value for key, value in flags.items() if key != "comad"}))
+    Path("old/summary.json").unlink()
+    assert run(f"{TRAIN} --updates 3 --out old") == 0
 
 
 def test_a_runs_own_flags_repeat_it_from_anywhere(monkeypatch):

@@ -15,8 +15,8 @@ BRIEF = "--episodes 3 --updates 2 --evaluations 2 --evaluation-episodes 2 --devi
 TWO = f"stream grid-cn/2 grid-cn/3 {BRIEF}"
 OWN = """
 class Still:
-    def __init__(self, seed):
-        self.seed = seed
+    def __init__(self, seed, device="cuda"):
+        self.seed, self.device = seed, device.upper()
 
     def learn(self, dataset, updates):
         print("seed", self.seed, "updates", updates)
@@ -50,6 +50,7 @@ def test_comad_against_a_baseline_and_then_on_a_further_task(capsys):
     assert ours["forward_transfer"] == StreamResult.load("comad").forward_transfer_over(StreamResult.load("scratch"))
     assert ours["performance"] == sum(ours["scores"][-1]) / 2 and Path("comad/stream.png").exists()
     assert run(f"{TWO} --out comad") == 1 and "already holds" in capsys.readouterr().err
+    assert run(f"{TWO} --updates 3 --baseline scratch --overwrite --out comad") == 1 and summary("comad") == ours
     assert run(f"{TWO} --method cql --overwrite --out scratch") == 0 and summary("scratch")["method"] == "cql"
 
     record(make("cn/2"), None, 2).save("later.h5")
@@ -84,6 +85,8 @@ def test_it_fits_models_and_measures_in_them():
         ("lbf --data one.h5", "one file for each of the 5"),
         ("lbf/bottom lbf/right --data one.h5 one.h5", "dataset 1 cannot join"),
         ("lbf --baseline nowhere", "nowhere"),
+        ("lbf --reference-returns 0 1", "for each of the 5 tasks"),
+        ("grid-cn --method cql --fit-models", "padded stream"),
         ("smac/marines", "no bundled behaviours"),
     ],
 )
@@ -99,4 +102,5 @@ def test_a_sweep_takes_anyones_method_and_measures_forward_transfer(capsys):
     afresh = values["scratch", "performance"]
     assert values["my_methods:Still", "forward_transfer"] == values["my_methods:Still", "performance"] - afresh
     assert len(values) == 6 and len(list(Path("out/data").glob("*.h5"))) == 1 and Path("out/curves.png").exists()
+    assert run("sweep --streams cn/2 --model.width 8") == 1 and "applies to --tasks" in capsys.readouterr().err
     assert run("sweep --tasks cn/2 --methods my_methods:Still") == 1 and "--streams" in capsys.readouterr().err

@@ -80,6 +80,11 @@ def test_it_plays_tasks_of_any_shape_and_goes_on_from_its_file_as_if_unsaved(kin
             assert record(build(), loaded.policy(task), 1, seed=1).n_episodes == 1
 
 
+def test_a_baseline_that_was_given_comads_config_can_be_loaded(tmp_path):
+    OWL(COMADConfig(**SMALL, skills=2)).learn(logs("drift", 30), 1).save(tmp_path / "agent.safetensors")
+    assert load_agent(tmp_path / "agent.safetensors").config == OWL.config_type(**SMALL)
+
+
 def test_a_saved_agent_takes_on_a_task_in_another_process(tmp_path):
     agent = new().learn(logs("navigation", 30))
     agent.save(tmp_path / "old.safetensors")

@@ -22,6 +22,7 @@ from marl_wm_agents import (
     run_stream,
 )
 from marl_wm_envs import Dataset, TaskStream, WorldModel, evaluate, record
+from marl_wm_envs.core.policy import NoisyPolicy
 from signals import RANGE, SMALL, Cue, along, signal_logs
 from toys import Corridor, Drift
 
@@ -51,6 +52,7 @@ def test_it_recalls_a_cue_only_with_history_and_in_a_model_too(history, low, hig
     agent = new(OMIGA, history=history, beta=0.05).learn(data, 400)
     assert low <= evaluate(Cue(), agent, 60).mean <= high
     if history:
+        assert evaluate(Cue(), NoisyPolicy(agent, 0.0), 60).mean >= low
         model = WorldModel.fit(data, tiny(updates=200, members=2), device="cpu")
         played = model.rollout(None, agent, None, 60)
         assert (played.actions[:, 1, 0] == played.observations[:, 0, 0, 0]).mean() > 0.85
@@ -104,8 +106,8 @@ def test_the_gate_keeps_out_the_advice_of_a_conflicting_head():
 
 def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_real_one():
     models, options = [model_of(0), model_of(1)], {"datasets": along(0, 1)["datasets"], "reference_returns": RANGE * 2}
-    imagined = run_stream(new(FineTuning), models, evaluations=1, **options)
-    assert imagined.backward_transfer < -75
+    imagined = run_stream(new(FromScratch, rollout_episodes=50), models, evaluations=1, **options)
+    assert imagined.backward_transfer < -75 and imagined.imagined_scores == imagined.scores
     both = run_stream(new(COMAD, rollout_episodes=50), **along(0, 1), models=models, evaluations=1).summary()
     assert both["performance"] > 85 and both["imagined_performance"] == pytest.approx(both["performance"], abs=12)
     assert both["imagined_backward_transfer"] > -5

@@ -12,7 +12,7 @@ import torch
 from fitted import barely_fitted, logs
 from marl_wm_agents import BC, COMAD, BCConfig, COMADConfig, StreamResult, load_agent, run_stream
 from marl_wm_agents.streaming.scoring import Judge
-from marl_wm_envs import ConfigError, DataError, FileFormatError, Run, TaskStream, make, record
+from marl_wm_envs import ConfigError, DataError, FileFormatError, Layout, Run, Slot, TaskStream, make, record
 from signals import SMALL, along
 
 
@@ -102,6 +102,21 @@ def test_a_learner_gets_padded_logs_unless_it_is_native_and_the_seed_fixes_its_d
     first, again, other = got(0), got(0), got(1)
     assert first[:, :2].tolist() == [[count, 1000] for count in agents] and random.getstate() == before
     assert (first == again).all() and (first != other)[:, 2:].all() and (first[0] != first[1])[2:].all()
+
+
+def test_the_unlabelled_scores_follow_the_seed_and_show_the_logs_layout_but_no_name():
+    class Guessing(Latest):
+        def identify(self, spec, state, observations):
+            assert (spec.name, spec.layout) == ("unnamed", layout)
+            return 0
+
+        def policy(self, task):
+            return lambda observations, infos: {agent: random.randrange(2) for agent in observations}
+
+    layout, arguments = Layout({agent: [Slot(agent, "self", "coin")] for agent in "ab"}), along(0)
+    arguments["datasets"], Guessing.native = [arguments["datasets"][0].with_layout(layout)], True
+    first, again, other = (run_stream(Guessing(), seed=seed, **arguments).unlabelled_scores for seed in (0, 0, 1))
+    assert first == again != other
 
 
 def test_a_named_stream_is_recorded_once_and_the_callers_stream_stays_where_it_is(tmp_path):

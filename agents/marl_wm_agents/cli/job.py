@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from marl_wm_agents.cli.settings import Settings, read_toml, settings_of
+from marl_wm_agents.cli.settings import Settings, blank, read_toml, settings_of
 from marl_wm_envs.core.errors import ConfigError, MarlWmError, check_counts
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.nn.devices import pick_device
@@ -98,7 +98,9 @@ class Job(Command):
             {key: value for key, value in settings.items() if key not in FREE_TO_CHANGE}
             for settings in (read_toml(out / FLAGS), self.settings)
         )
-        if changed := differences(old, new):
+        # A flag that a later release added is no change while it has its default.
+        added = {key: value for key, value in blank(type(self)).settings.items() if key in new and new[key] == value}
+        if changed := differences(added | old, new):
             raise ConfigError(
                 f"{out} holds another run: {'; '.join(changed[:3])}. Choose another --out, or pass --overwrite"
             )

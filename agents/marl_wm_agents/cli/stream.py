@@ -1,7 +1,7 @@
 """The command that takes a learner along a stream."""
 
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.continual.growing import key_of
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
-from marl_wm_agents.streaming.loop import AGENT, EVALUATIONS, PLOT, RECORDINGS, run_stream
+from marl_wm_agents.streaming.loop import AGENT, EVALUATIONS, PLOT, RECORDINGS, blank_result, global_seed, run_stream
 from marl_wm_agents.streaming.progress import forget_stream
 from marl_wm_agents.streaming.result import StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
+from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.runs.journal import digest
 from marl_wm_envs.runs.run import locked
 from marl_wm_envs.tasks.behaviours import Quality
@@ -53,6 +54,8 @@ class Stream(TrainingJob):
     """In each task's period. Each plays every task so far."""
     evaluation_episodes: int = 32
     """Episodes of each task in an evaluation."""
+    reference_returns: tuple[float, ...] = ()
+    """The returns that score 0 and 100, two for each task. Tasks with bundled behaviours have their own."""
     baseline: Path | None = None
     """The folder of the same run with --method scratch, for the forward transfer."""
     models: tuple[Path, ...] = ()
@@ -84,7 +87,10 @@ class Stream(TrainingJob):
         if self.data and self.episodes is not None:
             raise ConfigError("--episodes is for recording, which --data replaces")
         config = [] if own is None else [kind.config_type(**asdict(getattr(self, own)))]
-        check_learner(learner := kind(*config, **offered(kind, seed=self.seed, device=self.device)))
+        with global_seed(self.seed):
+            check_learner(
+                learner := kind(*config, **offered(kind, seed=self.seed, device=str(pick_device(self.device))))
+            )
         return learner
 
     def compute(self, out: Path) -> Summary:
@@ -92,15 +98,22 @@ class Stream(TrainingJob):
         stream = self.tasks[0] if len(self.tasks) == 1 else self.tasks
         baseline, kept = self.baseline and StreamResult.load(self.baseline), self.recordings or out / RECORDINGS
         models = [WorldModel.load(path, self.device) for path in self.models]
-        with closing(sources.open_stream(stream, native=True)) as tasks:
-            if self.data and len(self.data) != len(tasks.tasks):
-                raise ConfigError(
-                    f"--data needs one file for each of the {len(tasks.tasks)} tasks, not {len(self.data)}"
-                )
+        references = [self.reference_returns[k : k + 2] for k in range(0, len(self.reference_returns), 2)] or None
+        # run_stream checks all this again, but by then the folder has been taken over.
+        with closing(sources.open_stream(stream, bool(getattr(learner, "native", False)))) as tasks:
+            counts = self.updates, self.evaluations, self.evaluation_episodes, self.seed
+            planned = blank_result(learner, tasks, *counts, references)
+            if self.data and len(self.data) != (count := len(tasks.tasks)):
+                raise ConfigError(f"--data needs one file for each of the {count} tasks, not {len(self.data)}")
             if models:
-                sources.check_models(tasks, models, learns_in_them=False)
+                sources.check_models(tasks, models)
+            if models or self.fit_models:
+                sources.check_learns_in_models(tasks, learner)
             own = [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
-            datasets = sources.joined(tasks, own or sources.recorded(stream, self.quality, self.episodes, kept, True))
+            datasets = own or sources.recorded(stream, self.quality, self.episodes, kept, progress=True)
+            sources.joined(tasks, datasets)
+            if baseline is not None:
+                replace(planned, data=sources.hashes(datasets)).check_comparable(baseline)
         self.begin(out)
         if self.fit_models:
             models = [self._fitted(data, config, kept) for data in datasets]
@@ -113,6 +126,7 @@ class Stream(TrainingJob):
             updates=self.updates,
             evaluations=self.evaluations,
             episodes=self.evaluation_episodes,
+            reference_returns=references,
             baseline=baseline,
             out=self.run_in(out),
             progress=True,

@@ -1,7 +1,5 @@
 """One head in one task, as a policy. Each agent reads its own observations only."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,7 +9,6 @@ from marl_wm_agents.actors import ILLEGAL
 from marl_wm_agents.continual.heads import Head
 from marl_wm_agents.continual.layers import PopulationEncoder
 from marl_wm_agents.continual.task import Task
-from marl_wm_envs.core.arrays import pack_observations, unpack_actions
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import remembered
 from marl_wm_envs.nn.devices import seeded
@@ -39,17 +36,6 @@ class SkillPolicy(TeamPolicy):
             blank = torch.zeros(1, spec.n_agents, 1 + memory, max(spec.observation_sizes), device=device)
             self._by_row(blank, torch.tensor(spec.full_masks[None], device=device))
         self._choices = Fused(self._by_row, [*encoder.parameters(), *head.parameters()] if live else ())
-
-    def reset(self, seed: int | None = None) -> None:
-        super().reset(seed)
-        self._earlier: np.ndarray | None = None
-
-    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
-        self._check_agents(observations)
-        packed, masks = pack_observations(self.spec, observations, infos or {})
-        actions = self.act_batch(packed[None], masks[None], self._earlier)[0]
-        self._earlier = remembered(packed[None], self._earlier, self.memory)
-        return unpack_actions(self.spec, actions, [agent in observations for agent in self.spec.agents])
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
         """`earlier` is [batch, memory, agents, features], the latest first. Without it, each row starts an episode."""

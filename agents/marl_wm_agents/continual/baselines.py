@@ -25,6 +25,7 @@ class FromScratch(OMIGA):
     """Starts afresh on each task. Forward transfer is measured against it."""
 
     algorithm = "FromScratch"
+    _rehearses_in_models = False
 
     def _admit(self, dataset: Dataset) -> None:
         self._scales = self._scales | fit_task_scales(dataset)
@@ -36,6 +37,7 @@ class MultiTask(OMIGA):
     """Learns from all of a stream's datasets in turns, from the start. It is a yardstick, not a continual learner."""
 
     algorithm = "MultiTask"
+    _rehearses_in_models = False
     _foreseen: Sequence[Dataset] = ()
 
     def foresee(self, datasets: Sequence[Dataset]) -> Self:

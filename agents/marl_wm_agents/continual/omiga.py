@@ -38,6 +38,7 @@ class OMIGA(Agent[OMIGAConfig]):
     algorithm = "OMIGA"
     config_type = OMIGAConfig
     native = True  # a stream need not pad its tasks for this learner
+    _rehearses_in_models = True
     _records: tuple[str, ...] = ("metrics", "_specs", "heads", "_scales")
 
     def __init__(self, config: OMIGAConfig | None = None, *, seed: int = 0, device: Device = None) -> None:
@@ -57,7 +58,7 @@ class OMIGA(Agent[OMIGAConfig]):
     @property
     def spec(self) -> TaskSpec:  # type: ignore[override]
         """The latest task, which is the one that the agent itself plays."""
-        return TaskSpec.from_dict(self._specs[self._index(None)])
+        return self._latest().spec if self._player else TaskSpec.from_dict(self._specs[self._index(None)])
 
     def learn(
         self,
@@ -87,7 +88,8 @@ class OMIGA(Agent[OMIGAConfig]):
             check_model(spec, given, "rollout")
 
         def start(count: int) -> Course:
-            imagined = self._imagined_episodes(old_models)  # before a strategy changes the networks
+            self._earlier = self._player = None  # both are of the last task
+            imagined = self._imagined_episodes(old_models if self._rehearses_in_models else ())
             self._admit(dataset)
             plan = self._plan(dataset, imagined)
             imagining = None if model is None else Imagining(plan.lesson, model)
@@ -109,14 +111,6 @@ class OMIGA(Agent[OMIGAConfig]):
         """
         index = self._index(task)
         return self._policy(TaskSpec.from_dict(self._specs[index]), self.heads[index], greedy)
-
-    def reset(self, seed: int | None = None) -> None:
-        super().reset(seed)
-        if self._player is not None:
-            self._player[1].reset(seed)
-
-    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
-        return self._latest()(observations, infos)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
         return self._latest().act_batch(observations, masks, earlier)

@@ -5,23 +5,23 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import torch
 
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import Learner, check_learner, offered
 from marl_wm_agents.streaming.progress import FOLDER, Progress
 from marl_wm_agents.streaming.result import SUMMARY, StreamResult, Table
-from marl_wm_agents.streaming.scoring import Judge, Unlabelled, references_of
+from marl_wm_agents.streaming.scoring import Judge, references_of
 from marl_wm_envs.core.errors import ConfigError, check_counts
-from marl_wm_envs.core.files import PathLike, checksum, write_text
+from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import pick_device, seeded
 from marl_wm_envs.runs.journal import digest
 from marl_wm_envs.runs.run import Run, locked
+from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -54,7 +54,8 @@ def run_stream(
         seed: Of the evaluations, of the global generators while it learns, and of a bundled agent. By default the
             learner's own, or 0.
         datasets: One for each task.
-        models: One for each task. The learner is also scored in them, and gets them if its `learn` asks.
+        models: One for each task. The learner is also scored in them, and gets them if its `learn` asks. A stream
+            of WorldModels is its own, for a learner that is `native`.
         updates: For each task. By default the learner's `config.updates`, or 1,000.
         evaluations: In each task's period. A learner whose `learn` takes no `after_update` has one, at the end.
         episodes: Of each evaluation of each task.
@@ -62,60 +63,49 @@ def run_stream(
         baseline: The from-scratch run, or its folder, for the forward transfer.
         out: A folder for the recordings, the summary, the plot and the agent, from which the same call resumes.
     """
-    learning: Any = learner
     check_learner(learner)
-    if getattr(learner, "updates_done", 0):
-        raise ConfigError("this agent has learned already: a stream takes a new one, and learn(dataset) adds a task")
-    seed = getattr(learner, "seed", 0) if seed is None else seed
-    updates = getattr(getattr(learner, "config", None), "updates", UPDATES) if updates is None else updates
-    check_counts(0, seed=seed)
-    check_counts(updates=updates, evaluations=evaluations, episodes=episodes)
-    evaluations = min(evaluations, updates) if offered(learner.learn, after_update=None) else 1
     baseline = baseline if baseline is None or isinstance(baseline, StreamResult) else StreamResult.load(baseline)
     run = out if out is None or isinstance(out, Run) else Run(out)
     folder = None if run is None else run.folder
+    if models is None and isinstance(stream, Sequence) and all(isinstance(task, WorldModel) for task in stream):
+        models = cast(Sequence[WorldModel], stream) if getattr(learner, "native", False) else None
 
     with ExitStack() as stack:
+        native = bool(getattr(learner, "native", False)) and not sources.are_padded(datasets)
+        tasks = stack.enter_context(closing(sources.open_stream(stream, native)))
+        fresh = blank_result(learner, tasks, updates, evaluations, episodes, seed, reference_returns)
+        if models is not None:
+            sources.check_models(tasks, models)
+            sources.check_learns_in_models(tasks, learner)
         if folder is not None:
             stack.enter_context(locked(folder))
             if (folder / SUMMARY).exists() and not (folder / FOLDER).exists():
                 raise ConfigError(f"{folder} holds the {SUMMARY} of another run: choose another folder")
-        native = bool(getattr(learner, "native", False)) and not sources.are_padded(datasets)
-        tasks = stack.enter_context(closing(sources.open_stream(stream, native)))
-        references = references_of(tasks, reference_returns)
-        if models is not None:
-            sources.check_models(tasks, models, learns_in_them=bool(offered(learner.learn, model=0, old_models=0)))
         if datasets is None:
             datasets = sources.recorded(stream, quality, None, folder and folder / RECORDINGS, progress)
         adapted = sources.joined(tasks, datasets)
-        judges = [Judge(tasks, references, episodes, seed)]
-        if models is not None:
-            judges.append(
-                Judge(stack.enter_context(closing(sources.open_stream(models, native))), references, episodes, seed)
-            )
-
-        hashes = [checksum("", {"returns": data.returns.round(3), "lengths": data.lengths})[:16] for data in datasets]
-        names, method = [spec.name for spec in tasks.specs], type(learner).__name__
-        fresh = StreamResult(
-            method, names, int(updates), int(evaluations), int(episodes), int(seed), hashes, references
-        )
+        fresh.data = sources.hashes(datasets)
         if baseline is not None:
             fresh.check_comparable(baseline)
-        identities = (
-            {} if run is None else {"logs": list(map(digest, adapted)), "models": list(map(identity_of, models or ()))}
+        places = (
+            [tasks] if models is None else [tasks, stack.enter_context(closing(sources.open_stream(models, native)))]
         )
-        record = Progress(folder, fresh, learner, identities)
-        if isinstance(learner, Agent):
-            learner.seed = int(seed)
-        if hasattr(learner, "foresee"):
-            learner.foresee(adapted)
-        _learn_all(learning, adapted, models, judges, record, run, progress)
+        judges = [Judge(place, fresh.reference_returns, episodes, fresh.seed) for place in places]
+
+        inputs = {"logs": list(map(digest, adapted)), "models": list(map(identity_of, models or ()))} if run else {}
+        with global_seed(fresh.seed):
+            record = Progress(folder, fresh, learner, inputs)
+            if isinstance(learner, Agent):
+                learner.seed = fresh.seed
+            if hasattr(learner, "foresee"):
+                learner.foresee(adapted)
+        _learn_all(learner, adapted, models, judges, record, run, progress)
 
         result = record.result
-        result.heads = _heads_of(learner, len(names))
+        result.heads = _heads_of(learner, len(adapted))
         if hasattr(learner, "identify"):
-            unlabelled = Unlabelled(learner, tasks)
-            result.unlabelled_scores = [judges[0].score(unlabelled, task) for task in range(len(names))]
+            with global_seed(result.seed):
+                result.unlabelled_scores = judges[0].unlabelled_scores(learner, [data.spec for data in adapted])
         if baseline is not None:
             result.forward_transfer = result.forward_transfer_over(baseline)
         if folder is not None:
@@ -124,6 +114,28 @@ def run_stream(
             result.draw(folder / PLOT)
             write_text(folder / SUMMARY, json.dumps(result.summary(), indent=1) + "\n")
     return result
+
+
+def blank_result(
+    learner: Any,
+    tasks: TaskStream,
+    updates: int | None,
+    evaluations: int,
+    episodes: int,
+    seed: int | None,
+    reference_returns: Sequence[Sequence[float]] | None,
+) -> StreamResult:
+    """The checked settings of a run, with no data and no scores yet."""
+    if isinstance(learner, Agent) and learner.updates_done:
+        raise ConfigError("this agent has learned already: a stream takes a new one, and learn(dataset) adds a task")
+    seed = getattr(learner, "seed", None) or 0 if seed is None else seed
+    updates = getattr(getattr(learner, "config", None), "updates", UPDATES) if updates is None else updates
+    check_counts(0, seed=seed)
+    check_counts(updates=updates, evaluations=evaluations, episodes=episodes)
+    evaluations = min(evaluations, updates) if offered(learner.learn, after_update=None) else 1
+    names, references = [spec.name for spec in tasks.specs], references_of(tasks, reference_returns)
+    method = type(learner).__name__
+    return StreamResult(method, names, int(updates), int(evaluations), int(episodes), int(seed), [], references)
 
 
 def _learn_all(
@@ -138,7 +150,7 @@ def _learn_all(
     result, count = record.result, len(datasets)
 
     def add_row(table: Table, judge: Judge, task: int) -> None:
-        with _global_seed(result.seed):
+        with global_seed(result.seed):
             table.append([judge.score(learner.policy(k), k) if k <= task else None for k in range(count)])
         record.save()
 
@@ -152,7 +164,7 @@ def _learn_all(
     for task in range(record.finished, count):
         options: dict[str, Any] = {"progress": progress, "run": run, "after_update": partial(after_update, task)}
         options |= {"model": None if models is None else models[task], "old_models": list((models or ())[:task])}
-        with _global_seed(int(np.random.SeedSequence([result.seed, task]).generate_state(1)[0])):
+        with global_seed(int(np.random.SeedSequence([result.seed, task]).generate_state(1)[0])):
             learner.learn(datasets[task], result.updates, **offered(learner.learn, **options))
         if (missing := (task + 1) * result.evaluations - len(result.scores)) > 1:
             raise ConfigError(f"{result.method}.learn takes after_update, and must call it with its count of updates")
@@ -170,13 +182,13 @@ def _heads_of(learner: object, count: int) -> list[int]:
 
 
 @contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
+def global_seed(seed: int) -> Iterator[None]:
     """For learners that draw from Python's, NumPy's or torch's global generator. The caller's go on as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        with seeded(seed, pick_device("cuda" if torch.cuda.is_initialized() else "cpu")):
+        with seeded(seed, pick_device(None)):
             yield
     finally:
         random.setstate(python)

@@ -1,7 +1,8 @@
 """Plays a learner's policies in a stream's tasks, and scores them from 0 to 100."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.policy import Policy, reset_policy
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.streams.named import reference_returns
 from marl_wm_envs.streams.stream import TaskStream
 
@@ -22,7 +24,7 @@ def references_of(stream: TaskStream, given: Sequence[Sequence[float]] | None) -
             return [list(reference_returns(spec.name)) for spec in stream.specs]
         except ConfigError:
             raise ConfigError(
-                "a task has no bundled reference returns: pass reference_returns, the (low, high) of each task"
+                "a task has no bundled reference returns: pass reference_returns or its flag, the (low, high) of each task"
             ) from None
     try:
         pairs = np.array(given, float)
@@ -47,12 +49,20 @@ class Judge:
         low, high = self.references[task]
         return 100 * (evaluate(self.stream, policy, self.episodes, self.seed).mean - low) / (high - low)
 
+    def unlabelled_scores(self, learner: Any, specs: Sequence[TaskSpec]) -> list[float]:
+        """`specs` are those of the logs, whose Layouts the learner knows. It is not shown their names."""
+        policy_for = cache(learner.policy)
+        identifiers = [partial(learner.identify, replace(spec, name="unnamed")) for spec in specs]
+        return [
+            self.score(Unlabelled(identify, policy_for, self.stream), task) for task, identify in enumerate(identifiers)
+        ]
+
 
 class Unlabelled:
     """At each episode's first step, the learner names the task from the state. It then plays as for that task."""
 
-    def __init__(self, learner: Any, stream: TaskStream) -> None:
-        self.identify, self.policy_for, self.stream = learner.identify, cache(learner.policy), stream
+    def __init__(self, identify: Callable[..., int], policy_for: Callable[[int], Policy], stream: TaskStream) -> None:
+        self.identify, self.policy_for, self.stream = identify, policy_for, stream
         self.reset(0)
 
     def reset(self, seed: int) -> None:
@@ -61,6 +71,6 @@ class Unlabelled:
 
     def __call__(self, observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
         if self._chosen is None:
-            self._chosen = self.policy_for(self.identify(self.stream.task_spec, self.stream.state(), observations))
+            self._chosen = self.policy_for(self.identify(self.stream.state(), observations))
             reset_policy(self._chosen, self._seed)
         return self._chosen(observations, infos)

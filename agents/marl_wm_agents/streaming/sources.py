@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from marl_wm_agents.agent import check_outcomes, check_same_task
+from marl_wm_agents.streaming.learners import offered
 from marl_wm_envs.core.errors import ConfigError, DataError
+from marl_wm_envs.core.files import checksum
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.runs.run import locked
@@ -95,6 +97,11 @@ def check_count(stream: TaskStream, given: object, name: str, kind: type) -> Non
         raise ConfigError(f"the stream has {len(stream.tasks)} tasks, and needs as many {name}, not {len(given)}")
 
 
+def hashes(datasets: Sequence[Dataset]) -> list[str]:
+    """The same for padded logs as for their task's own."""
+    return [checksum("", {"returns": data.returns.round(3), "lengths": data.lengths})[:16] for data in datasets]
+
+
 def joined(stream: TaskStream, datasets: Sequence[Dataset]) -> list[Dataset]:
     """In the stream's spaces. Those that a stream has padded already stay as they are."""
     check_count(stream, datasets, "datasets", Dataset)
@@ -117,12 +124,15 @@ def joined(stream: TaskStream, datasets: Sequence[Dataset]) -> list[Dataset]:
     return adapted
 
 
-def check_models(stream: TaskStream, models: Sequence[WorldModel], learns_in_them: bool) -> None:
+def check_models(stream: TaskStream, models: Sequence[WorldModel]) -> None:
     check_count(stream, models, "models", WorldModel)
     for task, (spec, model) in enumerate(zip(stream.specs, models, strict=True)):
         check_same_task(model.spec, f"model {task}", spec, "its task")
         stream._check_place(model.spec, f"model {task}", task)
-        if learns_in_them and not stream.native:
-            check_same_task(
-                model.spec, f"model {task}", stream.task_spec, "the padded stream, in which this learner is"
-            )
+
+
+def check_learns_in_models(stream: TaskStream, learner: Any) -> None:
+    """A model has its own task's spaces, so it cannot feed a learner to which the stream pads them."""
+    if not stream.native and offered(learner.learn, model=None, old_models=None):
+        for spec in stream.specs:
+            check_same_task(spec, "the task of a model", stream.task_spec, "this learner's padded stream")

@@ -59,6 +59,9 @@ def stream_trials(sweep: "Sweep", out: Path) -> list[Trial]:
     methods = [method_name(method) for method in sweep.methods or USUAL_ON_STREAMS]
     _check_size(sweep.streams, methods, sweep.seeds)
     _check_distinct(streams=sweep.streams, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
+    for name in ("final_episodes", "preset", "model", "solar", "mappo"):
+        if getattr(sweep, name) != getattr(type(sweep)(), name):
+            raise ConfigError(f"--{name.replace('_', '-')} applies to --tasks, not to --streams")
     if sweep.data and len(sweep.streams) > 1:
         raise ConfigError("--data gives the logs of one stream, so --streams must name only that one")
     for name in sweep.streams:
