@@ -96,7 +96,8 @@ class Stream(TrainingJob):
     def compute(self, out: Path) -> Summary:
         learner, config = self.new_learner(), WorldModelConfig(**asdict(self.model))
         stream = self.tasks[0] if len(self.tasks) == 1 else self.tasks
-        baseline, kept = self.baseline and StreamResult.load(self.baseline), self.recordings or out / RECORDINGS
+        baseline = None if self.baseline is None else StreamResult.load(self.baseline)
+        kept = self.recordings or out / RECORDINGS
         models = [WorldModel.load(path, self.device) for path in self.models]
         references = [self.reference_returns[k : k + 2] for k in range(0, len(self.reference_returns), 2)] or None
         # run_stream checks all this again, but by then the folder has been taken over.

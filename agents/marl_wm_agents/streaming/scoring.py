@@ -24,7 +24,7 @@ def references_of(stream: TaskStream, given: Sequence[Sequence[float]] | None) -
             return [list(reference_returns(spec.name)) for spec in stream.specs]
         except ConfigError:
             raise ConfigError(
-                "a task has no bundled reference returns: pass reference_returns or its flag, the (low, high) of each task"
+                "a task has no bundled scale: pass reference_returns or its flag, the (low, high) of each task"
             ) from None
     try:
         pairs = np.array(given, float)
