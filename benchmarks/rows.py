@@ -28,9 +28,11 @@ class Row(NamedTuple):
         }.get(bounded, "")
         met = "yes" if self.met else "**no**"
         digits = 0 if min(map(abs, self.values)) > 50 else 3
+        each = ", ".join("never" if value == math.inf else f"{value:.{digits}f}" for value in self.values)
+        if math.inf in self.values:
+            return [self.measure, "", each, target, target and met]
         spread = f" ± {np.std(self.values, ddof=1):.{digits}f}" if len(self.values) > 1 else ""
-        mean = f"{np.mean(self.values):.{digits}f}{spread}"
-        return [self.measure, mean, ", ".join(f"{value:.{digits}f}" for value in self.values), target, target and met]
+        return [self.measure, f"{np.mean(self.values):.{digits}f}{spread}", each, target, target and met]
 
 
 def markdown(rows: Iterable[Row], seeds: Iterable[str]) -> str:

@@ -105,11 +105,12 @@ class Sweep(Command):
             raise ConfigError("a sweep takes either --tasks or --streams")
         if self.ray and self.workers:
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
-        if missing := [path for path in self.data if not path.exists()]:
-            raise ConfigError(f"{missing[0]} does not exist")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
         WorldModelConfig(**asdict(self.model))
-        return stream_trials(self, out) if self.streams else task_trials(self, out)
+        trials = stream_trials(self, out) if self.streams else task_trials(self, out)
+        if missing := [path for path in self.data if not path.exists()]:
+            raise ConfigError(f"{missing[0]} does not exist")
+        return trials
 
     def _begin(self, out: Path, trials: list[Trial]) -> list[Trial]:
         """Take the folder over, and give the trials that are not finished."""
