@@ -41,7 +41,7 @@ ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
 
 MAIN = {
-    **{f"{name} expert": dict.fromkeys(SEVEN, 3) for name in ("lbf", "lbf-hidden")},
+    "lbf expert": dict.fromkeys(SEVEN, 3),
     "grid-cn expert": dict.fromkeys(SEVEN, 3) | dict.fromkeys(VARIATIONS, 1),
     **{f"{name} medium": dict.fromkeys(THREE, 3) for name in ("lbf", "grid-cn")},
     **{f"{name} expert": dict.fromkeys(THREE, 1) for name in ("cn", "smax/marines", "ant-reward")},

@@ -238,6 +238,21 @@ def check_pickling(make_env):
             assert same(step(copy, actions), moment), "a pickled copy loses the episode"
 
 
+def check_copies(make_env):
+    """Trainers copy one environment, and reset the copies without a seed."""
+
+    def starts(seed):
+        env = make_env()
+        if seed is not None:
+            env.reset(seed=seed)
+        copies = [cloudpickle.loads(cloudpickle.dumps(env)) for _ in range(2)]
+        return [[reset(copy, None).state for _ in range(12)] for copy in copies]
+
+    seeded = starts(0)
+    assert not same(*starts(None)) and not same(*seeded), "copies play the same episodes"
+    assert same(starts(0), seeded), "a seed before the copying does not fix the copies' episodes"
+
+
 def check_order(make_env):
     env = make_env()
     actions = {agent: env.action_space(agent).sample() for agent in env.possible_agents}

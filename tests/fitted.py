@@ -3,12 +3,13 @@
 from functools import cache
 
 from marl_wm_envs import WorldModel, WorldModelConfig, make, record
-from toys import Coin, Corridor, Delayed, Drift, Mixed
+from toys import Coin, Corridor, Delayed, Drift, Ledge, Mixed
 
 ENVS = {
     "corridor": Corridor,
     "drift": Drift,
     "mixed": Mixed,
+    "ledge": Ledge,
     "coin": Coin,
     "delayed": Delayed,
     "navigation": lambda: make("cn/2"),

@@ -199,4 +199,39 @@ class Delayed(Toy):
         return np.array([self.lamps[agent]], np.float32)
 
 
+class Ledge(Toy):
+    """Agents "agent_0" and "agent_1" walk on the cells 0 to 3, each starting on 1 or 2.
+
+    Actions: 0 stays, 1 goes left, 2 goes right; info["action_mask"] forbids going right on cell 3, and doing so is an
+    error. Cell 0 is a drop, which terminates that agent alone. An agent observes [own cell], and gets 1 for each step
+    that it ends on cell 3. The state is both cells, and episodes are truncated after 6 steps.
+    """
+
+    names = ("agent_0", "agent_1")
+    horizon = 6
+    best_return = 5.5
+
+    def __init__(self):
+        super().__init__([box(0, 3, 1) for _ in self.names], [spaces.Discrete(3) for _ in self.names])
+        self.state_space = box(0, 3, 2)
+
+    def start(self):
+        self.cells = dict(zip(self.names, self.rng.integers(1, 3, size=2).tolist(), strict=True))
+
+    def advance(self, actions):
+        for agent in self.agents:
+            assert self.info(agent)["action_mask"][actions[agent]]
+            self.cells[agent] += (0, -1, 1)[actions[agent]]
+        return {a: cell == 3 for a, cell in self.cells.items()}, [a for a, cell in self.cells.items() if cell == 0]
+
+    def state(self):
+        return np.array(list(self.cells.values()), np.float32)
+
+    def observe(self, agent):
+        return np.array([self.cells[agent]], np.float32)
+
+    def info(self, agent):
+        return {"action_mask": np.array([1, 1, self.cells[agent] < 3], np.int8)}
+
+
 TOYS = (Corridor, Drift, Mixed, Coin, Delayed)

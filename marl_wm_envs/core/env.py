@@ -7,11 +7,20 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
+from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spec import TaskSpec
 
 Observations = dict[str, Any]
 Infos = dict[str, dict[str, Any]]
 StepResult = tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]
+
+
+def pass_on_training(env: Any, training: bool) -> None:
+    """Set `training` on the outermost layer of `env` that has it, through other people's wrappers."""
+    while "training" not in vars(env) and not hasattr(type(env), "training") and "env" in vars(env):
+        env = env.env
+    if hasattr(env, "training"):
+        env.training = training
 
 
 class SpecEnv(ParallelEnv):
@@ -22,7 +31,7 @@ class SpecEnv(ParallelEnv):
             raise ConfigError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
         self.render_mode = render_mode
         self.agents: list[str] = []
-        self._episode = -1
+        self._episode, self._overstepped, self._lineage = -1, -1, Lineage()
         self._serve(spec)
 
     def _serve(self, spec: TaskSpec) -> None:
@@ -33,6 +42,11 @@ class SpecEnv(ParallelEnv):
         self.observation_spaces = dict(own.observation_spaces)
         self.action_spaces = dict(own.action_spaces)
         self.state_space = own.state_space
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        """For wrappers such as SuperSuit's frame_skip_v0. A reset's seed fixes it."""
+        return self._lineage.rng
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self.observation_spaces[agent]
@@ -53,7 +67,12 @@ class SpecEnv(ParallelEnv):
         if self._episode < 0:
             raise ResetNeededError(f"{call}() was called before reset()")
 
-    def _require_running(self) -> None:
+    def _steps_past_the_end(self, actions: Any) -> bool:
+        """SuperSuit's black_death_v3 takes one more step, with no actions. Any other is an error."""
         self._require_reset("step")
-        if not self.agents:
+        if self.agents:
+            return False
+        if not isinstance(actions, dict) or actions or self._overstepped == self._episode:
             raise ResetNeededError(f"episode {self._episode} has ended: call reset() before step()")
+        self._overstepped = self._episode
+        return True

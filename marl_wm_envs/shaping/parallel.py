@@ -12,9 +12,10 @@ from pettingzoo.utils import BaseParallelWrapper
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.doubt import Doubter, is_imagined, state_uncertainty
-from marl_wm_envs.core.env import Infos, Observations, StepResult
+from marl_wm_envs.core.env import Infos, Observations, StepResult, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
 from marl_wm_envs.core.evaluation import check_parallel
+from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spaces import flat_size, flatten
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
@@ -85,6 +86,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         self._described: tuple[object, TaskSpec] | None = None
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
+        self._lineage = Lineage()
 
     @property
     def training(self) -> bool:
@@ -95,11 +97,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
     def training(self, value: bool) -> None:
         self._training = bool(value)
         self._counted = self._counted and self._training
-        inner = self.env
-        while "training" not in vars(inner) and not hasattr(type(inner), "training") and "env" in vars(inner):
-            inner = inner.env
-        if hasattr(inner, "training"):
-            inner.training = self._training
+        pass_on_training(self.env, self._training)
 
     @property
     def state_space(self) -> spaces.Space:
@@ -121,7 +119,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         self._acting = []
-        self._seen = observations, infos = self.env.reset(seed=seed, options=options)
+        self._seen = observations, infos = self.env.reset(seed=self._lineage.seed_for(seed), options=options)
         acting, self._counted, self._return = list(self.env.agents), self._training, 0.0
         try:
             self._has_state = self.env.state() is not None
@@ -140,7 +138,9 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
 
     def step(self, actions: dict[str, Any]) -> StepResult:
         if not (acting := self._acting):
-            self.env.step(actions)  # ours say more exactly what is wrong
+            past_the_end = self.env.step(actions)  # ours say more exactly what is wrong
+            if not actions and not any(past_the_end):
+                return past_the_end
             raise ResetNeededError("no episode is running: call reset() before step()")
         paper = self.mode == "paper"
         is_open = self._counted and (self._is_open(self._index) if paper else self._open)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
 from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.core.spec import TaskSpec
@@ -108,16 +108,18 @@ class TaskStream(SpecEnv):
             if self._spent and not self.finished:
                 self._place, self._steps = self._place + 1, 0
         view = self._enter(self._place if self._visit is None else self._visit)
+        self._part_from_the_original()
         if seed is not None:
             self._visitor_rng = np.random.default_rng([seed, 1])
-            self._rng = np.random.default_rng(seed) if self.training else self._rng
+            self._rng = np.random.default_rng(self._lineage.seed_for(seed)) if self.training else self._rng
         rng = self._rng if self.training else self._visitor_rng  # or training would replay the same episodes
         observations, infos = view.reset(int(rng.integers(2**31) if seed is None else seed), options)
         self._episode, self._step, self.agents = self._episode + 1, 0, list(view.agents)
         return observations, self._marked(infos)
 
     def step(self, actions: dict[str, Any]) -> StepResult:
-        self._require_running()
+        if self._steps_past_the_end(actions):
+            return {}, {}, {}, {}, {}
         view = self._open_view("step")
         observations, rewards, terminated, truncated, infos = view.step(
             actions, f"episode {self._episode}, step {self._step}"
@@ -140,6 +142,7 @@ class TaskStream(SpecEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """The stream's position, as data that JSON can hold. A running episode is not part of it."""
+        self._part_from_the_original()
         return {
             "tasks": [spec.name for spec in self.specs],
             "task_index": self._place,
@@ -158,6 +161,7 @@ class TaskStream(SpecEnv):
         if tasks != names:
             raise ConfigError(f"the position is in a stream of {tasks}, but this one has {names}")
         check_counts(0, steps=steps)
+        self._part_from_the_original()
         self._place, self._steps, self._visit, self._rng = self._checked(index), steps, None, rng
         self.close()
         self._move_to(self._place)
@@ -219,6 +223,10 @@ class TaskStream(SpecEnv):
     def _spent(self) -> bool:
         return self._budgets is not None and self._steps >= self._budgets[self._place]
 
+    def _part_from_the_original(self) -> None:
+        if (seed := self._lineage.seed_for(None)) is not None:
+            self._rng, self._visitor_rng = np.random.default_rng(seed), np.random.default_rng([seed, 1])
+
     def _enter(self, index: int) -> NativeView:
         """A task may hold a game, so few stay open. The stream's own does during a visit: its wrappers have state."""
         self._view = None
@@ -228,8 +236,7 @@ class TaskStream(SpecEnv):
             padding = None if self.native else self._paddings[index]
             self._open[index] = open_view(self._members[index], self._blank_info, padding)
         self._view = self._open[index]
-        if hasattr(self._view.env, "training"):
-            self._view.env.training = self.training
+        pass_on_training(self._view.env, self.training)
         return self._view
 
     def _close_all_but(self, *kept: int) -> None:

@@ -50,14 +50,15 @@ class TeamTask(SpecEnv):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         self.agents, self.facts = [], dict.fromkeys(self.facts, 0.0)
-        self._restart(None if seed is None else int(seed))
+        self._restart(self._lineage.seed_for(None if seed is None else int(seed)))
         self.agents = list(self.possible_agents)
         self._episode += 1
         self._step = 0
         return self._observe(list(enumerate(self.agents)))
 
     def step(self, actions: dict[str, Any]) -> StepResult:
-        self._require_running()
+        if self._steps_past_the_end(actions):
+            return {}, {}, {}, {}, {}
         return self.step_at(actions, f"episode {self._episode}, step {self._step}")
 
     def step_at(self, actions: dict[str, Any], where: str) -> StepResult:

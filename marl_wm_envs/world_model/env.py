@@ -63,14 +63,15 @@ class WorldModelEnv(SpecEnv):
         return cls(WorldModel.load(path, device), **options)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
-        if seed is not None:
+        if (seed := self._lineage.seed_for(seed)) is not None:
             self._imagination.seed(seed)
         self._enter(self._imagination.start((options or {}).get("start"), 1))
         self._episode += 1
         return self._observe(self._alive, 0.0)
 
     def step(self, actions: dict[str, Any]) -> StepResult:
-        self._require_running()
+        if self._steps_past_the_end(actions):
+            return {}, {}, {}, {}, {}
         where, acting = f"episode {self._episode}, step {self._situation.steps.item()}", self._alive
         joint = torch.from_numpy(pack_actions(self.task_spec, actions, acting, self._masks, where)[None])
         step = self._imagination.step(self._situation, joint.to(self._imagination.device))

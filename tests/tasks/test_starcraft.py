@@ -97,7 +97,7 @@ def test_a_copy_starts_its_own_game(install):
     env.reset(seed=0)
     copy = pickle.loads(pickle.dumps(env))
     with pytest.raises(ResetNeededError):
-        copy.step({})
+        copy.step({"agent_0": 1})
     assert same(episode(copy, 1), episode(env, 1)) and len(StarCraft2Env.launched) == 2
 
 

@@ -1,0 +1,158 @@
+"""A ParallelEnv as arrays in which every agent has a row until the episode is over. All the views play through this."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
+from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.env import Infos, Observations, pass_on_training
+from marl_wm_envs.core.errors import ActionError, ResetNeededError, SpaceError
+from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
+from marl_wm_envs.core.lineage import Lineage
+from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+
+
+class Turn(NamedTuple):
+    acted: np.ndarray  # [agents]
+    rewards: np.ndarray  # [agents], zero for those who did not act
+    over: bool
+    cut: np.ndarray  # [agents]: the episode is over, but this agent would have gone on
+
+
+class Team:
+    """`observations` [agents, features], `masks` [agents, actions], `alive` [agents] and `infos` show the present.
+
+    An agent that has left observes zeros, and has only its first action. Discrete actions count from zero.
+    """
+
+    def __init__(self, env: ParallelEnv, replace_illegal: bool) -> None:
+        check_parallel(env)
+        self.env, self._replace_illegal = env, replace_illegal
+        self._lineage = Lineage()
+        env.reset()  # only a running environment shows whether it has a state
+        self.spec, self._has_state, self.knows_horizon = describe(env)
+        self.alive, self.episode, self.steps = np.zeros(self.spec.n_agents, bool), -1, 0
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self.alive, seed = np.zeros_like(self.alive), self._lineage.seed_for(seed)
+        observations, infos = self.env.reset(seed=seed, options=options)
+        check_same_spaces(self.env, self.spec)
+        self.episode, self.steps, self.alive = self.episode + 1, 0, self._among(self.env.agents)
+        self._see(observations, infos, self.alive)
+
+    def step(self, actions: Any) -> Turn:
+        """Takes the joint action [agents, ...]."""
+        self.require_reset("step")
+        if not (acted := self.alive).any():
+            raise ResetNeededError(f"episode {self.episode} has ended: call reset() before step()")
+        given = unpack_actions(self.spec, self._checked(actions), acted)
+        observations, rewards, terminated, truncated, infos = self.env.step(given)
+        self.steps, self.alive = self.steps + 1, self._among(live_agents(self.env, terminated, truncated))
+        over = not self.alive.any()
+        self._see(observations, infos, acted if over else self.alive)
+        paid = np.array([rewards.get(agent, 0.0) if agent in given else 0.0 for agent in self.spec.agents], float)
+        return Turn(acted, paid, over, self._among([agent for agent in given if over and not terminated.get(agent)]))
+
+    def state(self) -> np.ndarray:
+        self.require_reset("state")
+        return (
+            flatten(self.spec.state_space, self.env.state()) if self._has_state else self.spec.join(self.observations)
+        )
+
+    def team_reward(self, turn: Turn) -> float:
+        if len({self.infos[index].get(BONUS) for index in np.flatnonzero(turn.acted)}) > 1:
+            message = "agents that share one reward were shaped apart, which can change the best policy"
+            warnings.warn(f"{message}: give the shaping central_critic=True", stacklevel=3)
+        return float(turn.rewards[turn.acted].mean())
+
+    def team_info(self, agents: np.ndarray) -> dict[str, Any]:
+        """The single numbers in the infos of the `agents` [agents]: their common value, or else their mean."""
+        infos, found = [self.infos[index] for index in np.flatnonzero(agents)], {}
+        for key in infos[0]:
+            if key != "dummy" and all(is_number(info.get(key)) for info in infos):
+                values = [info[key] for info in infos]
+                found[key] = values[0] if len(set(values)) == 1 else float(np.mean(values))
+        return found
+
+    def raw_reward(self, turn: Turn) -> float:
+        return float(np.mean([self.infos[i].get(RAW_REWARD, turn.rewards[i]) for i in np.flatnonzero(turn.acted)]))
+
+    def require_reset(self, call: str) -> None:
+        if self.episode < 0:
+            raise ResetNeededError(f"{call}() was called before reset()")
+
+    def _checked(self, actions: Any) -> np.ndarray:
+        spec, where = self.spec, f"episode {self.episode}, step {self.steps}"
+        try:
+            joint = np.array(actions.tolist() if hasattr(actions, "tolist") else actions, float)  # or a tensor
+            joint = joint.reshape(spec.n_agents, max(spec.action_sizes))
+        except (ValueError, TypeError) as error:
+            raise ActionError(f"{where}: the actions do not have the shape {spec.action_shape}: {error}") from error
+        if self._replace_illegal and self.masks.size:
+            joint[:, 0] = np.where(
+                spec.action_counts, made_legal(joint[:, 0], self.masks, self._lineage.rng), joint[:, 0]
+            )
+        joint[:, 0] += spec.action_starts
+        check_actions(spec, joint[None], self.alive[None], self.masks[None], lambda _: where)
+        return joint
+
+    def _see(self, observations: Observations, infos: Infos, shown: np.ndarray) -> None:
+        self.observations, self.masks = pack_observations(self.spec, observations, infos)
+        self.observations[~shown] = 0
+        idle = ~shown | ~self.masks.any(1)
+        self.masks[idle] = self.spec.full_masks[idle] & (np.arange(self.masks.shape[1]) == 0)
+        self.infos = [infos.get(agent, {}) for agent in self.spec.agents]
+
+    def _among(self, agents: list[str]) -> np.ndarray:
+        return np.array([agent in agents for agent in self.spec.agents])
+
+
+class TeamView:
+    """What the views share."""
+
+    _team: Team
+    _training = True
+
+    @property
+    def env(self) -> ParallelEnv:
+        return self._team.env
+
+    @property
+    def training(self) -> bool:
+        """Is passed on to a wrapped stream or shaping. Set it to False for raw rewards in evaluation episodes."""
+        return self._training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        self._training = bool(value)
+        pass_on_training(self.env, self._training)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.bool_)
+
+
+def made_legal(actions: np.ndarray, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """`actions` [rows], with a random legal one for each that `masks` [rows, actions] forbid."""
+    forbidden = ((actions.reshape(-1, 1) == np.arange(masks.shape[1])) & ~masks).any(1)
+    return np.where(forbidden, (rng.random(masks.shape) * masks).argmax(1), actions.ravel())
+
+
+def shared_spaces(spec: TaskSpec) -> tuple[spaces.Box, spaces.Space]:
+    """The observation and action spaces of one policy that plays every agent."""
+    low, high = spec.observation_bounds
+    observations = spaces.Box(low.min(0).clip(max=0), high.max(0).clip(min=0), dtype=np.float32)
+    if all(spec.action_counts):
+        return observations, spaces.Discrete(max(spec.action_counts))
+    if any(space != spec.action_spaces[spec.agents[0]] for space in spec.action_spaces.values()):
+        raise SpaceError(f"one policy cannot play agents whose action spaces differ: {dict(spec.action_spaces)}")
+    return observations, spaces.Box(*spec.action_bounds[:, 0], dtype=np.float32)

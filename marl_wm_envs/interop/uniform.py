@@ -1,0 +1,98 @@
+"""Any ParallelEnv in the form that SuperSuit's vector environments, and most trainers with one policy, need."""
+
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.errors import ActionError
+from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS
+from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
+from marl_wm_envs.interop.team import Team, TeamView, shared_spaces
+from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+
+TIME_LIMIT_KEY = "TimeLimit.truncated"
+
+
+class UniformTeam(TeamView, SpecEnv):
+    """All agents have the same flat spaces, and stay until the episode is over.
+
+    One that has left observes and earns zeros, its action is ignored, and `info["alive"]` is false.
+
+    Args:
+        env: Its agents' actions are all discrete, or all in one Box.
+        replace_illegal: Play a random legal action for an illegal one, for learners that cannot use masks.
+        flag_time_limits: Add `TimeLimit.truncated` to the last step's infos. Stable-Baselines3 bootstraps by it.
+
+    >>> from marl_wm_envs import make
+    >>> sorted(UniformTeam(make("grid-cn/2")).reset(seed=0)[1]["agent_0"])
+    ['action_mask', 'alive']
+    """
+
+    def __init__(self, env: ParallelEnv, *, replace_illegal: bool = False, flag_time_limits: bool = False) -> None:
+        self._team, self._flag_time_limits = Team(env, replace_illegal), flag_time_limits
+        inner = self._team.spec
+        seen, actions = shared_spaces(inner)
+        unpadded = len(set(inner.observation_sizes)) == 1
+        spec = replace(
+            inner,
+            observation_spaces=dict.fromkeys(inner.agents, seen),
+            action_spaces=dict.fromkeys(inner.agents, actions),
+            state_space=spaces.Box(*flat_bounds(inner.state_space), dtype=np.float32),
+            horizon=inner.horizon if self._team.knows_horizon else MAX_EPISODE_STEPS,
+            layout=inner.layout if unpadded else None,
+            state_is_observations=False,
+        )
+        SpecEnv.__init__(self, spec, None)
+        self.render_mode = getattr(env, "render_mode", None)
+
+    @property
+    def unwrapped(self) -> ParallelEnv:
+        return self.env.unwrapped
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
+        self.agents = []
+        self._team.reset(seed, options)
+        self.agents, self._episode, self._last_infos = list(self.possible_agents), self._team.episode, self._team.infos
+        return self._observe()
+
+    def step(self, actions: dict[str, Any]) -> StepResult:
+        if self._steps_past_the_end(actions):
+            return {}, {}, {}, {}, {}
+        team, agents = self._team, self.possible_agents
+        needed = [agent for agent, alive in zip(agents, team.alive, strict=True) if alive]
+        if missing := [agent for agent in needed if actions.get(agent) is None]:
+            raise ActionError(f"episode {team.episode}, step {team.steps}: the action of {missing[0]} is missing")
+        idle = np.zeros(self.task_spec.action_sizes[0])
+        turn = team.step([np.ravel(actions[agent]) if agent in needed else idle for agent in agents])
+        observations, infos = self._observe()
+        cut = dict(zip(agents, turn.cut.tolist(), strict=True))
+        if turn.over:
+            self.agents = []
+        if turn.over and self._flag_time_limits:  # SuperSuit overwrites any key that a reset's info has too
+            infos = {agent: info | {TIME_LIMIT_KEY: cut[agent]} for agent, info in infos.items()}
+        rewards = dict(zip(agents, turn.rewards.tolist(), strict=True))
+        return observations, rewards, {agent: turn.over and not cut[agent] for agent in agents}, cut, infos
+
+    def state(self) -> np.ndarray:
+        return self._team.state()
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def _observe(self) -> tuple[Observations, Infos]:
+        team, infos = self._team, {}
+        self._last_infos = [info or _unpaid(last) for info, last in zip(team.infos, self._last_infos, strict=True)]
+        for index, (agent, info) in enumerate(zip(self.possible_agents, self._last_infos, strict=True)):
+            mask = {MASK_KEY: team.masks[index].astype(np.int8)} if team.masks.size else {}
+            infos[agent] = {**info, **mask, "alive": bool(team.alive[index])}
+        return {agent: row.copy() for agent, row in zip(self.possible_agents, team.observations, strict=True)}, infos
+
+
+def _unpaid(info: dict[str, Any]) -> dict[str, Any]:
+    """An agent that has left keeps its keys, which some trainers need."""
+    return deepcopy(info) | {key: 0.0 for key in (RAW_REWARD, BONUS) if key in info}
