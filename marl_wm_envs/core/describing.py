@@ -6,9 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS
 from marl_wm_envs.core.spaces import check_observation_space, unbounded
-from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, joined_state_space
 
 
 def describe(env: ParallelEnv) -> tuple[TaskSpec, bool, bool]:

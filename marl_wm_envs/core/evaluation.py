@@ -10,9 +10,7 @@ from pettingzoo import ParallelEnv
 from marl_wm_envs.core.errors import ConfigError, DataError, SimulatorVersionWarning, check_counts
 from marl_wm_envs.core.policy import Policy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
-from marl_wm_envs.core.spec import TaskSpec
-
-MAX_EPISODE_STEPS = 100_000
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 
 
 @dataclass(frozen=True)

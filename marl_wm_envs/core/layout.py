@@ -1,10 +1,13 @@
 """How flat observations and states read as entities."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from marl_wm_envs.core.errors import ConfigError
+
+MAX_ENTITIES = 256  # every pair of them is computed
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:
@@ -65,9 +68,11 @@ class Layout:
         for slots in vectors:
             if odd := [slot for slot in slots if not isinstance(slot, Slot)]:
                 raise ConfigError(f"a Layout is made of Slot(entity, kind, features), not {odd[0]!r}")
-            named = [(slot.entity, feature) for slot in slots for feature in slot.features]
-            if repeated := {pair for pair in named if named.count(pair) > 1}:
+            named = Counter((slot.entity, feature) for slot in slots for feature in slot.features)
+            if repeated := {pair for pair, count in named.items() if count > 1}:
                 raise ConfigError(f"the Layout names these (entity, feature) pairs twice in one vector: {repeated}")
+        if (count := len({slot.entity for slots in vectors for slot in slots})) > MAX_ENTITIES:
+            raise ConfigError(f"the Layout has {count} entities, more than the limit of {MAX_ENTITIES}")
         features = {feature for slots in vectors for slot in slots for feature in slot.features}
         if tuple(self.position) != ("x", "y") and (unknown := set(self.position) - features):
             raise ConfigError(f"the Layout's position names features that no slot has: {sorted(unknown)}")

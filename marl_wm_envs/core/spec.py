@@ -13,6 +13,7 @@ from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
 
 MAX_AGENTS = 128
+MAX_EPISODE_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class TaskSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "agents", tuple(self.agents))
+        check_horizon(horizon=self.horizon)
         check_counts(horizon=self.horizon)
         object.__setattr__(self, "horizon", int(self.horizon))
         if not 0 < len(self.agents) <= MAX_AGENTS:
@@ -146,6 +148,17 @@ class TaskSpec:
         restored["state_space"] = flat.from_plain(plain["state_space"])
         restored["layout"] = plain["layout"] and Layout.from_dict(plain["layout"])
         return cls(**restored)
+
+
+def check_horizon(**values: int | None) -> None:
+    """None passes."""
+    for name, value in values.items():
+        if value is not None:
+            check_counts(**{name: value})
+            if value > MAX_EPISODE_STEPS:
+                raise ConfigError(
+                    f"{name} is {value:,}, more than the limit of {MAX_EPISODE_STEPS:,} steps: cut the episodes shorter"
+                )
 
 
 def padded(per_agent: Sequence[np.ndarray]) -> np.ndarray:

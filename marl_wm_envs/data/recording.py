@@ -23,7 +23,7 @@ from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.spaces import flatten
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
 
 Log = defaultdict[str, list[Any]]
@@ -46,7 +46,8 @@ def record(
     75
     """
     check_parallel(env)
-    check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)
+    check_counts(episodes=episodes)
+    check_horizon(max_steps=max_steps)
     seeds = episode_seeds(seed, episodes)
     env.reset(seed=seeds[0][0])
     spec, has_state, knows_horizon = describe(env)

@@ -24,10 +24,10 @@ CHUNK_BYTES = 2**19
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
     header = json.dumps({"spec": episodes.spec.to_dict(), "metadata": dict(metadata)}, default=_plain)
-    with atomic_path(path) as scratch, h5py.File(scratch, "w") as file:
-        file.attrs.update(
-            format=FORMAT, format_version=VERSION, header=header, checksum=checksum(header, episodes.arrays())
-        )
+    texts = {"format": FORMAT, "header": header, "checksum": checksum(header, episodes.arrays())}
+    # HDF5 checks its own structures from 1.10 on, but not the heap of variable-length strings: damage there hangs it.
+    with atomic_path(path) as scratch, h5py.File(scratch, "w", libver=("v110", "v110")) as file:
+        file.attrs.update({name: np.bytes_(text) for name, text in texts.items()}, format_version=VERSION)
         for name, array in episodes.arrays().items():
             # Whole rows in a chunk, so that reading needs no reshuffling. Higher levels save little and take long.
             rows = int(np.clip(CHUNK_BYTES // max(1, array[0].nbytes), 1, len(array)))
@@ -51,7 +51,7 @@ def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
             with _blaming(part):
                 files.append(opened.enter_context(h5py.File(part, "r")))
         with _blaming(path):
-            if len(files) == 1 and files[0].attrs.get("format") == FORMAT:
+            if len(files) == 1 and _text(files[0], "format") == FORMAT:
                 return _read_ours(path, files[0], task)
             for file in files:
                 if not set(pymarl.REQUIRED) <= set(file):
@@ -60,6 +60,10 @@ def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
                         f"and PyMARL's hold {list(pymarl.REQUIRED)}"
                     )
             return pymarl.read(path, files, task)
+
+
+def _text(file: h5py.File, name: str) -> str:
+    return np.asarray(file.attrs.get(name, "")).astype(str).item()
 
 
 def _parts(path: Path) -> list[Path]:
@@ -85,8 +89,8 @@ def _read_ours(path: PathLike, file: h5py.File, task: TaskSpec | None) -> dict[s
     handles = open_arrays(file, PER_FRAME + PER_STEP + PER_EPISODE)
     check_fits_memory(path, sum(row_bytes(array.shape, array.dtype) for array in handles.values()), PEAK_WHILE_READING)
     arrays = {name: handle[()] for name, handle in handles.items()}
-    if checksum(str(file.attrs["header"]), arrays) != file.attrs["checksum"]:
+    if checksum(text := _text(file, "header"), arrays) != _text(file, "checksum"):
         raise FileFormatError(f"{path} is damaged: its content does not match its checksum")
-    header = json.loads(file.attrs["header"])
+    header = json.loads(text)
     spec = adopted(path, TaskSpec.from_dict(header["spec"]), task, int(arrays["lengths"].max()))
     return {"spec": spec, "metadata": header["metadata"], **arrays}

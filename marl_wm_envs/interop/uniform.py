@@ -10,8 +10,8 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.errors import ActionError
-from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS
 from marl_wm_envs.interop.team import Team, TeamView, shared_spaces
 from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
 

@@ -11,10 +11,10 @@ from pettingzoo import ParallelEnv
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.doubt import is_imagined
 from marl_wm_envs.core.errors import ConfigError
-from marl_wm_envs.core.evaluation import MAX_EPISODE_STEPS, ask, check_parallel
+from marl_wm_envs.core.evaluation import ask, check_parallel
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.core.spaces import MASK_KEY
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 from marl_wm_envs.tasks.base import TeamTask
 from marl_wm_envs.tasks.registry import find, make, task_spec
 from marl_wm_envs.tasks.starcraft import FACTS, StarCraft

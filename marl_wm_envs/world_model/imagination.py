@@ -14,7 +14,7 @@ from torch import Tensor
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
 from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.fusion.fused import Fused
 from marl_wm_envs.world_model.frames import Situation
@@ -42,8 +42,7 @@ class StepRules:
             check_range(0, pessimism=self.pessimism)
         if self.max_uncertainty is not None:
             check_range(0, 1, max_uncertainty=self.max_uncertainty)
-        if self.horizon is not None:
-            check_counts(horizon=self.horizon)
+        check_horizon(horizon=self.horizon)
         for name in ("reward_fn", "termination_fn"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ConfigError(f"{name} must be a function of (state, actions, next_state)")

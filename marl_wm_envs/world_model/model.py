@@ -10,7 +10,7 @@ from marl_wm_envs.core.doubt import state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
@@ -124,7 +124,8 @@ class WorldModel:
             horizon: The most steps to take. None plays until the task's time limit.
             pessimism: As for `WorldModelEnv`.
         """
-        check_counts(samples=samples, horizon=1 if horizon is None else horizon)
+        check_counts(samples=samples)
+        check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
         return play(imagination, imagination.start(start, samples), policy, horizon, seed)
 
@@ -140,6 +141,7 @@ class WorldModel:
     ) -> Dataset:
         """Short imagined episodes that start at random steps of `data`, for a learner to mix with its logs."""
         check_counts(episodes=episodes, horizon=horizon)
+        check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
         rows = np.random.default_rng(seed).integers(data.n_transitions, size=episodes)
         return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()

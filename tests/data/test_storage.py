@@ -20,7 +20,7 @@ def shift():
 
 
 def wide_battle():
-    """Its header is far over the 64 KiB that a fixed-size HDF5 attribute can hold."""
+    """Its header is far over the 64 KiB that an attribute can hold in HDF5's oldest format."""
     arrays = {"observations": np.zeros((1, 27, 285)), "actions": np.zeros((1, 27)), "states": np.zeros((1, 1170))}
     return Dataset.from_arrays(**arrays, rewards=[0], task="smac/27m_vs_30m")
 
@@ -37,7 +37,7 @@ def test_everything_survives_a_file(source, tmp_path):
 
 def test_the_file_is_plain_hdf5_with_a_version_and_final_observations(saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == ("marl-wm-envs dataset", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"marl-wm-envs dataset", 1)
         assert file["observations"].shape == (33, 2, 2) and file["terminated"].shape == file["truncated"].shape == (
             30,
             2,

@@ -1,0 +1,81 @@
+"""Programs written against a release keep working. Running this file pins what is new, and never drops a pin."""
+
+import dataclasses
+import inspect
+import json
+import re
+from contextlib import redirect_stdout, suppress
+from importlib import import_module
+from io import StringIO
+from pathlib import Path
+
+import pytest
+
+from marl_wm_agents.cli.parsing import COMMANDS, parse
+
+PINS = Path(__file__).with_name("signatures.json")
+MODULES = "marl_wm_envs", "marl_wm_envs.interop", "marl_wm_envs.interop.sb3", "marl_wm_agents"
+
+
+def parameters(function):
+    """Each as its kind's mark, its name and its default. The mark of a keyword-only one is a colon."""
+    marks = {"KEYWORD_ONLY": ":", "VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
+    return [
+        marks.get(p.kind.name, "") + p.name + ("" if p.default is p.empty else f"={p.default!r}")
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+
+
+def flags(command):
+    with redirect_stdout(StringIO()) as printed, suppress(SystemExit):
+        parse([command, "--help"])
+    return sorted({f":{flag}=" for flag in re.findall(r"(?<![\w-])(--[a-z][\w.-]*\w)", printed.getvalue())})
+
+
+def interface():
+    found = {f"marl-wm {command}": flags(command) for command in COMMANDS}
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            public, path = getattr(module, name), f"{module.__name__}.{name}"
+            found[path] = [] if inspect.isclass(public) and issubclass(public, Exception) else parameters(public)
+            ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("marl_wm")]
+            fields = [field.name for field in dataclasses.fields(public)] if dataclasses.is_dataclass(public) else []
+            for member in {key for base in ours for key in vars(base) if key[0] != "_"} - set(fields):
+                value = getattr(public, member)
+                is_method = inspect.isfunction(value) or inspect.ismethod(value)
+                found[f"{path}.{member}"] = parameters(value) if is_method else []
+    return found
+
+
+def keeps(old, new):
+    """Whether every call that fitted `old` fits `new`, with the same defaults."""
+    ordered = [[p for p in both if p[0] not in ":*"] for both in (old, new)]
+    added = set(new) - set(old)
+    return (
+        set(old) <= set(new)
+        and ordered[1][: len(ordered[0])] == ordered[0]
+        and all("=" in p or "*" in p for p in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "kept"),
+    [("a b=1 c=2 :d=3", True), ("a c=2 b=1", False), ("a b=2", False), ("a b=1 :c", False), ("a :b=1", False)],
+)
+def test_the_comparison(new, kept):
+    assert keeps(["a", "b=1"], new.split()) == kept
+
+
+def test_the_public_interface_is_kept_and_pinned():
+    pinned, present = json.loads(PINS.read_bytes()), interface()
+    assert ":--cql.alpha=" in present["marl-wm train"]
+    assert [name for name in pinned if name not in present or not keeps(pinned[name], present[name])] == []
+    assert present == pinned, f"the interface has grown: pin it with `python {__file__}`"
+
+
+if __name__ == "__main__":
+    pins = json.loads(PINS.read_bytes())
+    pins |= {name: new for name, new in interface().items() if name not in pins or keeps(pins[name], new)}
+    lines = (f"{json.dumps(name)}: {json.dumps(pins[name])}" for name in sorted(pins))
+    PINS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
