@@ -21,7 +21,7 @@ demo: .venv/core
 	$(BIN)/marl-wm demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -43,3 +43,7 @@ benchmarks: install
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/shaping.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/trainers.py
+	$(BIN)/python benchmarks/foreign.py
+	$(BIN)/python benchmarks/endurance.py
+	$(BIN)/python benchmarks/installing.py

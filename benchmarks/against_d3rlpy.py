@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl_wm_agents import CQL, CQLConfig
 from marl_wm_agents.actors import Actors
-from marl_wm_agents.cql import Training
+from marl_wm_agents.cql_training import Training
 from marl_wm_agents.critic import Critic
 from marl_wm_agents.replay import Frames
 from marl_wm_envs import Dataset

@@ -13,8 +13,8 @@ from resumable import complete
 from simulated import EVALUATION_SEED, LEARNER_EPISODES, LOGGED_EPISODES, Figures
 
 PLAIN, DECLARED = "None", "Declared"
-ROWS = [(f"simple_{name}", PLAIN) for name in ("speaker_listener_v4", "reference_v3", "tag_v3")]
-ROWS.append(("simple_tag_v3", DECLARED))
+ROWS = [(f"simple_{name}", PLAIN) for name in ("speaker_listener_v4", "reference_v3", "tag_v4")]
+ROWS.append(("simple_tag_v4", DECLARED))
 IMAGINED_STEPS = 300_000
 COLUMNS = {"Reward R²": "r2", "Logs' return": "logged", "MAPPO, imagined": "imagined", "MAPPO, real": "real"}
 

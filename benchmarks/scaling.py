@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from marl_wm_agents import CQL
-from marl_wm_agents.cql import Training
+from marl_wm_agents.cql_training import Training
 from marl_wm_envs import Dataset, Layout, Slot, WorldModel, WorldModelConfig
 from marl_wm_envs.world_model.training import Batch, Fitting, Trainer
 from rows import Row, markdown

@@ -41,11 +41,14 @@ def main(checkpoint: Path = Path("runs/grid/model.safetensors"), steps: int = 30
     def policy(observations: dict, infos: dict) -> dict:
         logits = module.forward_inference({"obs": torch.tensor(np.array(list(observations.values())))})
         chosen = torch.distributions.Categorical(logits=logits["action_dist_inputs"]).sample()
-        return dict(zip(observations, chosen.tolist(), strict=True))
+        legal = {agent: np.flatnonzero(info["action_mask"]) for agent, info in infos.items()}
+        return {
+            a: c if c in legal[a] else np.random.choice(legal[a]) for a, c in zip(legal, chosen.tolist(), strict=True)
+        }
 
     stream.set_task(1)
     print(f"the worker's gate, seen from here: {env.gate}")
-    print(f"real return {evaluate(UniformTeam(stream, replace_illegal=True), policy, 200, seed=1).mean:.2f}")
+    print(f"real return {evaluate(stream, policy, 200, seed=1).mean:.2f}")
     learner.stop()
 
 

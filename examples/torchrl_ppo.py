@@ -59,9 +59,11 @@ def train(env: ParallelEnv, steps: int, seed: int) -> Callable[[dict, dict], dic
     return policy
 
 
-def main(checkpoint: Path = Path("runs/grid/model.safetensors"), steps: int = 30_000, seed: int = 0) -> None:
+def main(
+    checkpoint: Path = Path("runs/grid/model.safetensors"), steps: int = 30_000, episodes: int = 200, seed: int = 0
+) -> None:
     env = SolarShaping(WorldModelEnv.from_checkpoint(checkpoint), GAMMA)
-    print(f"real return {evaluate(make(env.task_spec.name), train(env, steps, seed), 200, seed=1).mean:.2f}")
+    print(f"real return {evaluate(make(env.task_spec.name), train(env, steps, seed), episodes, seed=1).mean:.2f}")
 
 
 if __name__ == "__main__":

@@ -13,3 +13,9 @@ def real_logs():
     if not (folder := os.environ.get("MARL_WM_TEST_DATA")):
         pytest.skip("set MARL_WM_TEST_DATA to a folder that holds ODIS's logs under pymarl/")
     return Path(folder)
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """For a few steps of a model, compiling and tracing take longer than all the rest."""
+    monkeypatch.setenv("MARL_WM_FUSION", "0")

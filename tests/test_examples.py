@@ -37,7 +37,7 @@ def test_plain_arrays_finds_a_better_controller(printed):
     assert logged / 2 < imagined < 0
 
 
-def test_logs_to_policy(printed):
+def test_logs_to_policy(printed, unfused):
     returns = printed("logs_to_policy", task="cn/2", episodes=6, updates=2)[-1]
     assert len(returns) == 3 and max(returns) < 0
 
@@ -52,7 +52,7 @@ def test_sb3_ppo(printed, demo_run):
     assert 0 <= real < 0.9
 
 
-def test_solar_from_logs(printed, demo_run):
+def test_solar_from_logs(printed, demo_run, unfused):
     returns = printed(
         "solar_from_logs", task="lbf/5x5-2p-1f", logs=demo_run / "data.h5", updates=2, out=demo_run / "out"
     )
@@ -69,6 +69,13 @@ def test_own_method_learns_and_keeps_conflicting_tasks():
     stream = TaskStream(["lbf/bottom-hidden", "lbf/right-hidden"])
     learner = runpy.run_path(str(EXAMPLES / "own_method.py"))["ChainOfClones"]()
     assert run_stream(learner, stream, datasets=stream.datasets("expert", episodes=100), updates=500).performance > 90
+
+
+@pytest.mark.parametrize("name", ["sb3_stream", "torchrl_ppo"])
+def test_trainers_in_a_model(name, printed, unfused):
+    stored = Path(__file__).parent / "compatibility" / "format-1" / "model.safetensors"
+    (real,) = printed(name, checkpoint=stored, steps=16, episodes=5)[-1]
+    assert 0 <= real <= 1
 
 
 def test_sb3_shaping(printed):

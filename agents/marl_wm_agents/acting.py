@@ -54,9 +54,7 @@ class ActorPolicy(TeamPolicy):
         if not len(observations):
             return np.zeros((0, *spec.action_shape), spec.action_dtype)
         scores, boxes, log_std = (part.numpy() for part in self._choices(*given).cpu().unbind(1))
-        if not self.greedy:
-            scores, boxes = scores + self.rng.gumbel(size=scores.shape), self.rng.normal(boxes, np.exp(log_std))
-        return codes.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, boxes))
+        return codes.choose(spec, scores, boxes, log_std, None if self.greedy else self.rng)
 
     @torch.no_grad()
     def _by_row(self, observations: Tensor, masks: Tensor) -> Tensor:

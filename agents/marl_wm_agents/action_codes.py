@@ -52,6 +52,19 @@ class ActionCodes(Tables):
         acted = torch.tensor(data.alive[data.step_frames], device=self.box.device)
         return (_unscaled(data).to(self.box.device) - self.centre) / self.spread * acted[..., None]
 
+    def choose(
+        self,
+        spec: TaskSpec,
+        scores: np.ndarray,
+        means: np.ndarray,
+        log_std: np.ndarray,
+        rng: np.random.Generator | None,
+    ) -> np.ndarray:
+        """Joint actions from distributions [batch, agents, width]: drawn, or with no `rng` the likeliest."""
+        if rng is not None:
+            scores, means = scores + rng.gumbel(size=scores.shape), rng.normal(means, np.exp(log_std))
+        return self.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, means))
+
     def decode(self, spec: TaskSpec, codes: np.ndarray) -> np.ndarray:
         """[batch, agents, width] to joint actions within their spaces. A discrete action is its largest entry."""
         low, high = spec.action_bounds

@@ -1,6 +1,5 @@
 """Decentralised actors: each agent chooses from its own observation alone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.action_codes import ActionCodes
-from marl_wm_agents.equations import gaussian_log_density
-from marl_wm_agents.inputs import aim_table, fit_inputs, thinned
+from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
+from marl_wm_agents.inputs import acting_rows, aim_table, fit_inputs
 from marl_wm_envs.core.entities import aimed_entities, observed_entities
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
@@ -20,7 +19,6 @@ from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised
 
 ILLEGAL = -1e9
-LOG_STD_RANGE = math.log(0.02), math.log(2.0)  # in standard deviations of the logged actions
 
 
 class Choices(NamedTuple):
@@ -65,8 +63,7 @@ class SharedActor(nn.Module):
         spec, features = data.spec, data.observations.shape[-1]
         own, *others = observed_entities(spec, spec.agents[group[0]])
         own = replace(own, columns=own.columns | {f"is agent {k}": features + k for k in range(len(group))})
-        acted = data.alive[data.step_frames][:, group]
-        steps, members = thinned(np.argwhere(acted | ~acted.any())).T
+        steps, members = acting_rows(data, group)
         observations = data.observations[data.step_frames[steps], np.array(group)[members]]
         return fit_inputs(data, [own, *others], np.hstack([observations, np.eye(len(group), dtype="f")[members]]))
 
@@ -115,9 +112,7 @@ class Actors(nn.Module):
         outputs = torch.cat([group(observations) for group in self.groups]).index_select(0, self.order)
         centres, spreads = outputs.chunk(2, -1)
         legal = nn.functional.pad(masks.transpose(0, 1), (0, centres.shape[-1] - masks.shape[-1]))
-        low, high = LOG_STD_RANGE
-        log_std = low + (high - low) * (spreads + 1.5).sigmoid()  # starts about as wide as the logs
-        return Choices(centres.masked_fill(~legal, ILLEGAL).log_softmax(-1), centres, log_std)
+        return Choices(centres.masked_fill(~legal, ILLEGAL).log_softmax(-1), centres, bounded_log_std(spreads))
 
     def log_likelihood(self, choices: Choices, actions: Tensor) -> Tensor:
         """Codes [agents, batch or 1, candidates, width] to [agents, batch, candidates]."""

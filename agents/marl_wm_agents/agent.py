@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy, TeamPolicy
 from marl_wm_agents.actors import Actors
+from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.journals import agent_journal
-from marl_wm_agents.replay import steps_with_outcome
-from marl_wm_envs.core.errors import ConfigError, DataError, MarlWmError, check_counts
+from marl_wm_envs.core.errors import ConfigError, MarlWmError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
-from marl_wm_envs.runs.journal import METRICS_EVERY, Attributes, Journal, Part, all_finite, digest, means
+from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, all_finite, digest, means
+from marl_wm_envs.runs.parts import Attributes, Part
 from marl_wm_envs.runs.run import Run, opened
 
 KIND = "marl-wm-envs agent"
@@ -39,32 +40,6 @@ class Training(Protocol):
 
     def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor] | None:
         """Takes one gradient step, and returns its metrics as scalars on the device. None if it was spent elsewhere."""
-
-
-def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:
-    """Refuse two specs unless the arrays and actions of one mean the same to the other."""
-    if ours.describe_shapes() != theirs.describe_shapes():
-        difference = f"{ours.describe_shapes()}, against {theirs.describe_shapes()}"
-    elif ours.agents != theirs.agents:
-        difference = f"the agents {list(ours.agents)}, against {list(theirs.agents)}"
-    elif not np.array_equal(ours.action_bounds, theirs.action_bounds):
-        difference = f"the action spaces {dict(ours.action_spaces)}, against {dict(theirs.action_spaces)}"
-    else:
-        return
-    raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
-
-
-def check_model(spec: TaskSpec, model: Any, *needs: str) -> None:
-    """`model` is None, or has the methods that the caller `needs` and is of the task."""
-    if model is not None:
-        if not all(hasattr(model, name) for name in needs):
-            raise ConfigError(f"model must be a WorldModel, not a {type(model).__name__}: see WorldModel.load")
-        check_same_task(spec, "the dataset", model.spec, "the model")
-
-
-def check_outcomes(dataset: Dataset) -> None:
-    if not steps_with_outcome(dataset).any():
-        raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")
 
 
 class Agent(TeamPolicy, Generic[Config]):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 ENTROPY_BONUS = 0.05
+LOG_STD_RANGE = math.log(0.02), math.log(2.0)  # in standard deviations of the logged actions
 LEAST_ANCHOR, ANCHOR_PER_ODDS = 0.05, 4.0
 
 
@@ -57,6 +58,12 @@ def anchor_weight(observations: np.ndarray, actions: np.ndarray) -> float:
     freedom = (len(seen) - 1) / max(len(seen) - 1 - rank, 1)  # or few rows would explain anything
     unexplained = freedom * np.square(taken - seen @ weights).sum() / max(np.square(taken).sum(), 1e-12)
     return LEAST_ANCHOR + ANCHOR_PER_ODDS * float(1 / np.clip(unexplained, 0.1, 1) - 1)
+
+
+def bounded_log_std(outputs: Tensor) -> Tensor:
+    """Element by element. It starts about as wide as the logs."""
+    low, high = LOG_STD_RANGE
+    return low + (high - low) * (outputs + 1.5).sigmoid()
 
 
 def gaussian_log_density(points: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:

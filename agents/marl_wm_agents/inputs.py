@@ -38,3 +38,9 @@ def aim_table(spec: TaskSpec, agent: str, entities: Sequence[Entity], width: int
     for action, entity in aimed_entities(spec, agent, entities).items():
         table[action, entity] = 1
     return table
+
+
+def acting_rows(data: Episodes, group: list[int]) -> np.ndarray:
+    """[2, rows]: a sample of the steps at which the agents of `group` acted, and which of them it was."""
+    acted = data.alive[data.step_frames][:, group]
+    return thinned(np.argwhere(acted | ~acted.any())).T

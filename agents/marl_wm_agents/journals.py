@@ -8,7 +8,8 @@ import torch
 
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
-from marl_wm_envs.runs.journal import Journal, Part
+from marl_wm_envs.runs.journal import Journal
+from marl_wm_envs.runs.parts import Part
 from marl_wm_envs.runs.run import LAST_AGENT, Run
 
 

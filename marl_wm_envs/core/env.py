@@ -12,15 +12,20 @@ from marl_wm_envs.core.spec import TaskSpec
 
 Observations = dict[str, Any]
 Infos = dict[str, dict[str, Any]]
+UNCERTAINTY, TASK_INDEX = "uncertainty", "task_index"  # keys of the infos
 StepResult = tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]
 
 
+def holder_of_training(env: Any) -> Any:
+    """The outermost layer of `env` that has the switch `training`, through other people's wrappers. Or None."""
+    while env is not None and "training" not in vars(env) and not hasattr(type(env), "training"):
+        env = vars(env).get("env", vars(env).get("aec_env"))
+    return env
+
+
 def pass_on_training(env: Any, training: bool) -> None:
-    """Set `training` on the outermost layer of `env` that has it, through other people's wrappers."""
-    while "training" not in vars(env) and not hasattr(type(env), "training") and "env" in vars(env):
-        env = env.env
-    if hasattr(env, "training"):
-        env.training = training
+    if (holder := holder_of_training(env)) is not None:
+        holder.training = training
 
 
 class SpecEnv(ParallelEnv):
@@ -47,6 +52,10 @@ class SpecEnv(ParallelEnv):
     def np_random(self) -> np.random.Generator:
         """For wrappers such as SuperSuit's frame_skip_v0. A reset's seed fixes it."""
         return self._lineage.rng
+
+    @np_random.setter
+    def np_random(self, rng: np.random.Generator) -> None:
+        self._lineage.rng = rng
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self.observation_spaces[agent]

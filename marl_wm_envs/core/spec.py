@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core import spaces as flat
-from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
+from marl_wm_envs.core.errors import ConfigError, DataError, SpaceError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
 
 MAX_AGENTS = 128
@@ -148,6 +148,11 @@ class TaskSpec:
         restored["state_space"] = flat.from_plain(plain["state_space"])
         restored["layout"] = plain["layout"] and Layout.from_dict(plain["layout"])
         return cls(**restored)
+
+
+def check_shapes(ours: TaskSpec, our_name: object, theirs: TaskSpec, their_name: object = None) -> None:
+    if (found := ours.describe_shapes()) != (expected := theirs.describe_shapes()):
+        raise DataError(f"{our_name} has {found}, but {their_name or theirs.name} has {expected}")
 
 
 def check_horizon(**values: int | None) -> None:

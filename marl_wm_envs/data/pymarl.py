@@ -11,7 +11,7 @@ from gymnasium import spaces
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.files import PathLike, check_fits_memory
 from marl_wm_envs.core.spaces import unbounded
-from marl_wm_envs.core.spec import TaskSpec, default_agents
+from marl_wm_envs.core.spec import TaskSpec, check_shapes, default_agents
 from marl_wm_envs.data import reading
 from marl_wm_envs.data.hdf5 import open_arrays
 
@@ -27,8 +27,7 @@ def read(path: PathLike, files: Sequence[h5py.File], task: TaskSpec | None) -> d
     parts = [open_arrays(file, REQUIRED) for file in files]
     specs = [_spec(file.filename, part) for file, part in zip(files, parts, strict=True)]
     for file, found in zip(files, specs, strict=True):
-        if found.describe_shapes() != (expected := specs[0].describe_shapes()):
-            raise DataError(f"{file.filename} has {found.describe_shapes()}, but {files[0].filename} has {expected}")
+        check_shapes(found, file.filename, specs[0], files[0].filename)
     check_fits_memory(path, sum(part["filled"].nbytes for part in parts), reading.PEAK_WHILE_READING)
     part_lengths = [_lengths(file.filename, part) for file, part in zip(files, parts, strict=True)]
     lengths = np.concatenate(part_lengths)

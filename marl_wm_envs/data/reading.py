@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.files import PathLike
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_shapes
 
 PEAK_WHILE_READING = 1.5  # times the arrays' size
 BLOCK_BYTES = 2**24
@@ -31,8 +30,7 @@ def adopted(path: PathLike, found: TaskSpec, task: TaskSpec | None, longest: int
     """The `task` that the caller named in place of the spec `found` in the file, keeping what only the file knows."""
     if task is None:
         return found
-    if task.describe_shapes() != found.describe_shapes():
-        raise DataError(f"{path} has {found.describe_shapes()}, but {task.name} has {task.describe_shapes()}")
+    check_shapes(found, path, task)
     return replace(
         task,
         horizon=max(task.horizon, longest),

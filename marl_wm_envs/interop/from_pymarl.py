@@ -60,7 +60,7 @@ class FromPyMARL(SpecEnv):
             return {}, {}, {}, {}, {}
         spec, agents, where = self.task_spec, self.agents, f"episode {self._episode}, step {self._step}"
         result = self.env.step(pack_actions(spec, actions, self._everyone, self._masks, where))
-        reward, over, cut, info = result[1:] if len(result) == 5 else (*result[:2], False, result[2])
+        (reward, over, cut), info = result[1:4] if len(result) == 5 else (*result[:2], False), result[-1]
         self._step += 1
         if self._step >= spec.horizon:
             cut = cut or not over or info.get(LIMIT_KEY, not info.get("battle_won"))

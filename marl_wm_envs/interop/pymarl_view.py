@@ -1,5 +1,6 @@
 """Any ParallelEnv with the MultiAgentEnv interface of PyMARL and its descendants."""
 
+import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -8,6 +9,7 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
 from marl_wm_envs.interop.team import Team, TeamView, Turn
+from marl_wm_envs.shaping.recipe import BONUS
 
 LIMIT_KEY = "episode_limit"
 
@@ -20,7 +22,7 @@ class PyMARLView(TeamView):
 
     Args:
         env: Its agents' actions are all discrete, or all in Boxes.
-        seed: Of the first episode, and so of all.
+        seed: Fixes the episodes.
         episode_limit: Longer episodes are cut. By default it is the task's horizon, which our environments know.
 
     >>> from marl_wm_envs import make
@@ -29,7 +31,7 @@ class PyMARLView(TeamView):
     """
 
     def __init__(self, env: ParallelEnv, seed: int | None = None, episode_limit: int | None = None) -> None:
-        self._team, self._seed = Team(env, replace_illegal=False), seed
+        self._team = Team(env, replace_illegal=False)
         spec = self._team.spec
         if any(spec.action_counts) and not all(spec.action_counts):
             raise SpaceError(f"PyMARL needs actions that are all discrete or all Boxes: {dict(spec.action_spaces)}")
@@ -37,10 +39,11 @@ class PyMARLView(TeamView):
             raise ConfigError(f"{spec.name} does not tell its time limit: pass episode_limit")
         self.n_agents, self.episode_limit = spec.n_agents, spec.horizon if episode_limit is None else episode_limit
         check_counts(episode_limit=self.episode_limit)
+        self.seed(seed)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[np.ndarray], Any]:
-        self._team.reset(self._seed if seed is None else seed, options)
-        self._seed, self._raw_return = None, 0.0
+        self._team.reset(seed, options)
+        self._raw_return = 0.0
         return self.get_obs(), self.get_state()
 
     def step(self, actions: Any) -> tuple[Any, ...]:
@@ -50,6 +53,9 @@ class PyMARLView(TeamView):
     def _advance(self, actions: Any) -> tuple[Turn, dict[str, Any]]:
         turn = (team := self._team).step(actions)
         if not turn.over and team.steps >= self.episode_limit:
+            if BONUS in team.team_info(turn.acted):
+                message = "episode_limit has cut a shaped episode, whose end the gate and the potential never see"
+                warnings.warn(f"{message}: put the time limit inside the shaping", stacklevel=3)
             turn, team.alive = turn._replace(over=True, cut=team.alive), np.zeros_like(team.alive)
         self._raw_return += team.raw_reward(turn)
         return turn, team.team_info(turn.acted) | {LIMIT_KEY: bool(turn.cut.any()), "raw_return": self._raw_return}
@@ -91,8 +97,9 @@ class PyMARLView(TeamView):
         return info
 
     def seed(self, seed: int | None = None) -> None:
-        """Takes effect at the next reset."""
-        self._seed = seed
+        """Fixes all later episodes. It ends the present one."""
+        if seed is not None:
+            self.reset(seed)
 
     def render(self) -> Any:
         return self.env.render()

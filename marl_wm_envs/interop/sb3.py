@@ -1,7 +1,7 @@
 """Stable-Baselines3's vector environments, in which one policy plays every agent."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from inspect import signature
 from typing import Any, Self
@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.env import UNCERTAINTY, holder_of_training, pass_on_training
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, check_counts
 from marl_wm_envs.core.extras import missing_extra
 from marl_wm_envs.core.files import PathLike
@@ -20,7 +21,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.interop.team import made_legal, shared_spaces
 from marl_wm_envs.interop.uniform import TIME_LIMIT_KEY, UniformTeam
 from marl_wm_envs.nn.devices import Device, seeded
-from marl_wm_envs.shaping.recipe import INFO_KEYS, UNCERTAINTY
+from marl_wm_envs.shaping.recipe import INFO_KEYS
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv
 
@@ -38,10 +39,24 @@ Stepped = tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]
 class AgentsAsEnvs(VecEnv):
     """Each agent of each episode is one of Stable-Baselines3's environments, episode by episode."""
 
-    def __init__(self, spec: TaskSpec, episodes: int, render_mode: str | None) -> None:
-        self.task_spec, self.render_mode = spec, render_mode
+    def __init__(self, spec: TaskSpec, episodes: int, played: Sequence[Any]) -> None:
+        self.task_spec, self.render_mode, self._played = spec, played[0].render_mode, played
         self._masks: np.ndarray | None = None
         super().__init__(episodes * spec.n_agents, *shared_spaces(spec))
+
+    @property
+    def training(self) -> bool:
+        """That of a wrapped stream or shaping. Set it to False for raw rewards in evaluation episodes."""
+        return getattr(holder_of_training(self._played[0]), "training", True)
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        for env in self._played:
+            pass_on_training(env, bool(value))
+
+    def close(self) -> None:
+        for env in self._played:
+            env.close()
 
     @abstractmethod
     def _restart(self, seed: int | None, options: dict[str, Any]) -> np.ndarray:
@@ -109,20 +124,11 @@ class ParallelVecEnv(AgentsAsEnvs):
         ]
         if len({id(copy.env) for copy in self.envs}) < episodes:
             raise ConfigError("the function gave the same environment twice: it must make a new one on each call")
-        super().__init__(self.envs[0].task_spec, episodes, self.envs[0].render_mode)
-
-    @property
-    def training(self) -> bool:
-        """Is passed on to every copy."""
-        return self.envs[0].training
-
-    @training.setter
-    def training(self, value: bool) -> None:
-        for env in self.envs:
-            env.training = value
+        super().__init__(self.envs[0]._team.spec, episodes, self.envs)
 
     def _restart(self, seed: int | None, options: dict[str, Any]) -> np.ndarray:
-        seeds = [None if seed is None else pair[0] for pair in episode_seeds(seed, len(self.envs))]
+        seeding = seed is not None or self._masks is None  # copies of a foreign environment share its random state
+        seeds = [pair[0] if seeding else None for pair in episode_seeds(seed, len(self.envs))]
         return self._shown([env.reset(own, options or None) for env, own in zip(self.envs, seeds, strict=True)])
 
     def _advance(self, actions: np.ndarray) -> Stepped:
@@ -144,10 +150,6 @@ class ParallelVecEnv(AgentsAsEnvs):
 
     def get_images(self) -> list[np.ndarray | None]:
         return [picture for env in self.envs for picture in [env.render()] * self.task_spec.n_agents]
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
 
 
 class WorldModelVecEnv(AgentsAsEnvs):
@@ -172,7 +174,7 @@ class WorldModelVecEnv(AgentsAsEnvs):
         if not isinstance(bare, VectorWorldModelEnv) or bare._tensors or not same_step:
             raise ConfigError("expected a VectorWorldModelEnv with autoreset_mode='same-step' and without tensors")
         self.batch, self._replace_illegal = model, replace_illegal
-        super().__init__(bare.task_spec, model.num_envs, model.render_mode)
+        super().__init__(bare.task_spec, model.num_envs, [model])
 
     @classmethod
     def from_checkpoint(cls, path: PathLike, episodes: int = 64, *, device: Device = None, **options: Any) -> Self:
@@ -207,9 +209,6 @@ class WorldModelVecEnv(AgentsAsEnvs):
     def get_images(self) -> list[np.ndarray | None]:
         pictures: Any = self.batch.render() or [None] * self.batch.num_envs
         return [picture for picture in pictures for _ in self.task_spec.agents]
-
-    def close(self) -> None:
-        self.batch.close()
 
 
 class SB3Policy(BatchPolicy):

@@ -1,6 +1,7 @@
 """A ParallelEnv as arrays in which every agent has a row until the episode is over. All the views play through this."""
 
 import warnings
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.env import Infos, Observations, pass_on_training
+from marl_wm_envs.core.env import Infos, Observations, holder_of_training, pass_on_training
 from marl_wm_envs.core.errors import ActionError, ResetNeededError, SpaceError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.lineage import Lineage
@@ -34,13 +35,13 @@ class Team:
     def __init__(self, env: ParallelEnv, replace_illegal: bool) -> None:
         check_parallel(env)
         self.env, self._replace_illegal = env, replace_illegal
-        self._lineage = Lineage()
+        self.lineage = Lineage()
         env.reset()  # only a running environment shows whether it has a state
         self.spec, self._has_state, self.knows_horizon = describe(env)
         self.alive, self.episode, self.steps = np.zeros(self.spec.n_agents, bool), -1, 0
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        self.alive, seed = np.zeros_like(self.alive), self._lineage.seed_for(seed)
+        self.alive, seed = np.zeros_like(self.alive), self.lineage.seed_for(seed)
         observations, infos = self.env.reset(seed=seed, options=options)
         check_same_spaces(self.env, self.spec)
         self.episode, self.steps, self.alive = self.episode + 1, 0, self._among(self.env.agents)
@@ -51,7 +52,7 @@ class Team:
         self.require_reset("step")
         if not (acted := self.alive).any():
             raise ResetNeededError(f"episode {self.episode} has ended: call reset() before step()")
-        given = unpack_actions(self.spec, self._checked(actions), acted)
+        given = self._checked(actions)
         observations, rewards, terminated, truncated, infos = self.env.step(given)
         self.steps, self.alive = self.steps + 1, self._among(live_agents(self.env, terminated, truncated))
         over = not self.alive.any()
@@ -87,26 +88,31 @@ class Team:
         if self.episode < 0:
             raise ResetNeededError(f"{call}() was called before reset()")
 
-    def _checked(self, actions: Any) -> np.ndarray:
+    def _checked(self, actions: Any) -> dict[str, Any]:
         spec, where = self.spec, f"episode {self.episode}, step {self.steps}"
         try:
             joint = np.array(actions.tolist() if hasattr(actions, "tolist") else actions, float)  # or a tensor
             joint = joint.reshape(spec.n_agents, max(spec.action_sizes))
         except (ValueError, TypeError) as error:
             raise ActionError(f"{where}: the actions do not have the shape {spec.action_shape}: {error}") from error
+        if all(spec.action_counts):  # the full check costs more than a cheap task's step
+            rows = zip(spec.agents, joint[:, 0].tolist(), self.masks.tolist(), spec.action_starts, strict=True)
+            live = list(compress(rows, self.alive.tolist()))
+            if all(index in range(len(mask)) and mask[int(index)] for _, index, mask, _ in live):
+                return {agent: np.int64(index + start) for agent, index, _, start in live}
         if self._replace_illegal and self.masks.size:
             joint[:, 0] = np.where(
-                spec.action_counts, made_legal(joint[:, 0], self.masks, self._lineage.rng), joint[:, 0]
+                spec.action_counts, made_legal(joint[:, 0], self.masks, self.lineage.rng), joint[:, 0]
             )
         joint[:, 0] += spec.action_starts
         check_actions(spec, joint[None], self.alive[None], self.masks[None], lambda _: where)
-        return joint
+        return unpack_actions(spec, joint, self.alive)
 
     def _see(self, observations: Observations, infos: Infos, shown: np.ndarray) -> None:
         self.observations, self.masks = pack_observations(self.spec, observations, infos)
-        self.observations[~shown] = 0
-        idle = ~shown | ~self.masks.any(1)
-        self.masks[idle] = self.spec.full_masks[idle] & (np.arange(self.masks.shape[1]) == 0)
+        if (idle := ~(shown & self.masks.any(1))).any():
+            self.observations[~shown] = 0
+            self.masks[idle] = self.spec.full_masks[idle] & (np.arange(self.masks.shape[1]) == 0)
         self.infos = [infos.get(agent, {}) for agent in self.spec.agents]
 
     def _among(self, agents: list[str]) -> np.ndarray:
@@ -117,7 +123,6 @@ class TeamView:
     """What the views share."""
 
     _team: Team
-    _training = True
 
     @property
     def env(self) -> ParallelEnv:
@@ -125,13 +130,12 @@ class TeamView:
 
     @property
     def training(self) -> bool:
-        """Is passed on to a wrapped stream or shaping. Set it to False for raw rewards in evaluation episodes."""
-        return self._training
+        """That of a wrapped stream or shaping. Set it to False for raw rewards in evaluation episodes."""
+        return getattr(holder_of_training(self.env), "training", True)
 
     @training.setter
     def training(self, value: bool) -> None:
-        self._training = bool(value)
-        pass_on_training(self.env, self._training)
+        pass_on_training(self.env, bool(value))
 
     def close(self) -> None:
         self.env.close()

@@ -21,7 +21,8 @@ TIME_LIMIT_KEY = "TimeLimit.truncated"
 class UniformTeam(TeamView, SpecEnv):
     """All agents have the same flat spaces, and stay until the episode is over.
 
-    One that has left observes and earns zeros, its action is ignored, and `info["alive"]` is false.
+    One that has left observes and earns zeros, its action is ignored, and `info["alive"]` is false. Its zeros would
+    count in the team's mean, so evaluate in the bare environment. One that is truncated before the rest counts as dead.
 
     Args:
         env: Its agents' actions are all discrete, or all in one Box.
@@ -48,7 +49,7 @@ class UniformTeam(TeamView, SpecEnv):
             state_is_observations=False,
         )
         SpecEnv.__init__(self, spec, None)
-        self.render_mode = getattr(env, "render_mode", None)
+        self.render_mode, self._lineage = getattr(env, "render_mode", None), self._team.lineage
 
     @property
     def unwrapped(self) -> ParallelEnv:
@@ -58,7 +59,7 @@ class UniformTeam(TeamView, SpecEnv):
         self.agents = []
         self._team.reset(seed, options)
         self.agents, self._episode, self._last_infos = list(self.possible_agents), self._team.episode, self._team.infos
-        return self._observe()
+        return self._observe(self._team.alive)
 
     def step(self, actions: dict[str, Any]) -> StepResult:
         if self._steps_past_the_end(actions):
@@ -69,7 +70,7 @@ class UniformTeam(TeamView, SpecEnv):
             raise ActionError(f"episode {team.episode}, step {team.steps}: the action of {missing[0]} is missing")
         idle = np.zeros(self.task_spec.action_sizes[0])
         turn = team.step([np.ravel(actions[agent]) if agent in needed else idle for agent in agents])
-        observations, infos = self._observe()
+        observations, infos = self._observe(turn.acted | team.alive)
         cut = dict(zip(agents, turn.cut.tolist(), strict=True))
         if turn.over:
             self.agents = []
@@ -84,9 +85,9 @@ class UniformTeam(TeamView, SpecEnv):
     def render(self) -> Any:
         return self.env.render()
 
-    def _observe(self) -> tuple[Observations, Infos]:
+    def _observe(self, present: np.ndarray) -> tuple[Observations, Infos]:
         team, infos = self._team, {}
-        self._last_infos = [info or _unpaid(last) for info, last in zip(team.infos, self._last_infos, strict=True)]
+        self._last_infos = [team.infos[i] if present[i] else _unpaid(last) for i, last in enumerate(self._last_infos)]
         for index, (agent, info) in enumerate(zip(self.possible_agents, self._last_infos, strict=True)):
             mask = {MASK_KEY: team.masks[index].astype(np.int8)} if team.masks.size else {}
             infos[agent] = {**info, **mask, "alive": bool(team.alive[index])}

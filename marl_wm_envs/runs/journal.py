@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,60 +17,11 @@ from marl_wm_envs.core.progress import counted
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import own_streams
+from marl_wm_envs.runs.parts import Part, RandomStreams
 from marl_wm_envs.runs.run import CHECKPOINTS, METRICS, Row, Run, checkpoint_path, differences, note_stage
 
 KIND = "marl-wm-envs training state"
 METRICS_EVERY = 100
-
-State = dict[str, Any]
-"""Tensors, and values that JSON can hold."""
-
-
-class Part(Protocol):
-    """Whatever a loop changes as it goes."""
-
-    def state_dict(self) -> State: ...
-
-    def load_state_dict(self, state: State, /) -> object: ...
-
-
-class Attributes:
-    """Some attributes of an object as a Part: arrays that keep their shape, NumPy generators, or plain values."""
-
-    def __init__(self, owner: object, *names: str) -> None:
-        self.owner, self.names = owner, names
-
-    def state_dict(self) -> State:
-        values = {name: self._shared(name) for name in self.names}
-        return {n: v.bit_generator.state if isinstance(v, np.random.Generator) else v for n, v in values.items()}
-
-    def load_state_dict(self, state: State) -> None:
-        for name in self.names:
-            if isinstance(present := self._shared(name), Tensor):
-                present.copy_(state[name])
-            elif isinstance(present, np.random.Generator):
-                present.bit_generator.state = state[name]
-            else:
-                setattr(self.owner, name, state[name])
-
-    def _shared(self, name: str) -> Any:
-        value = getattr(self.owner, name)
-        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-class RandomStreams:
-    """torch's own generators. After a move to another kind of device, its stream starts from the seed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.gpu = device if device.type == "cuda" else None
-
-    def state_dict(self) -> State:
-        return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(self.gpu)} if self.gpu else {})
-
-    def load_state_dict(self, state: State) -> None:
-        torch.set_rng_state(state["cpu"])
-        if self.gpu and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self.gpu)
 
 
 def digest(data: Episodes | nn.Module) -> str:

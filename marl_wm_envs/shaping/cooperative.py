@@ -60,7 +60,7 @@ class CooperativePotential(Potential):
         targets = [entity for entity in entities[spec.n_agents :] if entity.position]
         self._targets = _Places(targets) if targets else None
         if isinstance(source, Dataset):
-            self.measure(Experience.of(source, self.reads_observations), distance)
+            self._measure(Experience.of(source, self.reads_observations), distance)
 
     def with_weights(self, weights: ArrayLike) -> Self:
         """A copy. Give it to a wrapper as its `potential`, which takes it up at the next reset."""
@@ -68,7 +68,7 @@ class CooperativePotential(Potential):
         changed.weights = _three(weights)
         return changed
 
-    def measure(self, experience: Experience, distance: float | None = None) -> None:
+    def _measure(self, experience: Experience, distance: float | None = None) -> None:
         """Take the scales and the offsets from `experience`."""
         sample = experience.sample()
         distances = self._distances(sample)[0]

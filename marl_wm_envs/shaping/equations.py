@@ -48,13 +48,13 @@ def search_step(directions: np.ndarray, scores: np.ndarray, top: int, sigma: flo
     return rate * (slopes[:, None] * directions[best]).mean(0)
 
 
-def returns_to_go(rewards: np.ndarray, last: np.ndarray, tails: np.ndarray, gamma: float) -> np.ndarray:
-    """Discounted sums. All are [steps], and after each step that is the `last` of its episode comes its `tails`.
+def returns_to_go(rewards: np.ndarray, last: np.ndarray, gamma: float) -> np.ndarray:
+    """Discounted sums, which stop at each step that is the `last` of its episode. Both are [steps].
 
-    >>> returns_to_go(np.array([1.0, 2.0, 5.0]), np.array([False, True, True]), np.array([9.0, 4.0, 0.0]), 0.5).tolist()
-    [3.0, 4.0, 5.0]
+    >>> returns_to_go(np.array([1.0, 2.0, 5.0]), np.array([False, True, True]), 0.5).tolist()
+    [2.0, 2.0, 5.0]
     """
     sums, ahead = [], 0.0
-    for reward, is_last, tail in zip(*(part[::-1].tolist() for part in (rewards, last, tails)), strict=True):
-        sums.append(ahead := reward + gamma * (tail if is_last else ahead))
+    for reward, is_last in zip(rewards[::-1].tolist(), last[::-1].tolist(), strict=True):
+        sums.append(ahead := reward + gamma * (0.0 if is_last else ahead))
     return np.array(sums[::-1])

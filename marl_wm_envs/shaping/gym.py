@@ -10,13 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from marl_wm_envs.core.doubt import is_imagined
+from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
-from marl_wm_envs.shaping.recipe import (
-    INFO_KEYS,
-    UNCERTAINTY,
-    Recipe,
-)
+from marl_wm_envs.shaping.recipe import INFO_KEYS, Recipe
 from marl_wm_envs.shaping.running import RunningEpisodes, View, as_array
 
 
@@ -71,6 +68,11 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
         self._prepare(env.num_envs, imagined[0], imagined[1], env.single_observation_space, env.single_action_space)
         self._autoreset = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resetting = np.zeros(env.num_envs, bool)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("state", "state_space", "single_state_space", "task_spec"):
+            raise AttributeError(f"VectorShaping has no attribute {name!r}")
+        return getattr(self.env.unwrapped, name)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         rows = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)

@@ -30,10 +30,10 @@ class LearnedPotential(Potential):
         check_range(0, 1, gamma=gamma)
         check_counts(updates=updates)
         experience = Experience.of(data, reads_observations=False)
-        return cls.fit_experience(data.spec, experience, gamma, updates, seed)
+        return cls._fit_experience(data.spec, experience, gamma, updates, seed)
 
     @classmethod
-    def fit_experience(cls, spec: TaskSpec, experience: Experience, gamma: float, updates: int, seed: int) -> Self:
+    def _fit_experience(cls, spec: TaskSpec, experience: Experience, gamma: float, updates: int, seed: int) -> Self:
         import torch
 
         from marl_wm_envs.nn.devices import seeded

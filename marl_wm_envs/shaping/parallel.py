@@ -12,9 +12,9 @@ from pettingzoo.utils import BaseParallelWrapper
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.doubt import Doubter, is_imagined, state_uncertainty
-from marl_wm_envs.core.env import Infos, Observations, StepResult, pass_on_training
+from marl_wm_envs.core.env import TASK_INDEX, UNCERTAINTY, Infos, Observations, StepResult, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
-from marl_wm_envs.core.evaluation import check_parallel
+from marl_wm_envs.core.evaluation import check_parallel, live_agents
 from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spaces import flat_size, flatten
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
@@ -24,9 +24,7 @@ from marl_wm_envs.shaping.recipe import (
     BONUS,
     GATE,
     RAW_REWARD,
-    TASK_INDEX,
     THROTTLE,
-    UNCERTAINTY,
     Mode,
     Recipe,
     potential_of,
@@ -38,8 +36,8 @@ from marl_wm_envs.shaping.recipe import (
 class PotentialShaping(Recipe, BaseParallelWrapper):
     """Adds gamma P' - P to each agent's reward, where P = gate * weight * throttle * potential(state).
 
-    Each info gains `raw_reward`, `bonus`, `gate` and `throttle`. A new `potential`, `weight` or verdict of the gate
-    takes effect at the next reset.
+    Each info gains `raw_reward`, `bonus`, `gate` and `throttle`. A new `potential` or `weight` takes effect at the
+    next reset. In invariant mode, so does a verdict of the gate.
 
     Args:
         env: Any ParallelEnv. If it has no `state()`, the state is its observations joined.
@@ -148,9 +146,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._seen = observations, infos
         survivors = [agent for agent in acting if not terminated.get(agent)]
-        self._acting = live = [
-            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
-        ]
+        self._acting = live = live_agents(self.env, terminated, truncated)
 
         bonuses: dict[str, float] = {}
         before, kept = self._value, 1.0

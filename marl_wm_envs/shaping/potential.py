@@ -33,7 +33,7 @@ class Experience(NamedTuple):
     def values(self, gamma: float, tails: np.ndarray | float = 0.0) -> np.ndarray:
         """[frames]: the discounted return that followed. After a time limit come `tails` [frames]."""
         rewards = np.where(self.final, tails * ~self.ended, self.rewards)
-        return returns_to_go(rewards, self.final, np.zeros(len(rewards)), gamma)
+        return returns_to_go(rewards, self.final, gamma)
 
     def sample(self) -> np.ndarray:
         """Enough of the vectors to read scales from, in random order."""

@@ -9,12 +9,12 @@ import numpy as np
 
 from marl_wm_envs.core.doubt import Doubter
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
+from marl_wm_envs.core.spec import check_shapes
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.potential import Potential
 
 Mode = Literal["invariant", "paper"]
 INFO_KEYS = RAW_REWARD, BONUS, GATE, THROTTLE = "raw_reward", "bonus", "gate", "throttle"
-UNCERTAINTY, TASK_INDEX = "uncertainty", "task_index"
 
 
 @dataclass(eq=False, repr=False)
@@ -60,8 +60,8 @@ class Recipe:
         return kept
 
     def _check_model_fits(self, spec: Any) -> None:
-        if self.model is not None and (theirs := self.model.spec.describe_shapes()) != spec.describe_shapes():
-            raise DataError(f"the model has {theirs}, but {spec.name} has {spec.describe_shapes()}")
+        if self.model is not None:
+            check_shapes(self.model.spec, "the model", spec)
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers copy an environment to play many at once, and mean one gate."""

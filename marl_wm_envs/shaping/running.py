@@ -6,18 +6,13 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ResetNeededError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.potential import joined
-from marl_wm_envs.shaping.recipe import (
-    UNCERTAINTY,
-    Recipe,
-    potentials_of,
-    reads_observations,
-    refuse_throttle,
-)
+from marl_wm_envs.shaping.recipe import Recipe, potentials_of, reads_observations, refuse_throttle
 
 View = tuple[Any, dict[str, Any]]
 """Observations and infos, each [episodes, ...]. A team's infos have its state. One agent's is its observation."""

@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 from marl_wm_envs.core.doubt import Doubter, is_imagined
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.layout import Layout
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping.cooperative import CooperativePotential, has_places, layout_reads_observations
 from marl_wm_envs.shaping.gate import PlateauGate
@@ -92,9 +92,9 @@ class SolarShaping(PotentialShaping):
 
     def _fitted(self, spec: TaskSpec, experience: Experience, updates: int) -> dict[str, np.ndarray]:
         if not has_places(spec):
-            return LearnedPotential.fit_experience(spec, experience, self.gamma, updates, seed=0).arrays
+            return LearnedPotential._fit_experience(spec, experience, self.gamma, updates, seed=0).arrays
         scale = experience.reward_scale(self.gamma) / sum(FEATURE_WEIGHTS)
-        (potential := CooperativePotential(spec)).measure(experience)
+        (potential := CooperativePotential(spec))._measure(experience)
         return potential.arrays | {"scale": np.array([scale])}
 
     def _adopt(self, spec: TaskSpec, arrays: dict[str, np.ndarray]) -> None:
@@ -106,8 +106,7 @@ class SolarShaping(PotentialShaping):
 
     def _begin(self) -> None:
         if self._logged is not None:
-            if (theirs := self._logged.describe_shapes()) != self._spec.describe_shapes():
-                raise DataError(f"the data has {theirs}, but {self._spec.name} has {self._spec.describe_shapes()}")
+            check_shapes(self._logged, "the data", self._spec)
             return
         if self._loaded is None or self._own_spec[0] is not self._spec:
             self._own_spec = self._spec, replace(self._spec, layout=self._layout or self._spec.layout)

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult, pass_on_training
+from marl_wm_envs.core.env import TASK_INDEX, Infos, Observations, SpecEnv, StepResult, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
 from marl_wm_envs.core.evaluation import Evaluation
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
 from marl_wm_envs.streams.direct_views import open_view
@@ -21,7 +21,6 @@ from marl_wm_envs.streams.views import NativeView
 from marl_wm_envs.tasks.behaviours import Quality, behaviour_policy
 from marl_wm_envs.tasks.registry import make
 
-INDEX_KEY = "task_index"
 DEFAULT_EPISODES = 1000
 MOST_TASKS = 1000
 
@@ -185,11 +184,7 @@ class TaskStream(SpecEnv):
 
     def adapt(self, dataset: Dataset, task: int) -> Dataset:
         """Logs of the task with that index, in this stream's spaces."""
-        spec = self.specs[self._checked(task)]
-        if dataset.spec.describe_shapes() != spec.describe_shapes():
-            raise DataError(
-                f"the dataset has {dataset.spec.describe_shapes()}, but {spec.name} has {spec.describe_shapes()}"
-            )
+        check_shapes(dataset.spec, "the dataset", self.specs[self._checked(task)])
         self._check_place(dataset.spec, "the dataset", task)
         return dataset if self.native else self._paddings[task].dataset(dataset)
 
@@ -255,7 +250,7 @@ class TaskStream(SpecEnv):
 
     def _marked(self, infos: Infos) -> Infos:
         for info in infos.values():
-            info[INDEX_KEY] = self._index
+            info[TASK_INDEX] = self._index
         return infos
 
     def _draw(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from marl_wm_envs.core.arrays import pack_actions, unpack_observations
-from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.env import UNCERTAINTY, Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.spaces import unflatten
 from marl_wm_envs.nn.devices import Device
@@ -103,7 +103,7 @@ class WorldModelEnv(SpecEnv):
 
     def _observe(self, shown: np.ndarray, uncertainty: float) -> tuple[Observations, Infos]:
         observations, infos = unpack_observations(self.task_spec, self._packed, self._masks, shown)
-        return observations, {agent: info | {"uncertainty": uncertainty} for agent, info in infos.items()}
+        return observations, {agent: info | {UNCERTAINTY: uncertainty} for agent, info in infos.items()}
 
     def _draw(self) -> np.ndarray:
         return self._imagination.renderer.draw(self._frame)

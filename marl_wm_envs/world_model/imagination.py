@@ -11,10 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
+from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
-from marl_wm_envs.core.spec import TaskSpec, check_horizon
+from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.fusion.fused import Fused
 from marl_wm_envs.world_model.frames import Situation
@@ -133,10 +133,7 @@ class Imagination:
         return self.format.situations(data, rows, self.history).to(self.device)
 
     def check_fits(self, data: Dataset) -> None:
-        if data.spec.describe_shapes() != self.spec.describe_shapes():
-            raise DataError(
-                f"the dataset has {data.spec.describe_shapes()}, but the model has {self.spec.describe_shapes()}"
-            )
+        check_shapes(data.spec, "the dataset", self.spec, "the model")
 
     def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""

@@ -11,8 +11,10 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from marl_wm_envs.core.arrays import check_actions
+from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, check_counts
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.capture import Captured
@@ -83,7 +85,7 @@ class VectorWorldModelEnv(VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.state_space = batch_space(self.single_state_space, num_envs)
-        self._tensors = tensors
+        self._tensors, self._lineage = tensors, Lineage()
         self._action_bounds = torch.tensor(spec.action_bounds, device=self._imagination.device)
         self._discrete = torch.tensor(spec.action_counts, device=self._imagination.device) > 0
         self._over = torch.zeros(num_envs, dtype=torch.bool, device=self._imagination.device)
@@ -99,7 +101,7 @@ class VectorWorldModelEnv(VectorEnv):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options["start"]` is a logged step, a state, or one state for each episode. Autoresets do not reuse it."""
-        if seed is not None:
+        if (seed := self._lineage.seed_for(seed)) is not None:
             self._imagination.seed(seed)
             super().reset(seed=int(seed))
         self._situation = self._imagination.start((options or {}).get("start"), self.num_envs)
@@ -149,7 +151,7 @@ class VectorWorldModelEnv(VectorEnv):
             "state": format.states(frames),
             MASK_KEY: format.masks(frames).to(torch.int8),
             "alive": situation.alive,
-            "uncertainty": uncertainty,
+            UNCERTAINTY: uncertainty,
             "episode_over": over,
         }
         return self._out(format.observations(frames)), {name: self._out(tensor) for name, tensor in info.items()}

@@ -121,7 +121,7 @@ def test_cql_learns_from_rollouts_what_the_logs_never_show():
     data = random_logs(Corridor(), 200)
     data = data.select(data.returns == 0)
     model = PerfectModel(data.spec)
-    agent = cql(updates=400, rollout_every=100, rollout_episodes=500, pessimism=0.5).learn(data, model=model)
+    agent = cql(updates=800, rollout_every=200, rollout_episodes=500, pessimism=0.5).learn(data, model=model)
     assert evaluate(Corridor(), agent, 60, seed=1).mean > 0.95
     assert {(episodes, horizon, pessimism) for episodes, horizon, _, pessimism in model.calls} == {(500, 5, 0.5)}
     assert len({seed for _, _, seed, _ in model.calls}) == 4

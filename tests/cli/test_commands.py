@@ -38,7 +38,7 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, monkeypatch, unfused):
     monkeypatch.chdir(tmp_path)
 
 

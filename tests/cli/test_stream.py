@@ -35,7 +35,7 @@ def summary(folder):
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_with_a_method(tmp_path, monkeypatch):
+def _in_a_folder_with_a_method(tmp_path, monkeypatch, unfused):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("MARL_WM_FUSION", "0")

@@ -72,7 +72,7 @@ def summary(folder="out"):
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, monkeypatch, unfused):
     monkeypatch.chdir(tmp_path)
 
 

@@ -15,6 +15,12 @@ from marl_wm_agents.cli.parsing import COMMANDS, parse
 
 PINS = Path(__file__).with_name("signatures.json")
 MODULES = "marl_wm_envs", "marl_wm_envs.interop", "marl_wm_envs.interop.sb3", "marl_wm_agents"
+RETURNED = {
+    "marl_wm_envs.core.evaluation": ["Evaluation"],
+    "marl_wm_envs.world_model.rollout": ["Rollout"],
+    "marl_wm_envs.world_model.trust.report": ["TrustReport"],
+}
+INTERNAL = {"encoder_size"}
 
 
 def parameters(function):
@@ -35,13 +41,13 @@ def flags(command):
 
 def interface():
     found = {f"marl-wm {command}": flags(command) for command in COMMANDS}
-    for module in map(import_module, MODULES):
-        for name in module.__all__:
+    for module in map(import_module, [*MODULES, *RETURNED]):
+        for name in RETURNED.get(module.__name__) or module.__all__:
             public, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = [] if inspect.isclass(public) and issubclass(public, Exception) else parameters(public)
             ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("marl_wm")]
             fields = [field.name for field in dataclasses.fields(public)] if dataclasses.is_dataclass(public) else []
-            for member in {key for base in ours for key in vars(base) if key[0] != "_"} - set(fields):
+            for member in {key for base in ours for key in vars(base) if key[0] != "_"} - {*fields, *INTERNAL}:
                 value = getattr(public, member)
                 is_method = inspect.isfunction(value) or inspect.ismethod(value)
                 found[f"{path}.{member}"] = parameters(value) if is_method else []

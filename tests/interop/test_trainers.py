@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import supersuit
 import torch
+from mpe2 import simple_speaker_listener_v4
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.utils import set_random_seed
@@ -16,7 +17,7 @@ from torchrl.envs.utils import check_env_specs
 from torchrl.objectives.value.functional import td0_return_estimate
 
 from fitted import always, logs, model
-from marl_wm_envs import SolarShaping, VectorShaping, VectorWorldModelEnv, evaluate
+from marl_wm_envs import SolarShaping, VectorShaping, VectorWorldModelEnv, evaluate, record
 from marl_wm_envs.interop import UniformTeam
 from marl_wm_envs.interop.sb3 import ParallelVecEnv, SB3Policy, WorldModelVecEnv
 from stacks import GAMMA, STACKS, stacked
@@ -78,6 +79,9 @@ def test_masked_ppo_learns_in_a_shaped_batch():
     _, rewards, _, infos = envs.step(np.zeros(8, int))
     assert all(info["bonus"] < 0 for info in infos)
     assert rewards == pytest.approx([info["raw_reward"] + info["bonus"] for info in infos])
+    envs.set_attr("training", False)
+    envs.reset()
+    assert not envs.step(np.zeros(8, int))[1].any() and envs.batch.state().shape == (4, 2)
 
 
 @every_stack
@@ -111,6 +115,16 @@ def test_only_the_survivor_of_a_time_limit_is_bootstrapped(name, vectorised):
             assert observations.tolist() == [[0], stays_on] and rewards[0] == 0
     assert [info["TimeLimit.truncated"] for info in infos] == [False, True]
     assert infos[1]["terminal_observation"].tolist() == stays_on
+
+
+def test_unseeded_copies_of_a_foreign_environment_differ():
+    assert len(np.unique(starts(ParallelVecEnv(Ledge(), 4)), axis=0)) == 4
+
+
+def test_one_policy_plays_unlike_agents_in_their_own_task():
+    envs = ParallelVecEnv(simple_speaker_listener_v4.parallel_env, 1)
+    policy = SB3Policy(MaskablePPO("MlpPolicy", envs, device="cpu"), envs.task_spec)
+    assert record(simple_speaker_listener_v4.parallel_env(), policy, 4).actions.max(0).tolist() == [2, 4]
 
 
 def test_copies_in_other_processes_share_the_gate_and_differ():

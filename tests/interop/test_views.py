@@ -1,6 +1,7 @@
 """The uniform team, the Gymnasium view, and PyMARL's interface in both directions."""
 
 import warnings
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,7 @@ from marl_wm_envs import (
     ResetNeededError,
     SpaceError,
     TaskStream,
+    VectorWorldModelEnv,
     WorldModelEnv,
     evaluate,
     make,
@@ -62,6 +64,17 @@ def test_a_uniform_team_keeps_its_dead_with_their_keys():
     for _ in range(3):
         _, _, terminated, truncated, _ = env.step({"agent_1": 0})
     assert (list(terminated.values()), list(truncated.values()), env.agents) == ([True, False], [False, True], [])
+
+
+def test_a_uniform_team_repeats_no_info_of_the_living():
+    (toy := Drift()).info = lambda agent: {"scored": 1} if toy.steps == 1 else {}
+    (env := UniformTeam(toy)).reset()
+    assert ["scored" in env.step(dict.fromkeys("ab", (0, 0)))[4]["a"] for _ in range(2)] == [True, False]
+
+
+def test_copies_of_a_batch_and_of_a_seeded_view_differ():
+    for env in (VectorWorldModelEnv(barely_fitted("drift"), 2), PyMARLView(make("cn/2"), seed=0)):
+        assert not np.array_equal(deepcopy(env).reset()[0], deepcopy(env).reset()[0])
 
 
 def test_a_uniform_team_pads_unlike_agents():
@@ -153,6 +166,11 @@ def test_test_episodes_are_raw_and_unheard():
     env.training, heard = False, env.env.gate.state_dict()
     assert not any(reward for reward, _, _ in play_out(env, LEFT_AND_STAY))
     assert env.env.gate.state_dict() == heard
+
+
+def test_a_limit_that_the_shaping_cannot_see_is_named():
+    with pytest.warns(UserWarning, match="put the time limit inside"):
+        play_out(PyMARLView(shaped(), episode_limit=5), [0, 0])
 
 
 def test_one_reward_needs_one_potential():

@@ -72,6 +72,13 @@ def test_inside_a_stream_and_the_one_line(name):
     assert any([any(bonuses_of_an_episode(env, seed)) for seed in range(34)][-2:])
 
 
+@every_wrapper
+def test_evaluation_reaches_a_stream_through_it(name):
+    env = PotentialShaping(WRAPPERS[name](stream := TaskStream(["cn/2"])), sum)
+    env.training = False
+    assert not stream.training
+
+
 def test_only_one_empty_step_may_follow_the_end():
     (env := imagined()).reset()
     while env.agents:
@@ -86,4 +93,5 @@ def test_deaths_pass_through(name):
     env = WRAPPERS[name](stacked())
     env.reset(seed=0)
     steps = [env.step({agent: int(agent == "agent_0") for agent in env.agents}) for _ in range(6)]
+    assert env.unwrapped.state()[0] == 0 and not any(step[1].get("agent_0") for step in steps[2:])
     assert not env.agents and steps[-1][3]["agent_1"]

@@ -13,7 +13,7 @@ from fitted import barely_fitted, logs, tiny
 from marl_wm_agents import BC, COMAD, CQL, BCConfig, COMADConfig, CQLConfig
 from marl_wm_agents.bc import Cloning
 from marl_wm_agents.continual.course import Course
-from marl_wm_agents.cql import Training
+from marl_wm_agents.cql_training import Training
 from marl_wm_envs import VectorWorldModelEnv, WorldModel
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.nn import encoder

@@ -16,11 +16,10 @@ from marl_wm_envs import SolarShaping, WorldModel, WorldModelEnv, evaluate, reco
         ("simple_speaker_listener_v4", {}),
         ("simple_speaker_listener_v4", {"continuous_actions": True}),
         ("simple_reference_v3", {}),
-        ("simple_tag_v3", {}),
+        ("simple_tag_v4", {}),
     ],
 )
-def test_record_fit_report_and_train(task, options, monkeypatch):
-    monkeypatch.setenv("MARL_WM_FUSION", "0")  # tracing would take longer than all the rest
+def test_record_fit_report_and_train(task, options, unfused):
     real = import_module(f"mpe2.{task}").parallel_env(max_cycles=5, **options)
     data = record(real, episodes=30)
     model = WorldModel.fit(data, tiny(updates=3, members=2), device="cpu")

@@ -50,7 +50,7 @@ class Sound(SpecEnv):
         return self.show(*self.toy.reset(seed))
 
     def step(self, actions):
-        self._require_running()
+        self._steps_past_the_end(actions)
         observations, *outcomes, infos = self.toy.step(self.checked(actions))
         observations, infos = self.show(observations, infos)
         return observations, *outcomes, infos
@@ -135,7 +135,7 @@ def draws_a_number_first(env, actions):
 
 BROKEN = {
     "metadata is incomplete": (Corridor, overriding(metadata=property(lambda _: {}, lambda *_: None))),
-    "expected ResetNeededError": (Corridor, overriding(_require_running=lambda _: None)),
+    "expected ResetNeededError": (Corridor, overriding(_steps_past_the_end=lambda *_: False)),
     "observation of a does not have its space's dtype": (Drift, showing(lambda e, o, i: o.update(a=np.zeros(2)))),
     "observation of a is outside": (Corridor, showing(lambda e, o, i: o.update(a=o["a"] + 9))),
     "state is outside": (Corridor, overriding(state=lambda env: Sound.state(env) - 1)),

@@ -10,7 +10,7 @@ from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
 from marl_wm_agents import OMIGA, load_agent
-from marl_wm_agents.agent import check_same_task
+from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.settings import FLAT
@@ -145,7 +145,8 @@ class Report(Job):
     def compute(self, out: Path) -> Summary:
         model = WorldModel.load(self.model, self.device)
         policy = _agent_for(model.spec, self.agent, self.device) if self.agent else None
-        trust = report(model, Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
+        with Console(stderr=True).status("Checking the model"):
+            trust = report(model, Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
         self.begin(out)
         trust.save(out)
         Console().print(trust)
@@ -172,9 +173,10 @@ class Evaluate(Job):
         agent = load_agent(self.agent, self.device)
         if self.model:
             model = WorldModel.load(self.model, self.device)
-            rollout = model.rollout(
-                None, _playing(agent, model.spec, "the model"), horizon=None, samples=self.episodes, seed=self.seed
-            )
+            with Console(stderr=True).status("Evaluating"):
+                rollout = model.rollout(
+                    None, _playing(agent, model.spec, "the model"), None, self.episodes, seed=self.seed
+                )
             played = Evaluation(rollout.returns, rollout.lengths)
         else:
             if self.task is None and agent.spec.simulator is None:

@@ -8,9 +8,8 @@ from rich.console import Console
 from marl_wm_agents import SOLAR
 from marl_wm_agents.cli.commands import DATA, MODEL, REPORT, describe
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.solar.agent import FIGURE
-from marl_wm_agents.streaming.loop import AGENT
-from marl_wm_agents.streaming.scoring import UNSEEN_SEEDS
 from marl_wm_envs import WorldModel, WorldModelConfig, evaluate, make, record, report, scripted_policy
 from marl_wm_envs.core.errors import check_counts
 

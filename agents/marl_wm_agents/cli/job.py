@@ -16,13 +16,15 @@ from rich.table import Table
 from rich.text import Text
 
 from marl_wm_agents.cli.settings import Settings, blank, read_toml, settings_of
+from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, MarlWmError, check_counts
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.runs.run import LOCK, MANIFEST, METRICS, Run, differences, forget, locked, versions
+from marl_wm_envs.runs.run import LOCK, MANIFEST, METRICS, PLOT, Run, differences, forget, locked, versions
 
 Summary = dict[str, Any]
-SUMMARY, FLAGS = "summary.json", "run.toml"
+FLAGS = "run.toml"
+IN_ANY_RUN = SUMMARY, MANIFEST, METRICS, PLOT
 UNRECORDED = ("out", "overwrite", "config")
 FREE_TO_CHANGE = ("device", "tensorboard", "checkpoint_seconds")
 
@@ -111,7 +113,7 @@ class Job(Command):
         if not self.overwrite:
             if (out / FLAGS).exists() and not (out / SUMMARY).exists():
                 self.check_same_flags(out)
-            elif taken := [name for name in (*self.writes, SUMMARY, MANIFEST, METRICS) if (out / name).exists()]:
+            elif taken := [name for name in (*self.writes, *IN_ANY_RUN) if (out / name).exists()]:
                 raise ConfigError(f"{out} already holds {', '.join(taken)}: choose another --out, or pass --overwrite")
         was_there = set(out.iterdir())
         try:

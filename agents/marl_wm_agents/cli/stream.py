@@ -11,9 +11,10 @@ from marl_wm_agents.cli.commands import MODEL
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.continual.growing import key_of
+from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
-from marl_wm_agents.streaming.loop import AGENT, EVALUATIONS, PLOT, RECORDINGS, blank_result, global_seed, run_stream
+from marl_wm_agents.streaming.loop import EVALUATIONS, PLOT, RECORDINGS, blank_result, global_seed, run_stream
 from marl_wm_agents.streaming.progress import forget_stream
 from marl_wm_agents.streaming.result import StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
@@ -114,7 +115,7 @@ class Stream(TrainingJob):
             datasets = own or sources.recorded(stream, self.quality, self.episodes, kept, progress=True)
             sources.joined(tasks, datasets)
             if baseline is not None:
-                replace(planned, data=sources.hashes(datasets)).check_comparable(baseline)
+                replace(planned, data=sources.hashes(datasets))._check_comparable(baseline)
         self.begin(out)
         if self.fit_models:
             models = [self._fitted(data, config, kept) for data in datasets]

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 from marl_wm_agents import BC, COMAD, CQL, MAPPO, OMIGA, SOLAR, MAPPOConfig, load_agent
-from marl_wm_agents.agent import check_same_task
+from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.cli.commands import describe
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, OMIGAFlags, SOLARFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.loading import AnyAgent
-from marl_wm_agents.streaming.loop import AGENT
-from marl_wm_agents.streaming.scoring import UNSEEN_SEEDS
+from marl_wm_agents.solar.agent import FIGURE
 from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, WorldModel, evaluate, make
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.policy import Policy
@@ -49,7 +49,9 @@ class Train(TrainingJob):
     omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
     comad: COMADFlags = field(default_factory=COMADFlags)
 
-    writes = (AGENT,)
+    @property
+    def writes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (AGENT, FIGURE) if self.method == "solar" else (AGENT,)
 
     def compute(self, out: Path) -> Summary:
         agent = self.new_agent() if self.agent is None else self._saved_agent(self.agent)

@@ -52,11 +52,7 @@ class SkillPolicy(TeamPolicy):
 
         skills = (prior if self.greedy else prior + self.rng.gumbel(size=prior.shape)).argmax(-1)
         centres, log_std = np.split(np.take_along_axis(both, skills[..., None, None], 2)[:, :, 0], 2, -1)
-        if not self.greedy:
-            scores = centres + self.rng.gumbel(size=centres.shape)
-            boxes = self.rng.normal(centres, np.exp(log_std))
-            centres = np.where(np.array(spec.action_counts)[:, None] > 0, scores, boxes)
-        return codes.decode(spec, centres)
+        return codes.choose(spec, centres, centres, log_std, None if self.greedy else self.rng)
 
     @torch.no_grad()
     def _by_row(self, histories: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:

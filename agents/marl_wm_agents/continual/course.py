@@ -16,7 +16,8 @@ from marl_wm_envs.nn.capture import Captured
 from marl_wm_envs.nn.fusion.fused import FusedLoss
 from marl_wm_envs.nn.layers import EnsembleLinear
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.runs.journal import Journal, Part, all_finite
+from marl_wm_envs.runs.journal import Journal, all_finite
+from marl_wm_envs.runs.parts import Part
 
 
 class Plan(NamedTuple):

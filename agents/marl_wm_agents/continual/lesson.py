@@ -33,16 +33,9 @@ class Library(NamedTuple):
 
 
 class Lesson:
-    def __init__(
-        self,
-        config: OMIGAConfig,
-        networks: Networks,
-        task: Task,
-        head: int,
-        data: Dataset,
-        library: Library | None = None,
-    ) -> None:
-        self.config, self.networks, self.task, self.library = config, networks, task, library
+    def __init__(self, config: OMIGAConfig, networks: Networks, task: Task, head: int, data: Dataset) -> None:
+        self.config, self.networks, self.task = config, networks, task
+        self.library: Library | None = None
         self.head, self.data, self.gamma = networks.head(head), data, config.discount(data.spec.horizon)
         self.steps = Steps(data, task.codes, config.history)
         self.centre, self.spread = value_moments(data.team_rewards, data.team_ended, self.gamma)

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from marl_wm_agents.agent import Agent, check_model, check_outcomes
+from marl_wm_agents.agent import Agent
+from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.continual.acting import SkillPolicy
 from marl_wm_agents.continual.config import OMIGAConfig
 from marl_wm_agents.continual.course import Course, Plan

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.action_codes import ActionCodes
-from marl_wm_agents.actors import ILLEGAL, LOG_STD_RANGE, sharing_groups
+from marl_wm_agents.actors import ILLEGAL, sharing_groups
 from marl_wm_agents.continual.growing import key_of
 from marl_wm_agents.continual.reading import Reading, Scales, fit_scales, kind_key, standard_scale
-from marl_wm_agents.equations import gaussian_log_density
-from marl_wm_agents.inputs import thinned
+from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
+from marl_wm_agents.inputs import acting_rows, thinned
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import aimed_entities, observed_entities, state_entities
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
@@ -60,8 +60,7 @@ def state_rows(data: Episodes) -> np.ndarray:
 def fit_task_scales(data: Episodes) -> Scales:
     spec, scales = data.spec, Scales()
     for group in sharing_groups(spec):
-        acted = data.alive[data.step_frames][:, group]
-        steps, members = thinned(np.argwhere(acted | ~acted.any())).T
+        steps, members = acting_rows(data, group)
         agents, form = np.array(group)[members], ActionForm.of(spec, group[0])
         entities = observed_entities(spec, spec.agents[group[0]])
         scales = fit_scales(entities, data.observations[data.step_frames[steps], agents]) | scales
@@ -105,8 +104,8 @@ class Group(nn.Module):
         if self.form.discrete:
             legal = self.rows(masks)[:, None, : self.form.size]
             return (logs := numbers.masked_fill(~legal, ILLEGAL).log_softmax(-1)), logs
-        (mean, spread), (low, high) = numbers.chunk(2, -1), LOG_STD_RANGE
-        return mean, low + (high - low) * (spread + 1.5).sigmoid()
+        mean, spread = numbers.chunk(2, -1)
+        return mean, bounded_log_std(spread)
 
     def likelihoods(self, numbers: Tensor, masks: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log likelihood of the logged actions, and that of the likeliest ones. Both are [rows, skills]."""

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from marl_wm_agents.acting import TeamPolicy, checked_batch
-from marl_wm_agents.agent import KIND, check_same_task
+from marl_wm_agents.agent import KIND
+from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import MAPPOConfig
 from marl_wm_agents.journals import agent_journal
 from marl_wm_agents.mappo.arena import Imagined, Playground, open_arena
@@ -23,7 +24,8 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
-from marl_wm_envs.runs.journal import Attributes, all_finite
+from marl_wm_envs.runs.journal import all_finite
+from marl_wm_envs.runs.parts import Attributes
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
 from marl_wm_envs.world_model.model import identity_of

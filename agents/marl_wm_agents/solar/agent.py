@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_wm_agents.agent import check_model
+from marl_wm_agents.checks import check_model
 from marl_wm_agents.config import SOLARConfig
 from marl_wm_agents.cql import CQL
 from marl_wm_agents.solar.training import ShapedTraining

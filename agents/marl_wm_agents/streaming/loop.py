@@ -10,10 +10,11 @@ from typing import Any, cast
 import numpy as np
 
 from marl_wm_agents.agent import Agent
+from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import Learner, check_learner, offered
 from marl_wm_agents.streaming.progress import FOLDER, Progress
-from marl_wm_agents.streaming.result import SUMMARY, StreamResult, Table
+from marl_wm_agents.streaming.result import StreamResult, Table
 from marl_wm_agents.streaming.scoring import Judge, references_of
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
@@ -25,7 +26,7 @@ from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
-AGENT, PLOT, RECORDINGS = "agent.safetensors", "stream.png", "data"
+PLOT, RECORDINGS = "stream.png", "data"
 UPDATES, EVALUATIONS = 1000, 5
 
 
@@ -86,7 +87,7 @@ def run_stream(
         adapted = sources.joined(tasks, datasets)
         fresh.data = sources.hashes(datasets)
         if baseline is not None:
-            fresh.check_comparable(baseline)
+            fresh._check_comparable(baseline)
         places = (
             [tasks] if models is None else [tasks, stack.enter_context(closing(sources.open_stream(models, native)))]
         )

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import PathLike, read_json
 from marl_wm_envs.runs import plots
 from marl_wm_envs.runs.run import differences
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 
-SUMMARY = "summary.json"
 Table = list[list[float | None]]
 
 
@@ -51,7 +51,7 @@ class StreamResult:
     def backward_transfer(self) -> float:
         return backward_transfer(np.array(self.scores, float))
 
-    def check_comparable(self, baseline: "StreamResult") -> None:
+    def _check_comparable(self, baseline: "StreamResult") -> None:
         names = "tasks", "updates", "data", "reference_returns"
         theirs, ours = ({name: getattr(run, name) for name in names} for run in (baseline, self))
         if changed := differences(theirs, ours):
@@ -61,7 +61,7 @@ class StreamResult:
 
     def forward_transfer_over(self, baseline: "StreamResult") -> float:
         """At the evaluations that both runs have. `baseline` is the from-scratch run."""
-        self.check_comparable(baseline)
+        self._check_comparable(baseline)
         stride = baseline.evaluations // self.evaluations
         return forward_transfer(np.array(self.scores, float), np.array(baseline.scores, float)[stride - 1 :: stride])
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from marl_wm_agents.conventions import UNSEEN_SEEDS
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.policy import Policy, reset_policy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.streams.named import reference_returns
 from marl_wm_envs.streams.stream import TaskStream
-
-UNSEEN_SEEDS = 1_000_000  # added to a run's seed, so that its agent meets other starts than its logs had
 
 
 def references_of(stream: TaskStream, given: Sequence[Sequence[float]] | None) -> list[list[float]]:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from marl_wm_agents.agent import check_outcomes, check_same_task
+from marl_wm_agents.checks import check_outcomes, check_same_task
 from marl_wm_agents.streaming.learners import offered
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import checksum

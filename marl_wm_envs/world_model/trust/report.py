@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from rich.console import Console, Group
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
-from marl_wm_envs.core.files import PathLike, atomic_path, write_text
+from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.runs import plots
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 from marl_wm_envs.world_model.trust import display
@@ -40,8 +41,7 @@ class TrustReport:
         """Write report.txt, report.json and report.png."""
         for name, text in (("txt", str(self)), ("json", json.dumps(self.to_dict(), indent=1, allow_nan=False))):
             write_text(Path(folder, f"report.{name}"), text)
-        with atomic_path(Path(folder, "report.png")) as scratch:
-            self.figure().savefig(scratch, format="png")
+        plots.save(self.figure(), Path(folder, "report.png"))
 
     def __rich__(self) -> Group:
         return display.table(self.measures, self.warnings)

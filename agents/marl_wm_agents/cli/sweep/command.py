@@ -10,11 +10,12 @@ import tyro
 from rich.console import Console
 
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, ModelFlags, OMIGAFlags, SOLARFlags
-from marl_wm_agents.cli.job import FLAGS, SUMMARY, Command, clear
+from marl_wm_agents.cli.job import FLAGS, Command, clear
 from marl_wm_agents.cli.settings import read_toml
 from marl_wm_agents.cli.sweep import launchers, results, stream_results
 from marl_wm_agents.cli.sweep.planning import stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
+from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text
@@ -36,7 +37,7 @@ class Sweep(Command):
     methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--method"])] = ()
     """With --tasks: bc, cql and cql-model by default, or solar, omiga, mappo or mappo-model. With --streams: comad,
     scratch and finetune by default, or any other of `marl-wm stream`, such as module:Class."""
-    seeds: tuple[int, ...] = (0, 1, 2)
+    seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0, 1, 2)
     """Each has its own logs, model and learners."""
     quality: Quality = "medium"
     """The bundled behaviour that is recorded."""

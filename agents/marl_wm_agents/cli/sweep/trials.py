@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record
-from marl_wm_agents.cli.job import FLAGS, SUMMARY, Job
+from marl_wm_agents.cli.job import FLAGS, Job
 from marl_wm_agents.cli.settings import blank, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.train import Train
+from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.runs.run import locked
