@@ -54,8 +54,9 @@ def targets(task: str, rows: dict[str, dict[str, Figures]], least: float, seeds:
     yield Row("Above behaviour cloning", gains(SOLAR, CLONE), 0)
     yield Row("Gain from the model (paper: 0.08)", gains(WITH_MODEL, "CQL alone"))
     yield Row("Further gain from shaping (paper: 0.11)", gains(SOLAR, WITH_MODEL))
-    shares = [sooner(ours, theirs, theirs["final"] - SLACK) for ours, theirs in pairs(SOLAR, WITH_MODEL)]
-    yield Row("Updates to the final score of CQL with the model, over those that it needs", shares, high=0.5)
+    for name in (name for name in (SOLAR, "Always on", "Threshold gate") if name in rows):
+        shares = [sooner(ours, theirs, theirs["final"] - SLACK) for ours, theirs in pairs(name, WITH_MODEL)]
+        yield Row(f"{name}: updates to the final score of CQL with the model, over its own", shares, high=0.5)
     yield Row("SOLAR's success in the model", [rows[SOLAR][seed]["imagined"] for seed in seeds])
     yield Row("Logged action valued above random ones", [rows[SOLAR][seed]["logged_above_random"] for seed in seeds])
     if all(name in rows for name in ONLINE):
