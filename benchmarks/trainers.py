@@ -35,7 +35,8 @@ def main(seeds: tuple[int, ...] = (0, 1, 2), workers: int = 2, out: Path = Path(
     results = complete(out / "trainers.json", planned, partial(measure, checkpoint), workers)
     rows = [Row(name, [results[name]["Real return"][str(seed)]["real"] for seed in seeds]) for name in NAMES]
     print(markdown(rows, map(str, seeds)))
-    print(f"Random play in {TASK}: {evaluate(make(TASK), RandomPolicy(make(TASK).task_spec), 500).mean:.2f}")
+    for task in ("lbf/6x6-2p-1f-coop", TASK):
+        print(f"Random play in {task}: {evaluate(make(task), RandomPolicy(make(task).task_spec), 500).mean:.2f}")
 
 
 if __name__ == "__main__":
