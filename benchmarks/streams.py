@@ -40,11 +40,12 @@ ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()} | VARIATION
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
 
+COSTLY = "cn", "smax/marines", "ant-reward"  # one seed, and scored at each period's end only
 MAIN = {
     "lbf expert": dict.fromkeys(SEVEN, 3),
     "grid-cn expert": dict.fromkeys(SEVEN, 3) | dict.fromkeys(VARIATIONS, 1),
     **{f"{name} medium": dict.fromkeys(THREE, 3) for name in ("lbf", "grid-cn")},
-    **{f"{name} expert": dict.fromkeys(THREE, 1) for name in ("cn", "smax/marines", "ant-reward")},
+    **{f"{name} expert": dict.fromkeys(THREE, 1) for name in COSTLY},
 }
 PLAN = MAIN | {
     f"{name} expert": {BRIEF: 1} for (name, _), s in STREAMS.items() if s.episodes and f"{name} expert" not in MAIN
@@ -59,7 +60,7 @@ def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     datasets = recorded(stream, quality, brief, out / "data", progress=False)
     models = [WorldModel.fit(data, seed=seed, device="cpu") for data in datasets] if with_models else None
     agent, began = METHODS[method](METHODS[method].config_type(**changes), device="cpu"), time.process_time()
-    options = {"evaluations": 1, "episodes": brief} if brief else {}
+    options = {"evaluations": 1, "episodes": brief or 32} if brief or stream in COSTLY else {}
     result = run_stream(agent, stream, seed=seed, datasets=datasets, models=models, **options)
     return result.summary() | {
         "seconds": round(time.process_time() - began),

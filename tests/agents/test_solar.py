@@ -98,6 +98,9 @@ def test_probes_count_among_the_updates_and_take_at_most_a_quarter(monkeypatch):
 def test_a_run_resumes_bit_for_bit_amid_its_probes_and_draws_figure_5(tmp_path, monkeypatch):
     monkeypatch.setattr(PlateauGate, "on_plateau", True)
     monkeypatch.setattr(WeightSearch, "_beyond_noise", lambda *_: True)
+    # Whether probes this short differ at all is a matter of rounding, so the first weight is given a worth.
+    probe = ShapedTraining.probe
+    monkeypatch.setattr(ShapedTraining, "probe", lambda self, seed, mix: probe(self, seed, mix) + mix[0])
     options = PROBING | {"search_after": 20, "learning_rate": 0.1, "updates": 210}
     data, fitted, record = logs("navigation", 30), barely_fitted("navigation"), Journal.record
     unbroken = solar(**options).learn(data, model=fitted)
