@@ -40,12 +40,16 @@ ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()} | VARIATION
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
 
+AGAIN = {"lbf-again": ["lbf/bottom", "lbf/right", "lbf/bottom"], "grid-cn-again": [f"grid-cn/{n}" for n in (2, 3, 2)]}
+"""The task that comes again has new logs."""
 COSTLY = "cn", "smax/marines", "ant-reward"  # one seed, and scored at each period's end only
 MAIN = {
     "lbf expert": dict.fromkeys(SEVEN, 3),
     "grid-cn expert": dict.fromkeys(SEVEN, 3) | dict.fromkeys(VARIATIONS, 1),
     **{f"{name} medium": dict.fromkeys(THREE, 3) for name in ("lbf", "grid-cn")},
     **{f"{name} expert": dict.fromkeys(THREE, 1) for name in COSTLY},
+    "lbf-again expert": dict.fromkeys(("COMAD", "Threshold 0.0", "Threshold 0.95"), 1),
+    "grid-cn-again expert": {"COMAD": 1},
 }
 PLAN = MAIN | {
     f"{name} expert": {BRIEF: 1} for (name, _), s in STREAMS.items() if s.episodes and f"{name} expert" not in MAIN
@@ -56,12 +60,12 @@ PLAN = MAIN | {
 def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     torch.set_num_threads(1)
     (stream, quality), (method, changes, with_models) = experiment.split(), ROWS[row]
-    brief = BRIEF_EPISODES if row == BRIEF else None
-    datasets = recorded(stream, quality, brief, out / "data", progress=False)
+    tasks, brief = AGAIN.get(stream, stream), BRIEF_EPISODES if row == BRIEF else None
+    datasets = recorded(tasks, quality, brief, out / "data", progress=False)
     models = [WorldModel.fit(data, seed=seed, device="cpu") for data in datasets] if with_models else None
     agent, began = METHODS[method](METHODS[method].config_type(**changes), device="cpu"), time.process_time()
-    options = {"evaluations": 1, "episodes": brief or 32} if brief or stream in COSTLY else {}
-    result = run_stream(agent, stream, seed=seed, datasets=datasets, models=models, **options)
+    options = {"evaluations": 1, "episodes": brief or 32} if brief or stream in (*COSTLY, *AGAIN) else {}
+    result = run_stream(agent, tasks, seed=seed, datasets=datasets, models=models, **options)
     return result.summary() | {
         "seconds": round(time.process_time() - began),
         "confidences": np.concatenate([[], *getattr(agent, "confidences", [])]).round(3).tolist(),
