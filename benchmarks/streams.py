@@ -61,7 +61,8 @@ def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     torch.set_num_threads(1)
     (stream, quality), (method, changes, with_models) = experiment.split(), ROWS[row]
     tasks, brief = AGAIN.get(stream, stream), BRIEF_EPISODES if row == BRIEF else None
-    datasets = recorded(tasks, quality, brief, out / "data", progress=False)
+    folder = out / "data" / stream  # recording locks it, and must not hold up other streams
+    datasets = recorded(tasks, quality, brief, folder, progress=False)
     models = [WorldModel.fit(data, seed=seed, device="cpu") for data in datasets] if with_models else None
     agent, began = METHODS[method](METHODS[method].config_type(**changes), device="cpu"), time.process_time()
     options = {"evaluations": 1, "episodes": brief or 32} if brief or stream in (*COSTLY, *AGAIN) else {}
