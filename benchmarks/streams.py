@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import tyro
 
-from marl_wm_agents import COMADConfig, StreamResult, run_stream
+from marl_wm_agents import StreamResult, run_stream
 from marl_wm_agents.streaming.learners import METHODS
 from marl_wm_agents.streaming.sources import recorded
 from marl_wm_envs import WorldModel
@@ -31,12 +31,12 @@ VARIATIONS = {
     "Without skills": Variant("comad", {"skills": 1}),
     "Without expansion": Variant("comad", {"expand": False}),
     "Without the reusability gate": Variant("comad", {"reusability_gate": False}),
-    **{f"Noise {noise}": Variant("comad", {"noise": noise}) for noise in (0.0, 0.1, 2.0)},
-    **{f"Threshold {threshold}": Variant("comad", {"threshold": threshold}) for threshold in (0.0, 0.95)},
+    **{f"Noise {noise}": Variant("comad", {"noise": noise}) for noise in (0.1, 2.0)},
+    "Threshold 0.0": Variant("comad", {"threshold": 0.0}),
     "With world models": Variant("comad", {}, models=True),
-    "CQL": Variant("cql", {"updates": COMADConfig.updates}),
 }
 ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()} | VARIATIONS
+ROWS["Threshold 0.95"] = Variant("comad", {"threshold": 0.95})  # differs only where a head would be reused
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
 
@@ -83,7 +83,7 @@ def spread(values: list[float | None]) -> str:
 def tables(results: Results) -> str:
     header = "Row", "Seeds", "Performance", "Forward", "Backward", "By density", "Heads", "Seconds"
     lines = []
-    for experiment in (name for name in PLAN if name in results):
+    for experiment in (name for name in MAIN if name in results):
         rows, table = results[experiment], [header, ["---"] * len(header)]
         afresh = {seed: StreamResult.from_summary(run) for seed, run in rows.get("From scratch", {}).items()}
         for row in (name for name in ROWS if name in rows):
@@ -97,7 +97,12 @@ def tables(results: Results) -> str:
             seconds = max(run["seconds"] for run in rows[row].values())
             table.append([row, str(len(runs)), performance, spread(forward), *others, heads, str(seconds)])
         lines += [f"### {experiment.replace(' ', ', ')}", "", *(f"| {' | '.join(cells)} |" for cells in table), ""]
-    return "\n".join(lines)
+    compared = [rows for rows in results.values() if set(THREE) <= rows.keys()]
+    for row in THREE if compared else ():
+        mean = np.mean([np.mean([run["performance"] for run in rows[row].values()]) for rows in compared])
+        lines += [f"- {row}'s mean performance over the {len(compared)} comparisons is {mean:.1f}."]
+    briefly = [name.split()[0] for name in PLAN if BRIEF in results.get(name, {})]
+    return "\n".join([*lines, f"- These streams ran briefly, to show only that they work: {', '.join(briefly)}.", ""])
 
 
 def main(
