@@ -186,6 +186,25 @@ def test_copies_of_an_environment_play_alike():
     assert play(deepcopy(env)) == played == play(pickle.loads(pickle.dumps(env)))
 
 
+class Offset(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return x + self.bias
+
+
+def test_copies_share_a_trace_unless_their_weights_can_change():
+    x, layer = torch.ones(1, 3), Offset()
+    fixed, live = Fused(layer), Fused(layer, layer.parameters())
+    early, _ = pickle.loads(pickle.dumps(fixed)), (fixed(x), live(x))
+    assert early._traced[0] is deepcopy(fixed)._traced[0] is fixed._traced[0]
+    for copy in (deepcopy(live), pickle.loads(pickle.dumps(live))):
+        copy.function.bias.data += 1
+        torch.testing.assert_close(copy(x), live(x) + 1)
+
+
 def test_without_a_compiler_torch_does_the_work_and_a_warning_says_so(compiler, monkeypatch):
     x = torch.randn(1200, 3)
     compiler("no-such-compiler")
@@ -194,6 +213,21 @@ def test_without_a_compiler_torch_does_the_work_and_a_warning_says_so(compiler, 
     monkeypatch.setenv("MARL_WM_FUSION", "0")
     with warnings.catch_warnings(action="error"):
         assert torch.equal(Fused(torch.exp)(x), x.exp())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.layer_norm(x, [3], torch.arange(3.0)),
+        lambda x: torch.layer_norm(x, [3], None, torch.arange(3.0)),
+        lambda x: torch.layer_norm(x, [2, 3]),
+        lambda x: x**3,
+    ],
+)
+def test_a_rewrite_declines_arguments_that_it_would_get_wrong(function):
+    x = torch.randn(4, 2, 3)
+    with pytest.warns(UserWarning, match="cannot be fused"):
+        assert torch.equal(Fused(function)(x), function(x))
 
 
 def test_what_cannot_be_fused_is_left_to_torch(monkeypatch):

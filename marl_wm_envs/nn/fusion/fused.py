@@ -1,12 +1,13 @@
 """What the models and the agents call. Off the CPU, or without a C compiler, both classes leave the work to torch."""
 
 import os
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import deepcopy
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -128,6 +129,23 @@ def _trace(*arguments: Any) -> Trace | None:
         return None
 
 
+class _Traced(list[Trace | None]):
+    """Empty until the first call. Trainers copy an environment many times, and copies in one process share this."""
+
+    def __init__(self, key: str) -> None:
+        self.key, _TRACED[key] = key, self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _traced_for, (self.key,)
+
+
+_TRACED = WeakValueDictionary[str, _Traced]()
+
+
+def _traced_for(key: str) -> _Traced:
+    return _Traced(key) if (found := _TRACED.get(key)) is None else found
+
+
 class Fused(Generic[Result]):
     """`function(*inputs)` without gradients. A `generator` is passed on as its last argument.
 
@@ -137,7 +155,7 @@ class Fused(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result], watched: Iterable[Tensor] = ()) -> None:
         self.function, self.watched = function, list(watched)
-        self._traced: list[Trace | None] = []
+        self._traced: list[Trace | None] = [] if self.watched else _Traced(uuid.uuid4().hex)
 
     def __call__(self, *inputs: Any, generator: torch.Generator | None = None) -> Result:
         last = () if generator is None else (generator,)
@@ -152,14 +170,8 @@ class Fused(Generic[Result]):
         results = [self.function(*tree_map(itemgetter(rows), inputs), *last) for rows in chunks]
         return tree_map(lambda *parts: torch.cat(parts), *results)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self)] = copy = type(self)(self.function)
-        copy.function, copy.watched = deepcopy((self.function, self.watched), memo)
-        copy._traced = [] if self.watched else self._traced
-        return copy
-
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_traced": []}
+        return self.__dict__ | ({"_traced": []} if self.watched else {})  # a trace reads the original's tensors
 
 
 class FusedLoss(Generic[Result]):

@@ -4,6 +4,7 @@ Slots above zero differ from row to row. Slot -i is entry i of the pool, which a
 of slots, so that slicing, joining and transposing it cost nothing when the program runs.
 """
 
+import math
 from collections import defaultdict
 from enum import IntEnum
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class Graph:
         self._known: dict[object, Slots] = {}
 
     def varying(self, *shape: int) -> Slots:
-        slots = np.arange(self.n_slots, self.n_slots + int(np.prod(shape)), dtype=np.int32).reshape(shape)
+        slots = np.arange(self.n_slots, self.n_slots + math.prod(shape), dtype=np.int32).reshape(shape)
         self.n_slots += slots.size
         if self.n_slots > self._factors.shape[1]:
             self._factors = np.pad(self._factors, ((0, 0), (0, self.n_slots)))

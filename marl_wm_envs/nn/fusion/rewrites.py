@@ -23,7 +23,9 @@ def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype:
     return sums * (sums.numel() / x.numel())
 
 
-def _layer_norm(x: Tensor, shape: object, weight: None, bias: None, eps: float) -> tuple[Tensor, ...]:
+def _layer_norm(x: Tensor, shape: list[int], weight: object, bias: object, eps: float) -> tuple[Tensor, ...]:
+    if len(shape) > 1 or weight is not None or bias is not None:
+        raise NotImplementedError("a layer norm with weights, or over several axes, cannot be fused")
     centred = x - (mean := x.mean(-1, True))
     scale = 1 / (centred.square().mean(-1, True) + eps).sqrt()
     return centred * scale, mean, scale
@@ -64,7 +66,9 @@ def _baddbmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _pow(x: Tensor, exponent: float) -> Tensor:
-    return {1: x, 2: x * x}[int(exponent) if exponent % 1 == 0 else 0]
+    if not isinstance(exponent, int | float) or exponent not in (1, 2):
+        raise NotImplementedError("a power other than 1 and 2 cannot be fused")
+    return x * x if exponent == 2 else x
 
 
 REWRITES: dict[str, Callable[..., Any]] = {

@@ -1,6 +1,7 @@
 """Follows torch through one row's computation, and notes it in a Graph."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,12 @@ UNIFORM, NORMAL = range(2)
 NOISES = {"rand": UNIFORM, "uniform": UNIFORM, "randn": NORMAL, "normal": NORMAL}
 
 
+@cache
+def _described(kernel: Any) -> tuple[str, bool]:
+    """Its name, and whether torch would break it up into others."""
+    return kernel.overloadpacket.__name__.removesuffix("_"), kernel.has_kernel_for_dispatch_key(COMPOSITE)
+
+
 class Tracer(TorchDispatchMode):
     """Keeps the slots of each storage that is no constant, so that views and changes in place need no rules."""
 
@@ -48,7 +55,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = graph
         self.noises: tuple[list[Slots], list[Slots]] = [], []
-        self._storages: dict[int, tuple[Tensor, Tensor]] = {}  # with a tensor, so that no other gets its address
+        self._storages: dict[int, tuple[Slots, Tensor]] = {}  # with a tensor, so that no other gets its address
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -57,7 +64,7 @@ class Tracer(TorchDispatchMode):
     def slots(self, value: Tensor | float) -> Slots:
         if self._is_traced(value):
             assert isinstance(value, Tensor)
-            return self._view(value).numpy().copy()
+            return self._view(value).copy()
         return self.graph.constant(value.detach().numpy() if isinstance(value, Tensor) else value)
 
     def assign(self, tensor: Tensor, slots: Slots) -> None:
@@ -65,18 +72,20 @@ class Tracer(TorchDispatchMode):
             return
         if not self._is_traced(tensor):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            whole = tensor.detach().as_strided((size,), (1,), 0)
-            rest = np.zeros(size, np.int32) if size == tensor.numel() else self.slots(whole)
-            self._storages[tensor.untyped_storage().data_ptr()] = torch.tensor(rest), tensor
-        self._view(tensor).numpy()[...] = slots
+            if size == tensor.numel():
+                rest = np.zeros(size, np.int32)
+            else:
+                rest = self.slots(tensor.detach().as_strided((size,), (1,), 0)).astype(np.int32)
+            self._storages[tensor.untyped_storage().data_ptr()] = rest, tensor
+        self._view(tensor)[...] = slots
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = kernel.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if kernel.has_kernel_for_dispatch_key(COMPOSITE):  # within a rewrite, torch has not yet broken these up
+        (name, composite), kwargs = _described(kernel), kwargs or {}
+        if composite:  # within a rewrite, torch has not yet broken these up
             with self:
                 return kernel._op_dk(COMPOSITE, *args, **kwargs)
-        follows = name in NOISES or any(map(self._is_traced, tree_leaves((args, kwargs))))
-        if not follows or kernel.is_view or name in (*BLIND, "_unsafe_view", "squeeze", "unsqueeze"):
+        blind = kernel.is_view or name in (*BLIND, "_unsafe_view", "squeeze", "unsqueeze")
+        if blind or not (name in NOISES or self._any_traced((*args, *kwargs.values()))):
             return kernel(*args, **kwargs)
         if name in NOISES:
             result = kernel(*args, **kwargs)
@@ -85,7 +94,7 @@ class Tracer(TorchDispatchMode):
         else:
             found = self._follow(name, kernel, args, kwargs)  # first, since the kernel may overwrite a constant
             result = kernel(*args, **kwargs)
-        for tensor, slots in zip(tree_leaves(result), found, strict=False):
+        for tensor, slots in zip([result] if isinstance(result, Tensor) else tree_leaves(result), found, strict=False):
             self.assign(tensor, slots)
         return result
 
@@ -122,10 +131,10 @@ class Tracer(TorchDispatchMode):
         if name == "copy":
             return args[0].dtype in (args[1].dtype, torch.float32)
         adds = name == "index_put" and any(rest[1:])
-        return not adds and not any(map(self._is_traced, tree_leaves(rest)))
+        return not adds and not self._any_traced(rest)
 
     def _as_tensors(self, values: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: torch.tensor(self.slots(tensor)), values)
+        return tree_map_only(Tensor, lambda tensor: torch.from_numpy(np.array(self.slots(tensor), order="C")), values)
 
     def _converted(self, x: Tensor, dtype: torch.dtype) -> Slots:
         slots = self.slots(x)
@@ -145,6 +154,10 @@ class Tracer(TorchDispatchMode):
     def _is_traced(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.numel() > 0 and value.untyped_storage().data_ptr() in self._storages
 
-    def _view(self, tensor: Tensor) -> Tensor:
+    def _any_traced(self, values: Sequence[Any]) -> bool:
+        return any(self._any_traced(x) if isinstance(x, list | tuple) else self._is_traced(x) for x in values)
+
+    def _view(self, tensor: Tensor) -> Slots:
         slots, _ = self._storages[tensor.untyped_storage().data_ptr()]
-        return slots.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        offset, *strides = (slots.itemsize * int(count) for count in (tensor.storage_offset(), *tensor.stride()))
+        return np.ndarray(tensor.shape, slots.dtype, slots, offset, strides)
