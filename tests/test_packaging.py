@@ -26,3 +26,8 @@ def test_a_wheel_holds_every_file_and_asks_for_no_heavy_simulator(tmp_path):
     assert {"marl_wm_envs/py.typed", "marl_wm_agents/py.typed", "marl_wm_envs/tasks/assets/behaviours.json"} <= held
     core = [line for line in metadata.splitlines() if line.startswith("Requires-Dist") and "extra ==" not in line]
     assert core and not [line for line in core if any(name in line for name in ("mujoco", "robotics", "jax", "ray"))]
+
+
+def test_a_command_starts_without_the_libraries_that_only_some_need():
+    script = "import sys, marl_wm_agents.cli; print({'matplotlib', 'scipy.stats', 'scipy.special'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

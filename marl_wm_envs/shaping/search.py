@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import stdtr
 
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
 from marl_wm_envs.core.evaluation import Evaluation
@@ -79,7 +79,7 @@ class WeightSearch:
             return bool(gaps.any())
         errors = np.maximum(gaps.std(1, ddof=1) / episodes**0.5, 1e-300)
         with np.errstate(over="ignore"):
-            chances = 2 * stdtr(episodes - 1, -abs(gaps.mean(1)) / errors)
+            chances = 2 * scipy.special.stdtr(episodes - 1, -abs(gaps.mean(1)) / errors)
         return bool(1 - (1 - chances.min()) ** len(gaps) <= self.alpha)
 
     def state_dict(self) -> dict[str, Any]:

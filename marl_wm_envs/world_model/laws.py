@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_solve, solve_triangular
+import scipy
 
 from marl_wm_envs.nn.values import tolerance
 
@@ -36,14 +36,14 @@ def exact_laws(rows: np.ndarray, regressors: int, first_target: int = 0) -> dict
     basis: list[int] = []
     factor, laws = np.zeros((0, 0)), {}
     for column in range(rows.shape[1]):
-        shared = solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
+        shared = scipy.linalg.solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
         residual = np.sqrt(max(covariance[column, column] - shared @ shared, 0))
         if residual > slack[column] / 4:
             if column < regressors:
                 factor = np.block([[factor, np.zeros((len(basis), 1))], [shared, residual]])
                 basis.append(column)
         elif column >= first_target and (len(rows) > ROWS_PER_REGRESSOR * len(basis) or spread[column] == 0):
-            weights = cho_solve((factor, True), covariance[basis, column], check_finite=False)
+            weights = scipy.linalg.cho_solve((factor, True), covariance[basis, column], check_finite=False)
             kept = np.array(basis, int)[abs(weights) * spread[basis] > slack[column]]
             law = _tidy_law(rows, rows[:, column], kept, slack[column])
             if abs(law(rows) - rows[:, column]).max() <= 10 * slack[column]:

@@ -1,9 +1,9 @@
 """A report as a table and as a figure."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 from rich import box
 from rich.console import Group
 from rich.table import Table
@@ -11,6 +11,9 @@ from rich.text import Text
 
 from marl_wm_envs.world_model.trust.cautions import Caution
 from marl_wm_envs.world_model.trust.held_out import Measures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SHOWN_FEATURES = 4
 
@@ -52,7 +55,9 @@ def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
     return Group(grid, *(lines or [Text("No warnings.")]))
 
 
-def figure(measures: Measures) -> Figure:
+def figure(measures: Measures) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import, and most commands draw no report
+
     picture = Figure(figsize=(11, 7.5), layout="constrained")
     picture.suptitle(f"Trust report: {measures['task']}", parse_math=False)
     (horizon, ranking), (features, rewards) = picture.subplots(2, 2)

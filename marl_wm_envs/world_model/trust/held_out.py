@@ -4,8 +4,8 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import spearmanr
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.values import tolerance
@@ -186,7 +186,7 @@ def ranking(uncertainty: np.ndarray, errors: np.ndarray) -> Measures:
 def _spearman(uncertainty: np.ndarray, errors: np.ndarray) -> float | None:
     if len(errors) < BINS or not np.ptp(errors):
         return None
-    return float(spearmanr(uncertainty, errors).statistic) if np.ptp(uncertainty) else 0.0
+    return float(scipy.stats.spearmanr(uncertainty, errors).statistic) if np.ptp(uncertainty) else 0.0
 
 
 def _share(part: float, whole: float) -> float | None:

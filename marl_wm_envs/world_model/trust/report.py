@@ -4,9 +4,9 @@ import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 from rich.console import Console, Group
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
@@ -21,6 +21,9 @@ from marl_wm_envs.world_model.trust.cautions import Caution, cautions
 from marl_wm_envs.world_model.trust.held_out import Measures, by_horizon, example_episode, one_step
 from marl_wm_envs.world_model.trust.policy_check import policy_measures
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MOST_STEPS = 50_000
 
 
@@ -34,7 +37,7 @@ class TrustReport:
     def to_dict(self) -> Measures:
         return {**self.measures, "warnings": [warning._asdict() for warning in self.warnings]}
 
-    def figure(self) -> Figure:
+    def figure(self) -> "Figure":
         return display.figure(self.measures)
 
     def save(self, folder: PathLike) -> None:

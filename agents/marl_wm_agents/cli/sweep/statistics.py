@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.stats import trim_mean
+import scipy
 
 RESAMPLES = 10_000
 
@@ -21,7 +21,7 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     >>> float(interquartile_mean(np.array([0, 2, 4, 100])))
     3.0
     """
-    return trim_mean(scores, 0.25, axis=-1)
+    return scipy.stats.trim_mean(scores, 0.25, axis=-1)
 
 
 def bootstrap_interval(statistic: Statistic, tasks: Sequence[np.ndarray]) -> np.ndarray | None:
