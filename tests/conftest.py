@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,12 +8,39 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_finish():
+    """The collector would keep walking over all that torch and the trainers have imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def _plot_metrics_without_rendering(request, monkeypatch):
+    """Every run ends with metrics.png, which takes longer to render than most tests' runs. `rendered` keeps it."""
+    from marl_wm_envs.runs import plots
+
+    if not request.node.get_closest_marker("rendered"):
+        save = plots.save
+        monkeypatch.setattr(plots, "save", lambda figure, path: Path(path).name == "metrics.png" or save(figure, path))
+
+
 @pytest.fixture(scope="session")
 def real_logs():
     """The folder of logs that are not ours to ship."""
     if not (folder := os.environ.get("MARL_WM_TEST_DATA")):
         pytest.skip("set MARL_WM_TEST_DATA to a folder that holds ODIS's logs under pymarl/")
     return Path(folder)
+
+
+@pytest.fixture
+def brief_potentials(monkeypatch):
+    """For tests that do not depend on how well a LearnedPotential fits."""
+    from marl_wm_envs import LearnedPotential
+
+    fit = LearnedPotential._fit_experience
+    monkeypatch.setattr(
+        LearnedPotential, "_fit_experience", lambda spec, logged, gamma, _, seed: fit(spec, logged, gamma, 50, seed)
+    )
 
 
 @pytest.fixture

@@ -18,7 +18,9 @@ ENVS = {
 
 
 def tiny(**changes):
-    return WorldModelConfig(**{"width": 16, "feedforward": 32, "pair_width": 16, "updates": 500} | changes)
+    return WorldModelConfig(
+        **{"members": 3, "width": 16, "feedforward": 32, "pair_width": 16, "updates": 500} | changes
+    )
 
 
 @cache

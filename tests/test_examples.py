@@ -8,14 +8,19 @@ import pytest
 
 from fitted import barely_fitted, logs
 from marl_wm_agents import run_stream
-from marl_wm_envs import TaskStream
+from marl_wm_envs import TaskStream, WorldModel, evaluate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
-def printed(capsys):
-    """Runs an example, and gives the decimal numbers of each line that it printed."""
+def printed(capsys, monkeypatch):
+    """Runs an example with short evaluations, and gives the decimal numbers of each line that it printed."""
+
+    def evaluate_briefly(env, policy, episodes=100, seed=0):
+        return evaluate(env, policy, min(episodes, 10), seed)
+
+    monkeypatch.setattr("marl_wm_envs.evaluate", evaluate_briefly)
 
     def run(name, **arguments):
         runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](**arguments)
@@ -52,7 +57,9 @@ def test_sb3_ppo(printed, demo_run):
     assert 0 <= real < 0.9
 
 
-def test_solar_from_logs(printed, demo_run, unfused):
+def test_solar_from_logs(printed, demo_run, unfused, monkeypatch):
+    fitted = barely_fitted("foraging")
+    monkeypatch.setattr(WorldModel, "fit", lambda *_, **__: fitted)  # agents/test_solar.py has it fit its own
     returns = printed(
         "solar_from_logs", task="lbf/5x5-2p-1f", logs=demo_run / "data.h5", updates=2, out=demo_run / "out"
     )

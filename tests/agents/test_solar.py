@@ -60,7 +60,7 @@ def test_it_learns_as_cql_bit_for_bit_until_the_gate_opens_and_never_plays_the_t
     assert not torch.equal(weights(solar(gate="open").learn(data, 15, model=fitted)), expected)
 
 
-def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leaves_them():
+def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leaves_them(unfused):
     data, (_, shaped) = logs("foraging", 30), training("foraging", gate="open", weight=0.25, novelty_weight=0.25)
     options = {"gamma": shaped.gamma, "throttle": ExponentialThrottle(), "model": shaped.model, "central_critic": True}
     potential = CooperativePotential(data, [0.25] * 3)
@@ -72,7 +72,9 @@ def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leav
 
 
 @pytest.mark.parametrize(("hold", "shaping"), [(True, [0, 1, 1, 1]), (False, [0, 1, 0, 1])])
-def test_shaping_holds_once_the_gate_has_opened_unless_told_otherwise(hold, shaping, monkeypatch):
+def test_shaping_holds_once_the_gate_has_opened_unless_told_otherwise(
+    hold, shaping, monkeypatch, unfused, brief_potentials
+):
     levels = iter([0, 0, 5, 5])
     monkeypatch.setattr(ShapedTraining, "returns", lambda *_: np.full(4, next(levels)))
     agent = solar(hold=hold, gate="threshold").learn(logs("corridor", 30), 20, model=barely_fitted("corridor"))
@@ -87,7 +89,7 @@ def test_a_probe_depends_on_its_weights_and_leaves_no_trace():
     assert torch.equal(weights(agent), before) and torch.equal(torch.get_rng_state(), stream)
 
 
-def test_probes_count_among_the_updates_and_take_at_most_a_quarter(monkeypatch):
+def test_probes_count_among_the_updates_and_take_at_most_a_quarter(monkeypatch, brief_potentials):
     monkeypatch.setattr(PlateauGate, "on_plateau", True)
     taken, update = [], ShapedTraining.update
     monkeypatch.setattr(ShapedTraining, "update", lambda *given: taken.append(1) or update(*given))
@@ -132,7 +134,7 @@ def test_a_saved_agent_keeps_its_history_and_goes_on_from_its_weights(tmp_path):
     assert (last["update"], last["weights"]) == (6, {"proximity": 0.75})
 
 
-def test_without_a_model_it_fits_one(tmp_path):
+def test_without_a_model_it_fits_one(tmp_path, brief_potentials):
     solar().learn(logs("corridor", 30), 2, run=tmp_path)
     assert {"rewards", "SOLAR"} <= {row["stage"] for row in Run(tmp_path).metrics}
 

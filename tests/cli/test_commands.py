@@ -48,12 +48,13 @@ def test_the_installed_command_lists_the_tasks():
     assert all(name in listed.stdout for name in (*EXAMPLES, *(f"stream {name}," for name, _ in STREAMS)))
 
 
-def test_the_demo_leaves_files_that_give_its_summary():
+def test_the_demo_leaves_files_that_give_its_summary(monkeypatch):
+    monkeypatch.setattr("marl_wm_agents.cli.demo.EVALUATION_EPISODES", 10)
     assert run("demo --episodes 12 --updates 2") == 0
     found, data = summary("runs/demo"), Dataset.load("runs/demo/data.h5")
     model, agent = WorldModel.load("runs/demo/model.safetensors"), load_agent("runs/demo/agent.safetensors")
     assert found["data_return"] == data.returns.mean()
-    assert found["imagined_return"] == model.rollout(None, agent, None, 500).returns.mean()
+    assert found["imagined_return"] == model.rollout(None, agent, None, 10).returns.mean()
     assert 0 <= found["real_return"] < 0.5
     assert agent.algorithm == "SOLAR" and Path("runs/demo/shaping.png").exists()
 

@@ -80,6 +80,7 @@ def test_a_run_from_before_a_flag_existed_resumes():
     assert run(f"{TRAIN} --updates 3 --out old") == 0
 
 
+@pytest.mark.rendered
 def test_a_runs_own_flags_repeat_it_from_anywhere(monkeypatch):
     assert run(f"{TRAIN} --updates 3 --seed 5 --evaluations 1 --evaluation-episodes 2 --out first") == 0
     names = {"run.toml", "run.json", "metrics.jsonl", "metrics.png", "checkpoints", "agent.safetensors", "summary.json"}

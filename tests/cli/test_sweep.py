@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from marl_wm_agents import load_agent
 from marl_wm_agents.cli import main
 from marl_wm_agents.cli.sweep.launchers import local_slots
 from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean, mean
+from marl_wm_agents.cli.sweep.trials import carry_out
 from marl_wm_envs import Run, evaluate, make, record
 from processes import COMMAND, trainer_in, wait_for
 
@@ -100,9 +102,19 @@ def test_runs_are_dealt_to_gpus_by_their_share(monkeypatch):
     assert local_slots(torch.device("cpu"), 2, 0.5) == [None, None]
 
 
+def run_in_this_process(line):
+    """A worker takes longer to start than these runs do."""
+
+    def one_by_one(trials, *_):
+        yield from ((trial, carry_out(trial.order(0))) for trial in trials)
+
+    with patch("marl_wm_agents.cli.sweep.launchers.run_locally", one_by_one):
+        return run(line)
+
+
 def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys):
     line = f"sweep --tasks grid-cn/2 cn/2 --seeds 0 1 {SMALL} --bc.updates 2 --out out"
-    assert run(f"{line} --methods bc") == 0
+    assert run_in_this_process(f"{line} --methods bc") == 0
     navigation, grid, overall = summary()["rows"]
     agents = [load_agent(f"out/cn-2/seed-{seed}/bc/agent.safetensors") for seed in (0, 1)]
     returns = [evaluate(make("cn/2"), agent, 5, 1_000_000 + agent.seed).mean for agent in agents]
@@ -111,8 +123,9 @@ def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys)
     assert f"{np.mean(returns):.4g}" in Path("out/table.md").read_text() and Path("out/curves.png").exists()
 
     written = {path: path.stat().st_mtime_ns for path in Path("out").glob("*/*/*/*")}
-    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model solar mappo-model") == 0
-    assert "4 runs, of which 1 are finished" in capsys.readouterr().out
+    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model mappo-model") == 0  # both want the model at once
+    assert "3 runs, of which 1 are finished" in capsys.readouterr().out
+    assert run_in_this_process(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model solar") == 0
     assert all(path.stat().st_mtime_ns == time for path, time in written.items() if path.name != ".lock")
     assert [(row["method"], row["mean_interval"]) for row in summary()["rows"]][1] == ("cql-model", None)
     assert sum(path.read_text().count("Wrote model") for path in Path("out").rglob("log.txt")) == 1
@@ -120,7 +133,7 @@ def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys)
 
     assert run(f"{line} --methods bc --quality poor") == 1
     assert "quality was 'medium' and is now 'poor'" in capsys.readouterr().err
-    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc --quality poor --overwrite") == 0
+    assert run_in_this_process(f"{line} --tasks cn/2 --seeds 0 --methods bc --quality poor --overwrite") == 0
     assert summary("out/cn-2/seed-0/data")["quality"] == "poor"
     assert not Path("out/cn-2/seed-0/cql-model/final/summary.json").exists()
 

@@ -33,7 +33,7 @@ def test_a_stored_file_does_what_it_did(path):
 
 
 @pytest.mark.parametrize("path", AGENTS, ids=named)
-def test_a_stored_agent_learns_on_and_plays_in_the_stored_model(path):
+def test_a_stored_agent_learns_on_and_plays_in_the_stored_model(path, unfused):
     agent, env = load_agent(path, "cpu"), WorldModelEnv.from_checkpoint(path.with_name("model.safetensors"), horizon=3)
     before, data = len(agent.metrics), Dataset.load(path.with_name("data.h5"))
     agent.learn(

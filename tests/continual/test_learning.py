@@ -89,7 +89,7 @@ def test_old_data_keeps_a_task_that_fine_tuning_would_overwrite(kind):
 
     def first_action(agent):
         for data in datasets:
-            agent.learn(data, 99)
+            agent.learn(data, 40)
         return agent.policy(0, greedy=True).act_batch(np.ones((1, 1, 1)), np.ones((1, 1, 2))).item()
 
     datasets = [constant(1.0, 0), constant(2.0, 1)]
@@ -104,7 +104,7 @@ def test_the_gate_keeps_out_the_advice_of_a_conflicting_head():
     assert gated.min() > -0.1 and even[batch.rewards == 1].mean() < -1.5 < -0.1 < even[batch.rewards == 0].mean()
 
 
-def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_real_one():
+def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_real_one(brief_potentials):
     models, options = [model_of(0), model_of(1)], {"datasets": along(0, 1)["datasets"], "reference_returns": RANGE * 2}
     imagined = run_stream(new(FromScratch, rollout_episodes=50), models, evaluations=1, **options)
     assert imagined.backward_transfer < -75 and imagined.imagined_scores == imagined.scores

@@ -166,7 +166,7 @@ def test_torchrl_is_seeded(name):
     assert first_sights(0) == first_sights(0) != first_sights(1)
 
 
-def test_evaluation_through_the_vector_environment_is_raw():
+def test_evaluation_through_the_vector_environment_is_raw(brief_potentials):
     env = SolarShaping(Ledge(), GAMMA, data=logs("ledge"), gate=None, throttle=None)
     assert evaluate(env, always(agent_0=0, agent_1=0), 2).mean != 0
     (envs := ParallelVecEnv(env, 2)).set_attr("training", False)

@@ -48,7 +48,7 @@ def test_a_uniform_team_keeps_every_promise(name):
 
 
 @pytest.mark.parametrize("name", EVERY_KIND)
-def test_copies_of_our_environments_differ(name):
+def test_copies_of_our_environments_differ(name, unfused):
     check_copies(EVERY_KIND[name])
 
 

@@ -64,7 +64,7 @@ def test_between_a_model_and_its_shaping(name):
 
 
 @every_wrapper
-def test_inside_a_stream_and_the_one_line(name):
+def test_inside_a_stream_and_the_one_line(name, brief_potentials):
     def task():
         return WRAPPERS[name](shortened("cn/2", 6)())
 

@@ -99,6 +99,7 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(learn, stop, kept, at
     assert broken.metrics == whole.metrics != []
 
 
+@pytest.mark.rendered
 def test_a_folder_and_evaluations_change_nothing_and_hold_the_record(tmp_path):
     def evaluate(policy):
         torch.rand(3)

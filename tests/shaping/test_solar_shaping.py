@@ -73,7 +73,7 @@ def test_it_shapes_an_unknown_environment_once_returns_stagnate(make_env):
     assert not changed[:128].any() and changed[128:].any() and isinstance(env.potential, LearnedPotential)
 
 
-def test_it_learns_from_the_episodes_of_all_its_copies():
+def test_it_learns_from_the_episodes_of_all_its_copies(brief_potentials):
     env = SolarShaping(Corridor(), gamma=0.8, throttle=None)
     for seed, copy in enumerate([deepcopy(env) for _ in range(16)]):
         record(copy, None, 16, seed)
@@ -82,7 +82,7 @@ def test_it_learns_from_the_episodes_of_all_its_copies():
 
 
 @pytest.mark.parametrize("given", [{}, {"layout": LAYOUT}, {"data": True}, {"data": True, "layout": LAYOUT}])
-def test_the_bonus_follows_the_rewards_scale(given):
+def test_the_bonus_follows_the_rewards_scale(given, brief_potentials):
     found, data = [], logs("corridor")
     for unit in (1, 1024):
         own = given | ({"data": replace(data, rewards=unit * data.rewards)} if "data" in given else {})

@@ -51,7 +51,7 @@ def test_the_seed_alone_decides_the_model():
     assert not same(futures(WorldModel.fit(data, config, seed=1, device="cpu")), futures(again))
 
 
-def test_the_paper_preset_fits_and_is_stored_with_its_history(tmp_path):
+def test_the_paper_preset_fits_and_is_stored_with_its_history(tmp_path, unfused):
     config = WorldModelConfig.preset("paper", updates=2, batch_size=8, history=3)
     assert (config.members, config.width, config.layers, config.heads, config.feedforward) == (5, 128, 4, 4, 512)
     fitted = WorldModel.fit(logs("navigation", 30).select(range(4)), config, device="cpu")
@@ -76,7 +76,7 @@ print(len(env.step(dict.fromkeys(env.agents, 0))[0]), env.render().ndim)
 @pytest.mark.parametrize("history", [1, 3])
 @pytest.mark.parametrize("has_final", [True, False])
 @pytest.mark.parametrize("steps", [1, 2])
-def test_the_smallest_logs_fit(steps, has_final, history):
+def test_the_smallest_logs_fit(steps, has_final, history, unfused):
     seen = np.random.default_rng(0).normal(size=(2 * steps + 1, 2, 3))
     data = Dataset.from_arrays(
         observations=seen[:-1],

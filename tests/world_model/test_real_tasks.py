@@ -15,7 +15,7 @@ HEALTH = [0, 4, 8, 12, 15, 18]  # columns of 3m's state, the enemies' last
 )
 def test_policies_that_were_not_logged_are_valued_as_in_the_simulator(task, episodes, updates, slack):
     data = record(make(task), scripted_policy(task, 0.7), episodes, seed=0)
-    model = WorldModel.fit(data, WorldModelConfig(updates=updates), device="cpu")
+    model = WorldModel.fit(data, WorldModelConfig(updates=updates, members=2), device="cpu")
     for noise in (0, 1):
         policy = scripted_policy(task, noise)
         imagined, real = model.rollout(None, policy, None, 500).returns.mean(), evaluate(make(task), policy, 200).mean
@@ -28,8 +28,8 @@ class Peaceful(RandomPolicy):
 
 
 def test_a_model_of_starcraft_logs_keeps_the_games_books(real_logs):
-    data = Dataset.load(real_logs / "pymarl/smac-3m-medium.h5", "smac/3m").select(range(600))
-    model = WorldModel.fit(data, tiny(updates=600), device="cpu")
+    data = Dataset.load(real_logs / "pymarl/smac-3m-medium.h5", "smac/3m").select(range(400))
+    model = WorldModel.fit(data, tiny(updates=600, members=2), device="cpu")
     first = report(model, data).measures["error_by_horizon"][0]
     assert first["model"] < 0.5 * first["no_change"]
 
