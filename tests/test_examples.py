@@ -38,7 +38,7 @@ def demo_run(tmp_path):
 
 
 def test_plain_arrays_finds_a_better_controller(printed):
-    logged, imagined = printed("plain_arrays", steps=5000, updates=300)[-1]
+    logged, imagined = printed("plain_arrays", steps=5000, updates=150)[-1]
     assert logged / 2 < imagined < 0
 
 

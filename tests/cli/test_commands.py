@@ -112,7 +112,7 @@ def test_mappo_trains_in_a_task_or_a_model_and_can_be_recorded(made):
 
 def test_pymarl_logs_go_from_file_to_report(real_logs):
     logs = real_logs / "pymarl/smac-3m-medium.h5"
-    assert run(f"fit {logs} --task smac/3m --updates 1 --width 8 --held-out 0.01") == 0
+    assert run(f"fit {logs} --task smac/3m --updates 1 --members 2 --width 8 --held-out 0.01") == 0
     assert run(f"report runs/fit/model.safetensors {logs}") == 0
     assert summary("runs/report")["data"]["held_out_episodes"] == 20
 

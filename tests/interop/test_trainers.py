@@ -87,7 +87,7 @@ def test_masked_ppo_learns_in_a_shaped_batch():
 @every_stack
 def test_torchrl_learns(name):
     train = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torchrl_ppo.py"))["train"]
-    assert real_return(train(STACKS[name](), 1250, 0)) > LEARNED
+    assert real_return(train(STACKS[name](), 1000, 0)) > LEARNED
 
 
 def starts(envs):

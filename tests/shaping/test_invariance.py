@@ -1,5 +1,6 @@
 """What invariant mode promises, and paper mode does not."""
 
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -104,12 +105,16 @@ def best_actions(data):
     return values.argmax(1).tolist()
 
 
+@cache
+def unshaped_logs(seed):
+    return record(Game(seed, mortal=False), None, 150, seed)
+
+
 @pytest.mark.parametrize(("mode", "changed"), [("invariant", range(1)), ("paper", range(12, 21))])
 def test_whether_a_replay_learner_finds_other_policies_in_random_games(mode, changed):
     count = 0
     for seed in range(20):
-        game = Game(seed, mortal=False)
-        plain = record(game, None, 150, seed)
+        game, plain = Game(seed, mortal=False), unshaped_logs(seed)
         played = record(PotentialShaping(game, game.potential, mode=mode, **game.options()), None, 150, seed)
         relabelled = shape_dataset(plain, game.potential, mode=mode, **game.options())
         np.testing.assert_allclose(relabelled.rewards, played.rewards, atol=1e-4)

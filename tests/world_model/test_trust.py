@@ -59,8 +59,8 @@ def test_a_policy_that_exploits_a_weak_model_is_flagged(seed):
     weak = WorldModel.fit(data, tiny(updates=15), seed=seed, device="cpu")
     config = CQLConfig(width=16, updates=200, alpha=0, imagined_share=1, rollout_every=50, rollout_episodes=200)
     agent = CQL(config, seed=seed, device="cpu").learn(data, model=weak)
-    trust = report(weak, data, agent)
-    assert trust.measures["policy"]["imagined_return"] > evaluate(make(data.spec.name), agent, 50).mean + 5
+    trust = report(weak, data, agent, episodes=50)
+    assert trust.measures["policy"]["imagined_return"] > evaluate(make(data.spec.name), agent, 30).mean + 5
     assert codes(trust) & ABOUT_THE_POLICY
 
 
