@@ -24,7 +24,7 @@ def opened():
 def share_open(chances, paired=True, **options):
     """Over simulated runs of 32 episodes a checkpoint, after the eighth."""
     verdicts = []
-    for seed in range(25):
+    for seed in range(40):
         rng, gate = np.random.default_rng(seed), PlateauGate(**options)
         verdicts.append([gate.update(rng.random(32) < chance, paired=paired) for chance in chances][8:])
     return np.mean(verdicts)

@@ -73,12 +73,12 @@ def test_the_measured_experts_reach_their_bars(task):
 @pytest.mark.parametrize(
     ("task", "episodes"),
     [
-        ("lbf/right", 100),
-        ("grid-cn/3", 100),
+        ("lbf/right", 150),
+        ("grid-cn/3", 150),
         ("cn/2", 40),
-        ("smax/3m", 40),
-        ("smax/zerg_3_vs_3", 40),
-        ("mamujoco/ant-4x2", 2),
+        ("smax/3m", 60),
+        ("smax/zerg_3_vs_3", 60),
+        ("mamujoco/ant-4x2", 3),
     ],
 )
 @pytest.mark.parametrize("quality", QUALITIES)
