@@ -38,7 +38,6 @@ def summary(folder):
 def _in_a_folder_with_a_method(tmp_path, monkeypatch, unfused):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("MARL_WM_FUSION", "0")
     Path("my_methods.py").write_text(OWN)
 
 

@@ -10,13 +10,13 @@ from fitted import ENVS, barely_fitted, logs, model
 from marl_wm_envs import ActionError, ConfigError, WorldModelEnv, evaluate, record
 from toys import walk_right
 
-BRIEFLY = {name: {"updates": 100} for name in ("foraging", "delayed", "ledge")}  # no other test here needs them
 STILL = {"a": np.zeros(2, np.float32), "b": np.zeros(2, np.float32)}
 
 
 @pytest.mark.parametrize("name", ENVS)
 def test_conforms(name):
-    fitted = barely_fitted(name) if name == "navigation" else model(name, **BRIEFLY.get(name, {}))
+    budget = {"updates": 100} if name in ("foraging", "delayed", "ledge") else {}  # other tests here fit the rest
+    fitted = barely_fitted(name) if name == "navigation" else model(name, **budget)
     check_conformance(partial(WorldModelEnv, fitted))
 
 
