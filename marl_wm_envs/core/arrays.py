@@ -16,7 +16,7 @@ def pack_observations(
     spec: TaskSpec, observations: Mapping[str, Any], infos: Mapping[str, Any]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Observations [agents, features] and masks [agents, actions]. An absent agent has zeros and a full mask."""
-    packed = np.zeros((spec.n_agents, max(spec.observation_sizes)), np.float32)
+    packed = np.zeros((spec.n_agents, max(spec.observation_sizes)), spec.dtype)
     masks = spec.full_masks.copy()
     for index, agent in enumerate(spec.agents):
         if agent not in observations:
@@ -24,7 +24,7 @@ def pack_observations(
         observation, space = observations[agent], spec.observation_spaces[agent]
         holder = observation if isinstance(observation, Mapping) and MASK_KEY in observation else infos.get(agent, {})
         try:
-            packed[index, : spec.observation_sizes[index]] = flatten(space, observation)
+            packed[index, : spec.observation_sizes[index]] = flatten(space, observation, spec.dtype)
             if (count := spec.action_counts[index]) and holder.get(MASK_KEY) is not None:
                 masks[index, :count] = np.reshape(holder[MASK_KEY], count)
         except (ValueError, TypeError, KeyError, IndexError) as error:
@@ -83,7 +83,7 @@ def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, m
             if not (0 <= (chosen := int(action) - spec.action_starts[index]) < count and masks[index, chosen]):
                 return None
             packed[index] = action
-        elif not count and type(action) is np.ndarray and action.shape == (size,) and action.dtype == np.float32:
+        elif not count and type(action) is np.ndarray and action.shape == (size,) and action.dtype == packed.dtype:
             packed[index, :size] = action
         else:
             return None

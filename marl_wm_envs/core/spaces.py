@@ -1,4 +1,4 @@
-"""The supported Gymnasium spaces, as flat float32 vectors and as plain data.
+"""The supported Gymnasium spaces, as flat vectors and as plain data.
 
 A discrete value takes one column. A Dict's mask is kept apart from the vector.
 """
@@ -50,11 +50,20 @@ def flat_size(space: spaces.Space) -> int:
     return math.prod(space.shape or ())
 
 
-def flatten(space: spaces.Space, value: Any) -> np.ndarray:
+def is_wide(space: spaces.Space) -> bool:
+    """Whether it is declared to hold values that float32 cannot tell apart."""
+    if isinstance(space, spaces.Dict):
+        return any(is_wide(part) for _, part in _parts(space))
+    if np.issubdtype(space.dtype, np.floating):
+        return not np.can_cast(space.dtype, np.float32)
+    return bool(abs(flat_bounds(space, np.float64)).max(initial=0) > 2**24)
+
+
+def flatten(space: spaces.Space, value: Any, dtype: type = np.float32) -> np.ndarray:
     """A member of `space` as a new vector [features]."""
     if isinstance(space, spaces.Dict):
-        return np.concatenate([flatten(part, value[key]) for key, part in _parts(space)])
-    return np.array(value, dtype=np.float32).reshape(flat_size(space))
+        return np.concatenate([flatten(part, value[key], dtype) for key, part in _parts(space)])
+    return np.array(value, dtype=dtype).reshape(flat_size(space))
 
 
 def unflatten(space: spaces.Space, vector: np.ndarray, mask: np.ndarray | None = None) -> Any:
@@ -79,10 +88,10 @@ def unflatten(space: spaces.Space, vector: np.ndarray, mask: np.ndarray | None =
     return array[()] if isinstance(space, spaces.Discrete) else array
 
 
-def flat_bounds(space: spaces.Space) -> np.ndarray:
+def flat_bounds(space: spaces.Space, dtype: type = np.float32) -> np.ndarray:
     """Lowest and highest values, [2, features]."""
     if isinstance(space, spaces.Dict):
-        return np.concatenate([flat_bounds(part) for _, part in _parts(space)], axis=1)
+        return np.concatenate([flat_bounds(part, dtype) for _, part in _parts(space)], axis=1)
     bounds: tuple[Any, Any]
     if isinstance(space, spaces.Box):
         bounds = space.low, space.high
@@ -93,7 +102,7 @@ def flat_bounds(space: spaces.Space) -> np.ndarray:
     else:
         bounds = np.zeros(flat_size(space)), np.ones(flat_size(space))
     with np.errstate(over="ignore"):
-        return np.array(bounds).reshape(2, -1).astype(np.float32)
+        return np.array(bounds).reshape(2, -1).astype(dtype)
 
 
 def widened(bounds: np.ndarray, tolerance: float) -> np.ndarray:
@@ -129,5 +138,5 @@ def from_plain(plain: dict[str, Any]) -> spaces.Space:
     return spaces.MultiDiscrete(plain["nvec"], dtype=dtype, start=plain["start"])
 
 
-def unbounded(*shape: int) -> spaces.Box:
-    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+def unbounded(*shape: int, dtype: type = np.float32) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, shape, dtype)

@@ -20,7 +20,8 @@ MAX_EPISODE_STEPS = 100_000
 class TaskSpec:
     """A task's agents, spaces, horizon, Layout and origin. It travels inside every dataset and checkpoint.
 
-    `state_is_observations` says that the state is the agents' observations joined.
+    `state_is_observations` says that the state is the agents' observations joined. `double_precision` says that it
+    has values which float32 cannot tell apart, such as timestamps.
     """
 
     agents: Sequence[str]
@@ -33,6 +34,7 @@ class TaskSpec:
     simulator: str | None = None
     simulator_version: str | None = None
     state_is_observations: bool = False
+    double_precision: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "agents", tuple(self.agents))
@@ -104,18 +106,23 @@ class TaskSpec:
         return (self.n_agents,) if all(self.action_counts) else (self.n_agents, max(self.action_sizes))
 
     @property
+    def dtype(self) -> type:
+        """Of its observations, states, rewards and Box actions as arrays."""
+        return np.float64 if self.double_precision else np.float32
+
+    @property
     def action_dtype(self) -> type:
-        return np.int64 if all(self.action_counts) else np.float32
+        return np.int64 if all(self.action_counts) else self.dtype
 
     @cached_property
     def action_bounds(self) -> np.ndarray:
         """[2, agents, widest action], zero in the padding."""
-        return padded([flat.flat_bounds(self.action_spaces[agent]) for agent in self.agents])
+        return padded([flat.flat_bounds(self.action_spaces[agent], self.dtype) for agent in self.agents])
 
     @cached_property
     def observation_bounds(self) -> np.ndarray:
         """[2, agents, widest observation], zero in the padding."""
-        return padded([flat.flat_bounds(self.observation_spaces[agent]) for agent in self.agents])
+        return padded([flat.flat_bounds(self.observation_spaces[agent], self.dtype) for agent in self.agents])
 
     @cached_property
     def full_masks(self) -> np.ndarray:
@@ -175,10 +182,10 @@ def padded(per_agent: Sequence[np.ndarray]) -> np.ndarray:
     return result
 
 
-def joined_state_space(observation_spaces: Sequence[spaces.Space]) -> spaces.Box:
+def joined_state_space(observation_spaces: Sequence[spaces.Space], dtype: type = np.float32) -> spaces.Box:
     """The space of these observations joined, where an absent agent's are zeros."""
-    low, high = np.concatenate([flat.flat_bounds(space) for space in observation_spaces], axis=1)
-    return spaces.Box(np.minimum(low, 0), np.maximum(high, 0), dtype=np.float32)
+    low, high = np.concatenate([flat.flat_bounds(space, dtype) for space in observation_spaces], axis=1)
+    return spaces.Box(np.minimum(low, 0), np.maximum(high, 0), dtype=dtype)
 
 
 def default_agents(count: int) -> list[str]:

@@ -17,6 +17,7 @@ from marl_wm_envs.data import storage
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
+from marl_wm_envs.data.splitting import held_out_episodes
 from marl_wm_envs.tasks.registry import task_spec
 
 
@@ -154,11 +155,7 @@ class Dataset(Episodes):
         """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole."""
         check_range(0, 1, held_out=held_out)
         check_counts(0, seed=seed)
-        blocks = np.unique(self.blocks)
-        if len(blocks) < 2:
-            raise DataError("one episode cannot be split: log more, or cut it with from_arrays(..., horizon=...)")
-        count = int(np.clip(round(held_out * len(blocks)), 1, len(blocks) - 1))
-        held = np.isin(self.blocks, np.random.default_rng(seed).choice(blocks, count, replace=False))
+        held = held_out_episodes(self, held_out, seed)
         return self.select(~held), self.select(held)
 
     def at(self, episode: int, step: int = 0) -> LoggedStep:

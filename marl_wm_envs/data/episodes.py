@@ -65,12 +65,12 @@ class Episodes:
         spec, steps, agents = self.spec, self.n_transitions, self.spec.n_agents
         frames = steps + self.n_episodes
         return {
-            "observations": ((frames, agents, max(spec.observation_sizes)), np.float32),
-            "states": ((frames, spec.state_size), np.float32),
+            "observations": ((frames, agents, max(spec.observation_sizes)), spec.dtype),
+            "states": ((frames, spec.state_size), spec.dtype),
             "masks": ((frames, *spec.full_masks.shape), bool),
             "alive": ((frames, agents), bool),
             "actions": ((steps, *spec.action_shape), spec.action_dtype),
-            "rewards": ((steps, agents), np.float32),
+            "rewards": ((steps, agents), spec.dtype),
             "terminated": ((steps, agents), bool),
             "truncated": ((steps, agents), bool),
             "has_final": ((self.n_episodes,), bool),

@@ -1,13 +1,16 @@
 """A Transformer over entities, shared by the world model and the agents."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl_wm_envs.core.entities import Entity
 from marl_wm_envs.nn.devices import halved_precision
-from marl_wm_envs.nn.features import Features
+from marl_wm_envs.nn.features import Features, Token, share_units
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear, SelfAttention
 from marl_wm_envs.nn.tables import SparseLinear, Tables
@@ -29,7 +32,26 @@ class EntityInputs(Tables):
     features: Features
     geometry: Geometry
     aims: SparseLinear  # to [entities * entities], who acts on whom; or to nothing
-    named: Tensor  # whether entities of one kind may differ, as they must where no Layout says that they do not
+    named: Tensor  # whether entities of one kind may differ, as they must unless a Layout says that they do not
+
+    @classmethod
+    def fit(
+        cls,
+        tokens: Sequence[Token],
+        entities: Sequence[Entity],
+        rows: np.ndarray,
+        has_layout: bool,
+        aims: Sequence[Mapping[int, float]] = (),
+        open_ended: bool = False,
+    ) -> Self:
+        """Choose the scales from examples [rows, columns]. The encoder then takes columns of their dtype."""
+        alike = has_layout and share_units(tokens, rows)
+        return cls(
+            features=Features.fit(tokens, rows, alike, open_ended),
+            geometry=Geometry.fit(entities, rows),
+            aims=SparseLinear.of(aims),
+            named=not alike,
+        )
 
 
 class EntityEncoder(nn.Module):
@@ -76,6 +98,6 @@ class EntityEncoder(nn.Module):
         """[1, entities, entities, batch, relations]"""
         relations = self.inputs.geometry(columns)
         if self.aimed:
-            aims = 3 * self.inputs.aims(columns).view(self.n_entities, self.n_entities, 1, -1)
+            aims = 3 * self.inputs.aims(columns).float().view(self.n_entities, self.n_entities, 1, -1)
             relations = torch.cat([relations, aims, aims.transpose(0, 1)], 2)
         return relations.transpose(2, 3)[None]

@@ -2,21 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
+from marl_wm_envs.core.scaling import few_values, in_same_units, scale_of, sentinel, tolerance
 from marl_wm_envs.nn.tables import Tables
-from marl_wm_envs.nn.values import few_values, sentinel, tolerance
 
 MOST_STEPS = 12
 CLIP = 8.0
 
+Ramps = dict[Hashable, tuple[float, float, float]]
+"""The (shift, scale, limit) of inputs, by their roles. Those of one role share weights."""
+
 
 class Token(NamedTuple):
-    """Tokens of one kind share weights and scales, input by input name."""
+    """Tokens of one kind share weights, input by input name."""
 
     kind: Hashable
     inputs: Mapping[Hashable, int]
@@ -32,24 +36,24 @@ class Features(Tables):
     limit: Tensor
 
     @classmethod
-    def fit(cls, tokens: Sequence[Token], rows: np.ndarray, open_ended: bool = False) -> Self:
-        """Choose the ramps from examples [rows, columns]. If `open_ended`, values that these lack stay apart too."""
+    def fit(cls, tokens: Sequence[Token], rows: np.ndarray, alike: bool = True, open_ended: bool = False) -> Self:
+        """Choose the ramps from examples [rows, columns].
+
+        Tokens of one kind share their scales only if `alike`. If `open_ended`, values that the examples lack stay
+        apart too.
+        """
         kinds = list(dict.fromkeys(token.kind for token in tokens))
-        shared: dict[Hashable, dict[Hashable, list[int]]] = {kind: defaultdict(list) for kind in kinds}
-        for token in tokens:
-            for name, column in token.inputs.items():
-                shared[token.kind][name].append(column)
-        choose = _open_ramps if open_ended else _ramps
-        ramps = {
-            kind: [(name, ramp) for name, columns in inputs.items() for ramp in choose(rows[:, columns].ravel())]
-            for kind, inputs in shared.items()
-        }
-        table = np.zeros((4, len(tokens), max([1, *map(len, ramps.values())])))
-        for index, token in enumerate(tokens):
-            for place, (name, ramp) in enumerate(ramps[token.kind]):
-                if name in token.inputs:
-                    table[:, index, place] = token.inputs[name], *ramp
+        choose = cache(lambda *columns: (_open_ramps if open_ended else _ramps)(rows[:, columns].ravel()))
+        shared, places, entries = _columns_by_input(tokens), defaultdict[Hashable, dict[Hashable, int]](dict), []
+        for index, (kind, inputs) in enumerate(tokens):
+            for name, column in inputs.items():
+                for role, ramp in choose(*(shared[kind, name] if alike else [column])).items():
+                    entries.append((index, places[kind].setdefault((name, role), len(places[kind])), column, ramp))
+        table = np.zeros((4, len(tokens), max([1, *map(len, places.values())])))
+        for index, place, column, ramp in entries:
+            table[:, index, place] = column, *ramp
         return cls(
+            rows.dtype,
             kinds=[kinds.index(token.kind) for token in tokens],
             column=table[0].astype(np.int64),
             shift=table[1],
@@ -66,27 +70,44 @@ class Features(Tables):
         return self.column.shape[1]
 
     def forward(self, columns: Tensor) -> Tensor:
-        """[columns, batch] to [1, tokens, batch, inputs]."""
+        """[columns, batch] to float32 [1, tokens, batch, inputs]."""
         limit = self.limit[..., None]
         ramps = ((columns[self.column] - self.shift[..., None]) * self.scale[..., None]).clamp(-limit, limit)
-        return ramps.transpose(1, 2)[None]
+        return ramps.float().transpose(1, 2)[None]
 
 
-def _open_ramps(examples: np.ndarray) -> list[tuple[float, float, float]]:
+def share_units(tokens: Sequence[Token], rows: np.ndarray) -> bool:
+    """Whether, going by examples [rows, columns], tokens of one kind measure each input in the same units."""
+    return all(in_same_units(list(rows[:, columns].T)) for columns in _columns_by_input(tokens).values())
+
+
+def _columns_by_input(tokens: Sequence[Token]) -> dict[tuple[Hashable, Hashable], list[int]]:
+    shared = defaultdict(list)
+    for kind, inputs in tokens:
+        for name, column in inputs.items():
+            shared[kind, name].append(column)
+    return shared
+
+
+def _open_ramps(examples: np.ndarray) -> Ramps:
     ramps = _ramps(examples)
-    return ramps if ramps and ramps[0][2] == CLIP else [(examples.mean(dtype=float), 1.0, CLIP), *ramps]
+    if "score" in ramps:
+        return ramps
+    scale = scale_of(examples)
+    return {"score": (float(scale.mean), 1 / (float(scale.high - scale.low) or 1), CLIP), **ramps}
 
 
-def _ramps(examples: np.ndarray) -> list[tuple[float, float, float]]:
-    """(shift, scale, limit) of each input that one feature gives. A constant gives none."""
-    values = few_values(examples)
-    steps = []
+def _ramps(examples: np.ndarray) -> Ramps:
+    """The inputs that one feature gives. A constant gives none."""
+    values, steps = few_values(examples), Ramps()
     if values is not None and len(values) <= MOST_STEPS:
-        steps = [((low + high) / 2, 1 / (high - low), 0.5) for low, high in pairwise(values)]
+        pairs = list(pairwise(values.tolist()))
         if len(values) <= 2:
-            return [(shift, 2 * scale, 2 * limit) for shift, scale, limit in steps]
+            return {"flag": ((low + high) / 2, 2 / (high - low), 1.0) for low, high in pairs}
+        steps = {rank: ((low + high) / 2, 1 / (high - low), 0.5) for rank, (low, high) in enumerate(pairs)}
     elif (special := sentinel(examples)) is not None:
-        gap = 10 * float(tolerance(examples))
-        sides = [side for side in (-gap, gap) if examples.min() < special + side < examples.max()]
-        steps = [(special + side, 1 / gap, 0.5) for side in sides]
-    return [(examples.mean(dtype=float), 1 / examples.std(dtype=float), CLIP), *steps]
+        gap = max(10 * float(tolerance(examples)), 2 * float(np.spacing(examples.dtype.type(abs(special)))))
+        sides = {"below": special - gap, "above": special + gap}
+        steps = {side: (at, 1 / gap, 0.5) for side, at in sides.items() if examples.min() < at < examples.max()}
+    scale = scale_of(examples)
+    return {"score": (float(scale.mean), 1 / (float(scale.std) or np.inf), CLIP), **steps}

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from marl_wm_envs.core.entities import Entity
+from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.nn.tables import SparseLinear, Tables
 
 # Entities mostly interact when they are close, so that is where distance is resolved finely.
 KNOT_QUANTILES = (0, 0.005, 0.015, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.8, 0.95)
 FAR = 1e9
+FARTHEST = 1e3  # typical distances
 # Of a typical distance. On a grid, rounding would otherwise choose the nearest, differently on each device.
 TIED = 1e-4
 
@@ -46,18 +48,18 @@ class Geometry(Tables):
         ]
         kinds = dict.fromkeys(entity.kind for entity in entities)
         tables = {
-            "places": SparseLinear.of(sums),
+            "places": SparseLinear.of(sums, dtype=rows.dtype),
             "presence": SparseLinear.of(flags, [has and not flag for has, flag in zip(placed, flags, strict=True)]),
             "same_kind": [[entity.kind == kind for entity in entities] for kind in kinds],
         }
         knots, unit = np.zeros(0), 1.0
         if axes:
             sample = torch.from_numpy(rows[:: max(1, len(rows) * len(entities) ** 2 // 500_000)].T)
-            _, distance, related = cls(**tables, knots=knots, unit=unit)._offsets(sample)
+            _, distance, related = cls(rows.dtype, **tables, knots=knots, unit=unit)._offsets(sample)
             if (found := distance[related].numpy()).any():
-                unit = float(found.mean())
+                unit = float(scale_of(found).mean) or float(found.mean())
                 knots = np.unique(np.quantile(found / unit, KNOT_QUANTILES, method="lower").round(4))
-        return cls(**tables, knots=knots, unit=unit)
+        return cls(rows.dtype, **tables, knots=knots, unit=unit)
 
     @property
     def size(self) -> int:
@@ -67,19 +69,20 @@ class Geometry(Tables):
     def _offsets(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Offsets [entities, entities, axes, batch], then distances and validity [entities, entities, batch]."""
         present = self.presence(columns) != 0
-        places = self.places(columns).unflatten(0, (len(present), -1)) / self.unit
-        offsets = places[None] - places[:, None]
+        places = self.places(columns).unflatten(0, (len(present), -1))
+        # Subtracted first, so that a distant origin costs no precision.
+        offsets = ((places[None] - places[:, None]) / self.unit).clamp(-FARTHEST, FARTHEST).float()
         others = ~torch.eye(len(present), dtype=torch.bool, device=columns.device)
         return offsets, offsets.square().sum(2).sqrt(), present[None] & present[:, None] & others[..., None]
 
     def forward(self, columns: Tensor) -> Tensor:
-        """[columns, batch] to [entities, entities, size, batch]."""
+        """[columns, batch] to float32 [entities, entities, size, batch]."""
         if not self.size:
-            return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1])
+            return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1]).float()
         offsets, distance, related = self._offsets(columns)
         rivals = torch.where(self.same_kind[:, None, :, None] & related, distance, FAR)
         closest = (rivals <= rivals.amin(2, keepdim=True) + TIED).logical_and(rivals < FAR).any(0).float()[:, :, None]
         distance = distance[:, :, None]
-        within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1)
+        within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1).float()
         parts = [offsets, offsets / distance.clamp(min=1e-6), distance, within, closest, closest * distance]
         return torch.cat([*parts, closest.transpose(0, 1), torch.ones_like(distance)], 2) * related[:, :, None]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from marl_wm_envs.nn.values import tolerance
+from marl_wm_envs.core.scaling import tolerance
 
 ROWS_PER_REGRESSOR = 4
 MOST_REGRESSORS = 128

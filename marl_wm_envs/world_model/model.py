@@ -17,6 +17,7 @@ from marl_wm_envs.nn.devices import Device, pick_device, seeded
 from marl_wm_envs.runs.journal import digest
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
+from marl_wm_envs.world_model.fitted_logs import FittedLogs
 from marl_wm_envs.world_model.fitting import fit_network
 from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.imagination import Imagination, Start, Stepper, StepRules
@@ -33,9 +34,11 @@ KIND = "marl-wm-envs world model"
 class WorldModel:
     """An ensemble that has learned a task from its logs. Get one from `fit` or `load`."""
 
-    def __init__(self, config: WorldModelConfig, network: Network, provenance: Provenance) -> None:
+    def __init__(
+        self, config: WorldModelConfig, network: Network, provenance: Provenance, fitted_logs: FittedLogs
+    ) -> None:
         self.config = config
-        self._network, self._provenance = network, provenance
+        self._network, self._provenance, self._fitted_logs = network, provenance, fitted_logs
         self._stepper = Stepper(network, provenance)
 
     @classmethod
@@ -67,7 +70,8 @@ class WorldModel:
             settings = {} if run is None else {"seed": seed, "data": digest(data), "config": asdict(config)}
             with opened(run) as folder:
                 network = fit_network(training, held_out, Trainer(config, device, progress, folder, settings))
-            return cls(config, network, Provenance.of(network, data, training, held_out).to(device))
+            provenance = Provenance.of(network, data, training, held_out).to(device)
+            return cls(config, network, provenance, FittedLogs.of(training, held_out))
 
     @classmethod
     def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
@@ -76,11 +80,11 @@ class WorldModel:
         with checkpoint.reading(path, KIND) as (header, tensors):
             config = WorldModelConfig(**header["config"])
             columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), config.history)
-            provenance = Provenance.read(tensors, "provenance")
+            provenance, fitted_logs = Provenance.read(tensors, "provenance"), FittedLogs.read(tensors)
             weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
             facts = OutcomeFacts(**header["outcome"])
             network = Network.read(weights, columns, config.encoder_size, facts, header["agents_join"])
-        return cls(config, network.requires_grad_(False).to(device), provenance.to(device))
+        return cls(config, network.requires_grad_(False).to(device), provenance.to(device), fitted_logs)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
@@ -91,7 +95,7 @@ class WorldModel:
             "agents_join": self._network.agents_join,
         }
         tensors = self._network.state_dict() | self._provenance.state_dict(prefix="provenance.")
-        checkpoint.write(path, KIND, header, tensors)
+        checkpoint.write(path, KIND, header, tensors | self._fitted_logs.tensors())
 
     @property
     def spec(self) -> TaskSpec:
@@ -104,7 +108,8 @@ class WorldModel:
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)
-        return WorldModel(self.config, deepcopy(self._network).to(device), deepcopy(self._provenance).to(device))
+        network, provenance = deepcopy(self._network).to(device), deepcopy(self._provenance).to(device)
+        return WorldModel(self.config, network, provenance, self._fitted_logs)
 
     def rollout(
         self,

@@ -23,7 +23,6 @@ class Provenance(Tables):
     start_frames: Tensor  # [starts, frame columns]
     start_alive: Tensor  # [starts, agents]
     typical_frames: Tensor  # [frames, frame columns], which fix the view that is rendered
-    fitted_on: Tensor  # [episodes], their fingerprints
     usual_outcome_doubt: Tensor  # what 99.9% of the held-out steps stay below
     usual_disagreement: Tensor  # what 99% of them stay below
     reward_spread: Tensor
@@ -46,7 +45,6 @@ class Provenance(Tables):
             start_frames=starts,
             typical_frames=frames,
             start_alive=data.alive[first],
-            fitted_on=training.fingerprints(),
             usual_outcome_doubt=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_spread=training.team_rewards.std(),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wm_envs.nn.values import few_values, nearest
+from marl_wm_envs.core.scaling import few_values, nearest
 
 # Shares of the rows whose outcome is not the commonest one.
 TOLERATED_EXCEPTIONS = 0.005

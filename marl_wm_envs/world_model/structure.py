@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_wm_envs.core.scaling import tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.nn.values import tolerance
 from marl_wm_envs.world_model.laws import Law, exact_laws
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.transitions import Transitions

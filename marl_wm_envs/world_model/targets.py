@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from marl_wm_envs.core.scaling import few_values, nearest, sentinel, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.nn.values import few_values, nearest, sentinel, tolerance
 from marl_wm_envs.world_model.laws import Law, usual_law
 
 # The classes of a continuous column.

@@ -7,8 +7,8 @@ import numpy as np
 import scipy
 import torch
 
+from marl_wm_envs.core.scaling import tolerance
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn.values import tolerance
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.network import ROUNDING
 from marl_wm_envs.world_model.provenance import CHUNK, predict_logged

@@ -67,7 +67,7 @@ def report(
     if not isinstance(data, Dataset):
         raise ConfigError(f"report takes a Dataset, not {type(data).__name__}: see Dataset.load")
     imagination.check_fits(data)
-    new = ~np.isin(data.fingerprints(), imagination.provenance.fitted_on.cpu().numpy())
+    new = ~np.isin(data.fingerprints(), model._fitted_logs.episodes)
     order = np.random.default_rng(seed).permutation(np.flatnonzero(new | ~new.any()))
     held_out = data.select(np.sort(order[np.cumsum(data.lengths[order]) - data.lengths[order] < MOST_STEPS]))
 
