@@ -70,6 +70,13 @@ class StarCraft2Env:
             np.resize(self.get_state(), self.obs_size) * (health > 0) * random.choice([1, 2]) for health in self.allies
         ]
 
+    def get_env_info(self):
+        sizes = {"n_agents": self.n_agents, "n_actions": 6 + self.n_enemies, "episode_limit": self.limit}
+        return sizes | {"obs_shape": self.obs_size, "state_shape": self.state_size}
+
+    def seed(self):
+        """Only tells the constructor's."""
+
     def close(self):
         self.closed = True
 

@@ -8,9 +8,12 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ActionError, ConfigError
+from marl_wm_envs.core.precision import box_dtype
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.interop.team import Team, TeamView
+
+Observed = Literal["observations", "state"]
 
 
 class GymView(TeamView, gymnasium.Env):
@@ -29,36 +32,24 @@ class GymView(TeamView, gymnasium.Env):
     ((24,), MultiDiscrete([5 5]))
     """
 
-    def __init__(
-        self,
-        env: ParallelEnv,
-        observe: Literal["observations", "state"] = "observations",
-        *,
-        replace_illegal: bool = True,
-    ) -> None:
-        if observe not in ("observations", "state"):
-            raise ConfigError(f"observe must be 'observations' or 'state', not {observe!r}")
+    def __init__(self, env: ParallelEnv, observe: Observed = "observations", *, replace_illegal: bool = True) -> None:
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise ConfigError(f"expected a ParallelEnv, not a {type(env).__name__}: a batch has VectorGymView")
         self._team, self._sees_state = Team(env, replace_illegal), observe == "state"
-        spec = self._team.spec
-        self.observation_space = (
-            spaces.Box(*flat_bounds(spec.state_space), dtype=np.float32)
-            if self._sees_state
-            else joined_state_space([spec.observation_spaces[agent] for agent in spec.agents])
-        )
-        self.action_space = _joint_space(spec)
+        self.observation_space, self.action_space = team_spaces(self._team.spec, observe)
         self.metadata = {"render_modes": [], "render_fps": 5} | getattr(env, "metadata", {})
         self.render_mode = getattr(env, "render_mode", None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._team.reset(seed, options)
-        return self._observe(self._team.alive)
+        return self._observe(self._team.team_info(self._team.alive))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         turn = self._team.step(self._by_agent(action))
-        observation, info = self._observe(turn.acted)
-        cut = bool(turn.cut.any())
-        return observation, self._team.team_reward(turn), turn.over and not cut, cut, info
+        reward, info = self._team.team_step(turn)
+        observation, info = self._observe(info)
+        return observation, reward, turn.over and not turn.timed_out, turn.timed_out, info
 
     def action_masks(self) -> np.ndarray:
         """The discrete agents' masks, joined, as sb3-contrib's MaskablePPO asks for them."""
@@ -68,9 +59,9 @@ class GymView(TeamView, gymnasium.Env):
     def render(self) -> Any:
         return self.env.render()
 
-    def _observe(self, agents: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def _observe(self, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
         team = self._team
-        info = team.team_info(agents) | {"alive": team.alive.copy()}
+        info["alive"] = team.alive.copy()
         if team.masks.size:
             info[MASK_KEY] = self.action_masks().astype(np.int8)
         return team.state() if self._sees_state else team.spec.join(team.observations), info
@@ -86,11 +77,21 @@ class GymView(TeamView, gymnasium.Env):
         return joint
 
 
+def team_spaces(spec: TaskSpec, observe: Observed) -> tuple[spaces.Box, spaces.Space]:
+    """The observation and action spaces of one learner that plays the whole team."""
+    if observe not in ("observations", "state"):
+        raise ConfigError(f"observe must be 'observations' or 'state', not {observe!r}")
+    if observe == "state":
+        return spaces.Box(*flat_bounds(spec.state_space, spec.dtype), dtype=spec.dtype), _joint_space(spec)
+    return joined_state_space([spec.observation_spaces[agent] for agent in spec.agents], spec.dtype), _joint_space(spec)
+
+
 def _joint_space(spec: TaskSpec) -> spaces.Space:
     if all(spec.action_counts):
         return spaces.MultiDiscrete(list(spec.action_counts))
-    bounds = [flat_bounds(spec.action_spaces[agent]) for agent in spec.agents]
+    dtype = box_dtype(spec)
+    bounds = [flat_bounds(spec.action_spaces[agent], dtype) for agent in spec.agents]
     if not any(spec.action_counts):
-        return spaces.Box(*np.concatenate(bounds, axis=1), dtype=np.float32)
+        return spaces.Box(*np.concatenate(bounds, axis=1), dtype=dtype)
     parts = zip(spec.action_counts, bounds, strict=True)
-    return spaces.Tuple(spaces.Discrete(count) if count else spaces.Box(low, high) for count, (low, high) in parts)
+    return spaces.Tuple(spaces.Discrete(count) if count else spaces.Box(*box, dtype=dtype) for count, box in parts)

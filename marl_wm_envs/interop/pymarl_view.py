@@ -47,18 +47,19 @@ class PyMARLView(TeamView):
         return self.get_obs(), self.get_state()
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        turn, info = self._advance(actions)
-        return self._team.team_reward(turn), turn.over, info
+        turn, reward, info = self._advance(actions)
+        return reward, turn.over, info
 
-    def _advance(self, actions: Any) -> tuple[Turn, dict[str, Any]]:
+    def _advance(self, actions: Any) -> tuple[Turn, float, dict[str, Any]]:
         turn = (team := self._team).step(actions)
+        reward, info = team.team_step(turn)
         if not turn.over and team.steps >= self.episode_limit:
-            if BONUS in team.team_info(turn.acted):
+            if BONUS in info:
                 message = "episode_limit has cut a shaped episode, whose end the gate and the potential never see"
                 warnings.warn(f"{message}: put the time limit inside the shaping", stacklevel=3)
             turn, team.alive = turn._replace(over=True, cut=team.alive), np.zeros_like(team.alive)
         self._raw_return += team.raw_reward(turn)
-        return turn, team.team_info(turn.acted) | {LIMIT_KEY: bool(turn.cut.any()), "raw_return": self._raw_return}
+        return turn, reward, info | {LIMIT_KEY: turn.timed_out, "raw_return": self._raw_return}
 
     def get_obs(self) -> list[np.ndarray]:
         self._team.require_reset("get_obs")
@@ -128,6 +129,6 @@ class EPyMARLView(PyMARLView):
         return super().reset(seed, options)[0], self._team.team_info(self._team.alive)
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        turn, info = self._advance(actions)
-        reward = self._team.team_reward(turn) if self._common_reward else turn.rewards.tolist()
+        turn, shared, info = self._advance(actions)
+        reward = shared if self._common_reward else turn.rewards.tolist()
         return self.get_obs(), reward, turn.over and not info[LIMIT_KEY], info[LIMIT_KEY], info

@@ -19,7 +19,7 @@ from marl_wm_envs.core.policy import BatchPolicy, episode_seeds
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.interop.team import made_legal, shared_spaces
-from marl_wm_envs.interop.uniform import TIME_LIMIT_KEY, UniformTeam
+from marl_wm_envs.interop.uniform import FINAL_OBSERVATION_KEY, TIME_LIMIT_KEY, UniformTeam
 from marl_wm_envs.nn.devices import Device, seeded
 from marl_wm_envs.shaping.recipe import INFO_KEYS
 from marl_wm_envs.world_model.model import WorldModel
@@ -37,7 +37,11 @@ Stepped = tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
 
 class AgentsAsEnvs(VecEnv):
-    """Each agent of each episode is one of Stable-Baselines3's environments, episode by episode."""
+    """Each agent of each episode is one of Stable-Baselines3's environments, episode by episode.
+
+    One that is truncated before its team is done at once, so that the learner bootstraps from the right step. Its wait
+    for the others is then an episode of zeros, which is truncated too.
+    """
 
     def __init__(self, spec: TaskSpec, episodes: int, played: Sequence[Any]) -> None:
         self.task_spec, self.render_mode, self._played = spec, played[0].render_mode, played
@@ -119,7 +123,9 @@ class ParallelVecEnv(AgentsAsEnvs):
     ) -> None:
         check_counts(episodes=episodes)
         self.envs = [
-            UniformTeam(env() if callable(env) else deepcopy(env), replace_illegal=replace_illegal)
+            UniformTeam(
+                env() if callable(env) else deepcopy(env), replace_illegal=replace_illegal, flag_time_limits=True
+            )
             for _ in range(episodes)
         ]
         if len({id(copy.env) for copy in self.envs}) < episodes:
@@ -139,10 +145,10 @@ class ParallelVecEnv(AgentsAsEnvs):
             sights.append(env.reset() if over else (observations, infos))
             for agent, info in infos.items():
                 rewards.append(paid[agent])
-                dones.append(over)
-                ending = {"terminal_observation": observations[agent]} if over else {}
-                notes.append({**info, **ending, TIME_LIMIT_KEY: cut[agent]})
-        return self._shown(sights).reshape(self.num_envs, -1), np.array(rewards, np.float32), np.array(dones), notes
+                dones.append(over or cut[agent])
+                notes.append({**info, TIME_LIMIT_KEY: cut[agent]})
+        seen = self._shown(sights).reshape(self.num_envs, -1)
+        return seen, np.array(rewards, self.task_spec.dtype), np.array(dones), notes
 
     def _shown(self, sights: list[tuple[dict[str, Any], dict[str, Any]]]) -> np.ndarray:
         self._masks = np.array([[info.get(MASK_KEY, ()) for info in infos.values()] for _, infos in sights])
@@ -183,7 +189,7 @@ class WorldModelVecEnv(AgentsAsEnvs):
 
     def _restart(self, seed: int | None, options: dict[str, Any]) -> np.ndarray:
         observations, info = self.batch.reset(seed=seed, options=options)
-        self._masks = info[MASK_KEY]
+        self._masks, self._waiting = info[MASK_KEY], np.zeros_like(info["alive"])
         return observations
 
     def _advance(self, actions: np.ndarray) -> Stepped:
@@ -192,18 +198,21 @@ class WorldModelVecEnv(AgentsAsEnvs):
             if self._replace_illegal:
                 actions = made_legal(actions, self.action_masks(), self.batch.np_random).reshape(actions.shape)
             actions = actions + spec.action_starts
-        observations, rewards, _, truncated, info = self.batch.step(actions)
-        self._masks = info[MASK_KEY]
+        observations, rewards, terminated, truncated, info = self.batch.step(actions)
+        self._masks, over = info[MASK_KEY], info["episode_over"][:, None]
+        observations[truncated & ~over] = 0
+        waiting = (self._waiting & ~info["final_info"]["alive"] & ~terminated) | truncated
+        truncated, self._waiting = np.where(over, waiting, truncated), waiting & ~over
 
         def by_agent(values: np.ndarray) -> np.ndarray:
             return np.broadcast_to(values.reshape(len(values), -1), rewards.shape).ravel()
 
         columns = {key: info[key] for key in (UNCERTAINTY, *INFO_KEYS) if key in info} | {TIME_LIMIT_KEY: truncated}
         rows = zip(*(by_agent(values).tolist() for values in columns.values()), strict=True)
-        infos, dones = [dict(zip(columns, row, strict=True)) for row in rows], by_agent(info["episode_over"]).copy()
+        infos, dones = [dict(zip(columns, row, strict=True)) for row in rows], (over | truncated).ravel()
         finals = info["final_obs"].reshape(self.num_envs, -1)
         for index in np.flatnonzero(dones):
-            infos[index]["terminal_observation"] = finals[index]
+            infos[index][FINAL_OBSERVATION_KEY] = finals[index]
         return observations.reshape(self.num_envs, -1), rewards.ravel(), dones, infos
 
     def get_images(self) -> list[np.ndarray | None]:

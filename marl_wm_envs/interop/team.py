@@ -1,6 +1,6 @@
 """A ParallelEnv as arrays in which every agent has a row until the episode is over. All the views play through this."""
 
-import warnings
+from collections.abc import Container
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from marl_wm_envs.core.env import Infos, Observations, holder_of_training, pass_
 from marl_wm_envs.core.errors import ActionError, ResetNeededError, SpaceError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.lineage import Lineage
+from marl_wm_envs.core.precision import box_dtype, shown_as, shown_spec
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
@@ -23,7 +24,13 @@ class Turn(NamedTuple):
     acted: np.ndarray  # [agents]
     rewards: np.ndarray  # [agents], zero for those who did not act
     over: bool
-    cut: np.ndarray  # [agents]: the episode is over, but this agent would have gone on
+    cut: np.ndarray  # [agents]: this was the agent's last step, but it would have gone on
+    seen: np.ndarray  # [agents, features]: what those who acted see afterwards, also if they have left
+
+    @property
+    def timed_out(self) -> bool:
+        """The team's ending is that of its last agents: it would have gone on if one of them would."""
+        return self.over and bool(self.cut.any())
 
 
 class Team:
@@ -36,8 +43,9 @@ class Team:
         check_parallel(env)
         self.env, self._replace_illegal = env, replace_illegal
         self.lineage = Lineage()
-        env.reset()  # only a running environment shows whether it has a state
-        self.spec, self._has_state, self.knows_horizon = describe(env)
+        observations = env.reset()[0]  # only a running environment shows whether it has a state
+        self._inner, self._has_state, self.knows_horizon = describe(env)
+        self.spec = shown_spec(env, self._inner, observations, self._has_state)
         self.alive, self.episode, self.steps = np.zeros(self.spec.n_agents, bool), -1, 0
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
@@ -45,7 +53,7 @@ class Team:
         observations, infos = self.env.reset(seed=seed, options=options)
         check_same_spaces(self.env, self.spec)
         self.episode, self.steps, self.alive = self.episode + 1, 0, self._among(self.env.agents)
-        self._see(observations, infos, self.alive)
+        self._see(*self._packed(observations, infos), infos, self.alive)
 
     def step(self, actions: Any) -> Turn:
         """Takes the joint action [agents, ...]."""
@@ -56,21 +64,27 @@ class Team:
         observations, rewards, terminated, truncated, infos = self.env.step(given)
         self.steps, self.alive = self.steps + 1, self._among(live_agents(self.env, terminated, truncated))
         over = not self.alive.any()
-        self._see(observations, infos, acted if over else self.alive)
+        cut = self._among([a for a in given if not terminated.get(a) and (over or truncated.get(a))])
+        seen, masks = self._packed(observations, infos)
+        if cut.any():  # a learner bootstraps from this, so zeros must not stand in for a missing last observation
+            seen = np.where((cut & ~self._among(observations))[:, None], self.observations, seen)
+        self._see(seen.copy(), masks, infos, (cut if cut.any() else acted) if over else self.alive)
         paid = np.array([rewards.get(agent, 0.0) if agent in given else 0.0 for agent in self.spec.agents], float)
-        return Turn(acted, paid, over, self._among([agent for agent in given if over and not terminated.get(agent)]))
+        return Turn(acted, paid, over, cut, seen)
 
     def state(self) -> np.ndarray:
         self.require_reset("state")
-        return (
-            flatten(self.spec.state_space, self.env.state()) if self._has_state else self.spec.join(self.observations)
-        )
+        if not self._has_state:
+            return self.spec.join(self.observations)
+        return shown_as(flatten(self.spec.state_space, self.env.state(), self._inner.dtype), self.spec.dtype)
 
-    def team_reward(self, turn: Turn) -> float:
-        if len({self.infos[index].get(BONUS) for index in np.flatnonzero(turn.acted)}) > 1:
-            message = "agents that share one reward were shaped apart, which can change the best policy"
-            warnings.warn(f"{message}: give the shaping central_critic=True", stacklevel=3)
-        return float(turn.rewards[turn.acted].mean())
+    def team_step(self, turn: Turn) -> tuple[float, dict[str, Any]]:
+        """The team's reward and info."""
+        reward, info = float(turn.rewards[turn.acted].mean()), self.team_info(turn.acted)
+        if BONUS in info:
+            bonus = self.infos[last_to_leave(turn.acted, turn.cut, self.alive)][BONUS]
+            reward, info[BONUS] = reward + (bonus - info[BONUS]), bonus
+        return reward, info
 
     def team_info(self, agents: np.ndarray) -> dict[str, Any]:
         """The single numbers in the infos of the `agents` [agents]: their common value, or else their mean."""
@@ -108,25 +122,25 @@ class Team:
         check_actions(spec, joint[None], self.alive[None], self.masks[None], lambda _: where)
         return unpack_actions(spec, joint, self.alive)
 
-    def _see(self, observations: Observations, infos: Infos, shown: np.ndarray) -> None:
-        self.observations, self.masks = pack_observations(self.spec, observations, infos)
+    def _packed(self, observations: Observations, infos: Infos) -> tuple[np.ndarray, np.ndarray]:
+        packed, masks = pack_observations(self._inner, observations, infos)
+        return shown_as(packed, self.spec.dtype), masks
+
+    def _see(self, observations: np.ndarray, masks: np.ndarray, infos: Infos, shown: np.ndarray) -> None:
+        self.observations, self.masks = observations, masks
         if (idle := ~(shown & self.masks.any(1))).any():
             self.observations[~shown] = 0
             self.masks[idle] = self.spec.full_masks[idle] & (np.arange(self.masks.shape[1]) == 0)
         self.infos = [infos.get(agent, {}) for agent in self.spec.agents]
 
-    def _among(self, agents: list[str]) -> np.ndarray:
+    def _among(self, agents: Container[str]) -> np.ndarray:
         return np.array([agent in agents for agent in self.spec.agents])
 
 
-class TeamView:
-    """What the views share."""
+class SwitchedView:
+    """Passes the switch `training` on to its `env`."""
 
-    _team: Team
-
-    @property
-    def env(self) -> ParallelEnv:
-        return self._team.env
+    env: Any
 
     @property
     def training(self) -> bool:
@@ -137,12 +151,30 @@ class TeamView:
     def training(self, value: bool) -> None:
         pass_on_training(self.env, bool(value))
 
+
+class TeamView(SwitchedView):
+    """What the views of a ParallelEnv share."""
+
+    _team: Team
+
+    @property
+    def env(self) -> ParallelEnv:
+        return self._team.env
+
     def close(self) -> None:
         self.env.close()
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number | np.bool_)
+
+
+def last_to_leave(acted: np.ndarray, cut: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    """From three [..., agents] to the index [...] of an agent whose shaping bonus is right for the whole team.
+
+    The bonus of one that dies takes the potential back, which a team that goes on must not pay.
+    """
+    return (acted * (1 + cut + 2 * alive)).argmax(-1)
 
 
 def made_legal(actions: np.ndarray, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -154,9 +186,9 @@ def made_legal(actions: np.ndarray, masks: np.ndarray, rng: np.random.Generator)
 def shared_spaces(spec: TaskSpec) -> tuple[spaces.Box, spaces.Space]:
     """The observation and action spaces of one policy that plays every agent."""
     low, high = spec.observation_bounds
-    observations = spaces.Box(low.min(0).clip(max=0), high.max(0).clip(min=0), dtype=np.float32)
+    observations = spaces.Box(low.min(0).clip(max=0), high.max(0).clip(min=0), dtype=spec.dtype)
     if all(spec.action_counts):
         return observations, spaces.Discrete(max(spec.action_counts))
     if any(space != spec.action_spaces[spec.agents[0]] for space in spec.action_spaces.values()):
         raise SpaceError(f"one policy cannot play agents whose action spaces differ: {dict(spec.action_spaces)}")
-    return observations, spaces.Box(*spec.action_bounds[:, 0], dtype=np.float32)
+    return observations, spaces.Box(*spec.action_bounds[:, 0].astype(dtype := box_dtype(spec)), dtype=dtype)

@@ -50,10 +50,10 @@ class SharedVector:
 
     def space(self, vectors: Sequence[Sequence[Column]], bounds: Sequence[np.ndarray], zero: bool) -> spaces.Box:
         """Holds each vector within its `bounds` [2, features], its padding, and with `zero` a vector of zeros."""
-        padded = np.zeros((len(vectors) + zero, 2, len(self.places)), np.float32)
+        padded = np.zeros((len(vectors) + zero, 2, len(self.places)), np.result_type(*bounds))
         for row, vector, limits in zip(padded, vectors, bounds, strict=False):
             row[:, self.indices(vector)] = limits
-        return spaces.Box(padded[:, 0].min(0), padded[:, 1].max(0), dtype=np.float32)
+        return spaces.Box(padded[:, 0].min(0), padded[:, 1].max(0), dtype=padded.dtype.type)
 
     def slots(self, vectors: Sequence[Sequence[Column]], observer: str | None) -> list[Slot]:
         """As one observer reads it, given its `vectors`. A block that shows no one entity gets a name of its own."""

@@ -13,6 +13,7 @@ from marl_wm_envs.core.doubt import is_imagined
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import ask, check_parallel
 from marl_wm_envs.core.policy import RandomPolicy
+from marl_wm_envs.core.precision import shown_spec
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 from marl_wm_envs.tasks.base import TeamTask
@@ -30,6 +31,8 @@ class Member:
     blank_info: dict[str, Any]
     """Zeros for each numeric key of its infos."""
     imagined: bool = False
+    double_precision: bool = False
+    """Whether it needs float64 when it is padded. Its `spec` says only whether it declares that."""
 
 
 def member_of(task: Task, render_mode: str | None) -> Member:
@@ -46,6 +49,7 @@ def member_of(task: Task, render_mode: str | None) -> Member:
             return Member(build, env.task_spec, True, dict.fromkeys(env.facts, 0.0))
         observations, infos = env.reset(seed=0)
         spec, has_state, knows_horizon = describe(env)
+        double_precision = shown_spec(env, spec, observations, has_state).double_precision
         policy = RandomPolicy(spec)
         policy.reset(0)
         shown = [*map(dict, infos.values()), *env.step(ask(policy, env, observations, infos))[-1].values()]
@@ -54,7 +58,7 @@ def member_of(task: Task, render_mode: str | None) -> Member:
     blank = {key: _zeros_like(value) for info in shown for key, value in info.items() if _is_numeric(value)}
     blank.pop(MASK_KEY, None)
     spec = spec if knows_horizon else replace(spec, horizon=MAX_EPISODE_STEPS)
-    return Member(build, spec, has_state, blank, is_imagined(env))
+    return Member(build, spec, has_state, blank, is_imagined(env), double_precision)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from marl_wm_envs.core.entities import layout_of
 from marl_wm_envs.core.layout import Layout, Slot
+from marl_wm_envs.core.precision import box_dtype, shown_as
 from marl_wm_envs.core.spaces import flat_bounds
 from marl_wm_envs.core.spec import TaskSpec, default_agents
 from marl_wm_envs.data.dataset import Dataset
@@ -33,15 +34,22 @@ class Padding:
 
     def observation(self, index: int, values: np.ndarray) -> np.ndarray:
         """[..., the agent's features] to [..., the stream's]."""
-        return _scattered(values, self.observation_columns[index], self.stream.observation_sizes[0])
+        return self._scattered(values, self.observation_columns[index], self.stream.observation_sizes[0])
 
     def state(self, values: np.ndarray) -> np.ndarray:
-        return _scattered(values, self.state_columns, self.stream.state_size)
+        return self._scattered(values, self.state_columns, self.stream.state_size)
+
+    def _scattered(self, values: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
+        padded = np.zeros((*values.shape[:-1], width), self.stream.dtype)
+        padded[..., columns] = shown_as(values, self.stream.dtype)
+        return padded
 
     def dataset(self, data: Dataset) -> Dataset:
         """The logs as the stream would have shown them, dummies included."""
+        if data.spec.double_precision and not self.stream.double_precision:
+            return replace(self, stream=replace(self.stream, double_precision=True)).dataset(data)
         n, stream = self.task.n_agents, self.stream
-        observations = np.zeros((len(data.states), stream.n_agents, stream.observation_sizes[0]), np.float32)
+        observations = np.zeros((len(data.states), stream.n_agents, stream.observation_sizes[0]), stream.dtype)
         for index, columns in enumerate(self.observation_columns):
             observations[:, index, columns] = data.observations[:, index, : len(columns)]
         masks = np.zeros((len(data.states), *stream.full_masks.shape), bool)
@@ -69,7 +77,7 @@ class Padding:
 
     def _logged_actions(self, data: Dataset) -> np.ndarray:
         task, logged = self.task, data.actions.reshape(data.n_transitions, self.task.n_agents, -1)
-        actions = np.zeros((len(logged), self.stream.n_agents, self.stream.action_sizes[0]), np.float32)
+        actions = np.zeros((len(logged), self.stream.n_agents, self.stream.action_sizes[0]), self.stream.dtype)
         for index, (count, start) in enumerate(zip(task.action_counts, task.action_starts, strict=True)):
             values = logged[:, index, : task.action_sizes[index]] - start
             if count and not self.stream.action_counts[0]:
@@ -111,28 +119,25 @@ def paddings(tasks: Sequence[TaskSpec], name: str) -> list[Padding]:
         slots = {agent: seen.slots([t[i] for t in views if i < len(t)], agent) for i, agent in enumerate(agents)}
         state = world.slots(states, None) if all(task.layout and task.layout.state for task in tasks) else []
         layout = _layout(tasks, names, slots, state)
-    bounds = [flat_bounds(task.observation_spaces[agent]) for task in tasks for agent in task.agents]
+    double_precision = any(task.double_precision for task in tasks)
+    dtype = np.float64 if double_precision else np.float32
+    bounds = [flat_bounds(task.observation_spaces[agent], dtype) for task in tasks for agent in task.agents]
     origins = {(task.simulator, task.simulator_version) for task in tasks}
     stream = TaskSpec(
         agents,
         dict.fromkeys(agents, seen.space(all_views, bounds, zero=len(all_views) < len(agents) * len(tasks))),
         dict.fromkeys(agents, _action_space(tasks)),
-        world.space(states, [flat_bounds(task.state_space) for task in tasks], zero=False),
+        world.space(states, [flat_bounds(task.state_space, dtype) for task in tasks], zero=False),
         max(task.horizon for task in tasks),
         layout,
         name,
         *(origins.pop() if len(origins) == 1 else (None, None)),
+        double_precision=double_precision,
     )
     return [
         Padding(task, stream, [seen.indices(view) for view in team], world.indices(state))
         for task, team, state in zip(tasks, views, states, strict=True)
     ]
-
-
-def _scattered(values: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
-    padded = np.zeros((*values.shape[:-1], width), np.float32)
-    padded[..., columns] = values
-    return padded
 
 
 def _entity_names(task: TaskSpec, agents: list[str]) -> dict[str | None, str]:
@@ -158,12 +163,13 @@ def _action_space(tasks: Sequence[TaskSpec]) -> spaces.Space:
     counts = [int(space.n) for space in own if isinstance(space, spaces.Discrete)]
     if len(counts) == len(own):
         return spaces.Discrete(max(counts))
-    bounds = [flat_bounds(space) for space in own if isinstance(space, spaces.Box)]
+    dtype = np.result_type(*map(box_dtype, tasks)).type
+    bounds = [flat_bounds(space, dtype) for space in own if isinstance(space, spaces.Box)]
     bounds += [np.outer([-1, 1], np.ones(count)) for count in counts]
-    padded = np.zeros((len(bounds), 2, max(limits.shape[1] for limits in bounds)), np.float32)
+    padded = np.zeros((len(bounds), 2, max(limits.shape[1] for limits in bounds)), dtype)
     for row, limits in zip(padded, bounds, strict=True):
         row[:, : limits.shape[1]] = limits
-    return spaces.Box(np.minimum(padded[:, 0].min(0), 0), np.maximum(padded[:, 1].max(0), 0), dtype=np.float32)
+    return spaces.Box(np.minimum(padded[:, 0].min(0), 0), np.maximum(padded[:, 1].max(0), 0), dtype=dtype)
 
 
 def _layout(

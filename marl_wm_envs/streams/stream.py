@@ -57,15 +57,15 @@ class TaskStream(SpecEnv):
         self._members = [member_of(task, render_mode) for task in tasks]
         self.specs = tuple(member.spec for member in self._members)
         """Each task's own spec."""
-        self._paddings = [] if native else paddings(self.specs, "stream")
+        shown = [replace(member.spec, double_precision=member.double_precision) for member in self._members]
+        self._paddings = [] if native else paddings(shown, "stream")
         super().__init__(self.specs[0] if native else self._paddings[0].stream, render_mode)
         self._blank_info = {key: zero for member in self._members for key, zero in member.blank_info.items()}
         self.imagined = any(member.imagined for member in self._members)
         """Whether a task is a world model."""
         self.definition: NamedStream | None = None
         """Of a named stream: its `name`, `version`, `tasks`, `episodes`, `seeds` and `reference_returns`."""
-        self.training = True
-        """While false, no steps count, and `set_task` only visits: the stream is back in its place once true again."""
+        self._training = True
         self._index = self._place = self._steps = 0
         self._visit: int | None = None
         self._view: NativeView | None = None
@@ -83,6 +83,17 @@ class TaskStream(SpecEnv):
         return stream
 
     @property
+    def training(self) -> bool:
+        """While false, no steps count, and `set_task` only visits: the stream is back in its place once true again."""
+        return self._training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        self._training = bool(value)
+        if value:
+            self._visit = None
+
+    @property
     def task_index(self) -> int:
         """The task of the present, or the last, episode."""
         return self._index
@@ -95,17 +106,15 @@ class TaskStream(SpecEnv):
     def set_task(self, index: int) -> None:
         """Takes effect at the next reset. The task gets all its steps, and the stream goes on from there."""
         if self.training:
-            self._place, self._steps, self._visit = self._checked(index), 0, None
+            self._place, self._steps = self._checked(index), 0
         else:
             self._visit = self._checked(index)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         """With a seed, the episode is the one that the bare task plays with it. `options` go to the task."""
         self.agents = []
-        if self.training:
-            self._visit = None
-            if self._spent and not self.finished:
-                self._place, self._steps = self._place + 1, 0
+        if self.training and self._spent and not self.finished:
+            self._place, self._steps = self._place + 1, 0
         view = self._enter(self._place if self._visit is None else self._visit)
         self._part_from_the_original()
         if seed is not None:

@@ -97,7 +97,7 @@ class PaddedView(NativeView):
 
     def state(self) -> np.ndarray:
         state = super().state()
-        return self._padding.state(flatten(self.task.state_space, state))
+        return self._padding.state(flatten(self.task.state_space, state, self.task.dtype))
 
     def _show(self, observations: Observations, infos: Infos, shown: list[str], live: list[str]) -> tuple[Any, Any]:
         task, stream = self.task, self._stream
@@ -110,7 +110,7 @@ class PaddedView(NativeView):
         padded, filled = {}, {}
         for index, name in enumerate(stream.agents):
             if dummy := index >= task.n_agents:
-                padded[name] = np.zeros(stream.observation_sizes[0], np.float32)
+                padded[name] = np.zeros(stream.observation_sizes[0], stream.dtype)
             elif task.agents[index] in shown:
                 padded[name] = self._padding.observation(index, self._packed[index, : task.observation_sizes[index]])
             else:

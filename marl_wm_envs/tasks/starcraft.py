@@ -60,8 +60,7 @@ class StarCraft(TeamTask):
                 f"StarCraft II did not start ({error}). Install the game, point SC2PATH at it, and put "
                 f"{self._scenario.package}'s maps in its Maps/SMAC_Maps: see docs/simulators.md. {WITHOUT_THE_GAME}"
             ) from error
-        # Until an episode has ended, each reset would launch one more game.
-        getattr(game, "env", game)._episode_count = 1
+        mark_launched(getattr(game, "env", game))
         self._game = game
 
     def _advance(self, actions: np.ndarray) -> Outcome:
@@ -97,6 +96,11 @@ class StarCraft(TeamTask):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_game": None, "agents": []}
+
+
+def mark_launched(game: Any) -> None:
+    """Until an episode has ended, each reset of a StarCraft2Env would launch one more game, and shrink the rewards."""
+    game._episode_count = max(game._episode_count, 1)
 
 
 def _import_package(package: str) -> ModuleType:

@@ -12,12 +12,11 @@ from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import PPO
 
 from conformance import check_conformance, check_copies, check_rendering, shortened
-from fitted import always, barely_fitted, logs
+from fitted import barely_fitted, logs
 from marl_wm_envs import (
     ActionError,
     ConfigError,
     DataError,
-    PotentialShaping,
     ResetNeededError,
     SpaceError,
     TaskStream,
@@ -96,7 +95,7 @@ def test_the_gymnasium_view_passes_check_env(name, observe):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_env(GymView(EVERY_KIND[name](), observe))
-    harmless = ("infinity", "not having a spec", "symmetric and normalized", "values are equal", "central_critic")
+    harmless = ("infinity", "not having a spec", "symmetric and normalized", "values are equal")
     assert [str(w.message) for w in caught if not any(words in str(w.message) for words in harmless)] == []
 
 
@@ -173,10 +172,9 @@ def test_a_limit_that_the_shaping_cannot_see_is_named():
         play_out(PyMARLView(shaped(), episode_limit=5), [0, 0])
 
 
-def test_one_reward_needs_one_potential():
-    with pytest.warns(UserWarning, match="central_critic=True"):
-        play_out(PyMARLView(shaped(), episode_limit=6), LEFT_AND_STAY)
-    env = PyMARLView(shaped(central_critic=True), 0, episode_limit=6)
+@pytest.mark.parametrize("central_critic", [False, True])
+def test_one_reward_gets_one_potential(central_critic):
+    env = PyMARLView(shaped(central_critic=central_critic), 0, episode_limit=6)
     first = 0.1 * env.reset()[1].sum()
     env.seed(0)
     bonuses = [reward for reward, _, _ in play_out(env, LEFT_AND_STAY)]
@@ -197,42 +195,6 @@ def test_an_adapted_environment_keeps_every_promise():
         return env
 
     check_conformance(make_env, skip=[check_rendering])
-
-
-class Countdown:
-    """Speaks as SMAC does: no seed, and a time limit that looks like an ending. Action 1 wins."""
-
-    def get_env_info(self):
-        return {"n_agents": 2, "n_actions": 2, "obs_shape": 1, "state_shape": 1, "episode_limit": 2}
-
-    def reset(self):
-        self.left = 2
-
-    def step(self, actions):
-        self.left -= 1
-        won = self.left == 0 and actions[0] == 1
-        return int(won), self.left == 0, {"battle_won": True} if won else {}
-
-    def get_obs(self):
-        return [[self.left]] * 2
-
-    def get_state(self):
-        return [self.left]
-
-    def get_avail_actions(self):
-        return [[1, 1]] * 2
-
-    def seed(self):
-        return 0
-
-
-@pytest.mark.parametrize("action", [0, 1])
-def test_the_last_step_is_a_time_limit_unless_it_wins(action):
-    env = PotentialShaping(FromPyMARL(Countdown(), info_keys="battle_won"), sum, gamma=1, weight=1)
-    data = record(env, always(agent_0=action, agent_1=0), 1)
-    assert (data.terminated[-1].all(), data.truncated[-1].all(), data.returns[0]) == (action, not action, action - 2)
-    env.reset()
-    assert [env.step({"agent_0": action, "agent_1": 0})[4]["agent_1"]["battle_won"] for _ in "12"] == [0, action]
 
 
 def test_misuse_is_named():

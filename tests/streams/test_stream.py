@@ -87,6 +87,15 @@ def test_evaluating_other_tasks_costs_no_steps():
     assert visits(stream, 2) == [0, 1]
 
 
+def test_a_visit_ends_when_training_is_switched_on():
+    stream = TaskStream(CN)
+    stream.training = False
+    stream.set_task(1)
+    stream.training = True
+    stream.training = False
+    assert visits(stream, 1) == [0]
+
+
 def test_evaluating_leaves_the_training_episodes_and_the_training_task_alone():
     built = []
 
