@@ -20,12 +20,15 @@ class Doubter(Protocol):
     ) -> np.ndarray: ...
 
 
-def probe_actions(spec: TaskSpec, masks: np.ndarray) -> np.ndarray:
-    """[probes, rows, agents, ...]: legal joint actions that depend on nothing but `masks` [rows, agents, actions]."""
+def probe_actions(spec: TaskSpec, masks: np.ndarray, bounds: np.ndarray | None = None) -> np.ndarray:
+    """[probes, rows, agents, ...]: legal joint actions that depend on nothing but `masks` [rows, agents, actions].
+
+    `bounds` [2, agents, widest action] replace the spec's.
+    """
     # Spread evenly over each agent's actions, and shifted by the golden ratio from one agent or axis to the next.
     shifts = np.arange(spec.action_bounds[0].size).reshape(spec.action_bounds[0].shape) * 0.618 % 1
     shares = (np.arange(PROBES)[:, None, None, None] / PROBES + shifts + 0.5 / PROBES) % 1
-    low, high = spec.action_bounds
+    low, high = spec.action_bounds if bounds is None else bounds
     low = np.where(np.isfinite(low), low, np.minimum(high - 2, -1))
     high = np.where(np.isfinite(high), high, np.maximum(low + 2, 1))
     actions = np.repeat(low + shares * (high - low), len(masks), 1)
@@ -40,7 +43,7 @@ def state_uncertainty(
     model: Doubter, states: np.ndarray, observations: np.ndarray, masks: np.ndarray, alive: np.ndarray
 ) -> np.ndarray:
     """[rows]: the mean over the probe actions. One that depended on the action taken would change the best policy."""
-    actions = np.concatenate(probe_actions(model.spec, masks))
+    actions = np.concatenate(probe_actions(model.spec, masks, getattr(model, "_logged_action_bounds", None)))
     states, observations, masks, alive = (np.concatenate([a] * PROBES) for a in (states, observations, masks, alive))
     return model.uncertainty(states, observations, masks, alive, actions).reshape(PROBES, -1).mean(0)
 

@@ -123,10 +123,13 @@ def needs_double(examples: np.ndarray) -> bool:
     return False
 
 
-def few_values(examples: np.ndarray) -> np.ndarray | None:
-    """The sorted values of a feature that takes few, each of them often; None for any other."""
+def few_values(examples: np.ndarray, slack: float | None = None) -> np.ndarray | None:
+    """The sorted values of a feature that takes few, each of them often; None for any other.
+
+    Values within `slack` are one, by default within the tolerance.
+    """
     values, counts = np.unique(examples, return_counts=True)
-    slack = tolerance(examples)
+    slack = float(tolerance(examples)) if slack is None else slack
     starts = np.flatnonzero(np.diff(values.astype(float), prepend=-np.inf) > slack)
     # In enough data the neighbours of a continuous feature all lie close, but they do not stay near one value.
     if len(starts) > MOST_VALUES or (np.maximum.reduceat(values, starts) - values[starts] > 4 * slack).any():

@@ -17,7 +17,7 @@ class ActionEncoder(nn.Module):
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__()
         self.sizes = [count or size for count, size in zip(spec.action_counts, spec.action_sizes, strict=True)]
-        self.width = max(self.sizes)
+        self.width, self.dtype = max(self.sizes), torch.float64 if spec.double_precision else torch.float32
         tables = {
             "discrete": np.array(spec.action_counts)[:, None] > 0,
             "starts": spec.action_bounds[0, :, :1],
@@ -28,7 +28,7 @@ class ActionEncoder(nn.Module):
 
     def forward(self, actions: Tensor, alive: Tensor) -> Tensor:
         """`actions` [..., agents] or [..., agents, size] and `alive` [..., agents] to [..., agents, width]."""
-        actions = (actions[..., None] if actions.ndim == alive.ndim else actions).float()
+        actions = (actions[..., None] if actions.ndim == alive.ndim else actions).to(self.dtype)
         one_hot = actions[..., :1] - self.starts == torch.arange(self.width, device=actions.device)
         boxes = nn.functional.pad(actions, (0, self.width - actions.shape[-1]))
         return torch.where(alive[..., None] & self.used, torch.where(self.discrete, one_hot, boxes), 0)

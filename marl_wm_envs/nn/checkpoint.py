@@ -13,7 +13,7 @@ from torch import Tensor
 from marl_wm_envs.core.errors import FileFormatError, MarlWmError
 from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
 
-VERSION = 1
+VERSION = 2
 
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

@@ -103,7 +103,7 @@ def _ramps(examples: np.ndarray) -> Ramps:
     if values is not None and len(values) <= MOST_STEPS:
         pairs = list(pairwise(values.tolist()))
         if len(values) <= 2:
-            return {"flag": ((low + high) / 2, 2 / (high - low), 1.0) for low, high in pairs}
+            return dict(zip(["flag"], [((low + high) / 2, 2 / (high - low), 1.0) for low, high in pairs], strict=False))
         steps = {rank: ((low + high) / 2, 1 / (high - low), 0.5) for rank, (low, high) in enumerate(pairs)}
     elif (special := sentinel(examples)) is not None:
         gap = max(10 * float(tolerance(examples)), 2 * float(np.spacing(examples.dtype.type(abs(special)))))

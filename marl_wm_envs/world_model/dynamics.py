@@ -3,14 +3,12 @@
 from collections.abc import Hashable
 
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
-from marl_wm_envs.nn.features import Features, Token
-from marl_wm_envs.nn.geometry import Geometry
-from marl_wm_envs.nn.tables import SparseLinear
+from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.stage import Stage
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.structure import Structure
 from marl_wm_envs.world_model.targets import Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.transitions import Transitions, sampled
 
 
 def build_dynamics(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Stage | None:
@@ -36,12 +34,7 @@ def build_dynamics(columns: StepColumns, structure: Structure, steps: Transition
         ]
     if not targets:
         return None
-    sample = steps.sample()
-    reads = EntityInputs(
-        features=Features.fit(tokens, sample),
-        geometry=Geometry.fit(columns.entities, sample),
-        aims=SparseLinear.of(columns.aim_sums()),
-        named=spec.layout is None,
-    )
-    described = Targets.fit(targets, steps.next_frames, structure.reach.numpy())
+    sample = steps.inputs[sampled(steps.logged)]
+    reads = EntityInputs.fit(tokens, columns.entities, sample, spec.layout is not None, columns.aim_sums())
+    described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike=not reads.named)
     return Stage.ensemble(EntityEncoder(reads, size), described, size)

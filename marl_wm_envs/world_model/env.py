@@ -10,7 +10,7 @@ from marl_wm_envs.core.arrays import pack_actions, unpack_observations
 from marl_wm_envs.core.env import UNCERTAINTY, Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.spaces import unflatten
-from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.devices import Device, pick_device
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.imagination import StepFunction, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
@@ -22,7 +22,7 @@ class WorldModelEnv(SpecEnv):
     `reset(options={"start": ...})` starts from a state, or from a logged step given by `Dataset.at`.
 
     Args:
-        model: A fitted model. It is shared, not copied.
+        model: A fitted model. It is shared, not copied, unless it lies on another device.
         pessimism: None pays the sampled reward. A number pays the lowest that a member expects, less that many
             standard deviations of the logged reward for each unit of uncertainty.
         max_uncertainty: A step that is more uncertain truncates the episode. 1% of held-out steps exceed 0.5.
@@ -31,6 +31,7 @@ class WorldModelEnv(SpecEnv):
         termination_fn: Likewise replaces the learned ending.
         horizon: Replaces the task's time limit.
         render_mode: None or "rgb_array".
+        device: Where the steps run. One episode at a time is too little work for a GPU.
     """
 
     imagined = True
@@ -45,6 +46,7 @@ class WorldModelEnv(SpecEnv):
         termination_fn: StepFunction | None = None,
         horizon: int | None = None,
         render_mode: str | None = None,
+        device: Device = "cpu",
     ) -> None:
         rules = StepRules(
             pessimism=pessimism,
@@ -53,14 +55,16 @@ class WorldModelEnv(SpecEnv):
             termination_fn=_batched(termination_fn),
             horizon=horizon,
         )
+        if isinstance(model, WorldModel) and model.device.type != pick_device(device).type:
+            model = model.to(device)
         self._imagination = imagination_of(model, rules)
         super().__init__(self._imagination.served_spec, render_mode)
         self.model = model
 
     @classmethod
     def from_checkpoint(cls, path: PathLike, *, device: Device = "cpu", **options: Any) -> Self:
-        """Takes the constructor's options. One episode at a time is too little work for a GPU."""
-        return cls(WorldModel.load(path, device), **options)
+        """Takes the constructor's options."""
+        return cls(WorldModel.load(path, device), device=device, **options)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         if (seed := self._lineage.seed_for(seed)) is not None:
@@ -78,9 +82,10 @@ class WorldModelEnv(SpecEnv):
         self._enter(step.situation)
         observations, infos = self._observe(acting | self._alive, step.uncertainty.item())
         shown = [(index, agent) for index, agent in enumerate(self.possible_agents) if agent in infos]
-        (paid,), (ended,), cut = step.rewards.tolist(), step.terminated.tolist(), bool(step.cut)
+        (paid,), (ended,), (left,) = step.rewards.tolist(), step.terminated.tolist(), step.left.tolist()
+        cut = bool(step.cut)
         rewards, terminated = ({agent: values[index] for index, agent in shown} for values in (paid, ended))
-        truncated = {agent: cut and agent in self.agents for _, agent in shown}
+        truncated = {agent: left[index] or (cut and agent in self.agents) for index, agent in shown}
         if cut:
             self.agents = []
         return observations, rewards, terminated, truncated, infos

@@ -1,8 +1,12 @@
 """From logs to a fitted network."""
 
+import numpy as np
+
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.world_model.dynamics import build_dynamics
 from marl_wm_envs.world_model.frames import FrameFormat
+from marl_wm_envs.world_model.logged_range import LoggedRange
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.outcome import build_outcome, outcome_examples
 from marl_wm_envs.world_model.readout import build_readout, readout_examples
@@ -17,11 +21,21 @@ OUTCOME_SHARE = 0.75
 SIMPLE_OUTCOME_SHARE = 0.3
 
 
-def fit_network(data: Dataset, held_out: Dataset, trainer: Trainer) -> Network:
+def usable_steps(data: Dataset, history: int) -> np.ndarray:
+    """[steps]: false for one that has a wild cell in it, or in the `history` frames that a model sees of it."""
+    usable, ages = tame_steps(data), np.arange(data.n_transitions) - data.first_steps[data.step_episodes]
+    for _ in range(history - 1):
+        usable = usable & (np.roll(usable, 1) | (ages == 0))
+    return usable
+
+
+def fit_network(data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> Network:
+    """From the steps `training` [rows] of the logs, calibrated on the steps `held_out` [rows]."""
     config, device = trainer.config, trainer.device
     columns, size = StepColumns(FrameFormat(data.spec), config.history), config.encoder_size
-    agents_join = bool((data.alive[data.step_frames + 1] > data.alive[data.step_frames]).any())
-    steps, held = (Transitions.of(part, columns, agents_join) for part in (data, held_out))
+    now = data.step_frames[training]
+    agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
+    steps, held = (Transitions.of(data, columns, agents_join, rows) for rows in (training, held_out))
     structure = Structure.fit(columns, steps)
 
     if dynamics := build_dynamics(columns, structure, steps, size):
@@ -33,4 +47,6 @@ def fit_network(data: Dataset, held_out: Dataset, trainer: Trainer) -> Network:
     examples, checks = (outcome_examples(part, facts.blind) for part in (steps, held))
     share = OUTCOME_SHARE if facts.causes is None else SIMPLE_OUTCOME_SHARE
     trainer.train("rewards", outcome, examples, checks, share)
-    return Network(columns, structure, dynamics, readout, outcome, facts, agents_join).to(device).requires_grad_(False)
+    logged = LoggedRange.fit(columns, [steps, held])
+    network = Network(columns, structure, logged, dynamics, readout, outcome, facts, agents_join)
+    return network.to(device).requires_grad_(False)

@@ -11,6 +11,7 @@ from marl_wm_envs.world_model.targets import MOVED, Targets
 RULED_OUT = -40.0  # finite, so that a held-out surprise has a finite loss
 REACH = 4  # changes by more classes than this share a logit
 COMPONENTS = 3
+LONGEST_MOVE = 1e6
 NEGLIGIBLE = -25.0  # a log ratio far below float32's precision
 
 
@@ -26,6 +27,7 @@ class Choices(NamedTuple):
     flagged_penalties: Tensor  # the same if the first target turns out true
     continuous: Tensor
     whole: Tensor
+    marked: Tensor
     slack: Tensor
     centre: Tensor
     spread: Tensor
@@ -39,6 +41,8 @@ class Choices(NamedTuple):
     def of(cls, targets: Targets, inputs: Tensor) -> Self:
         """From `inputs` [input columns, batch]."""
         previous, law = targets.previous(inputs), targets.law(inputs)
+        lowest, highest = targets.law_limits.T[..., None]
+        law = torch.where((law < lowest) | (law > highest), targets.centre[:, None], law)
         continuous, slack = targets.continuous[:, None, None], targets.slack[:, None, None]
         values, index = targets.values[:, None], torch.arange(targets.values.shape[1], device=inputs.device)
         atoms = torch.where(index == 0, law[..., None], torch.where(index == 1, previous[..., None], values))
@@ -84,11 +88,11 @@ class Choices(NamedTuple):
             torch.ones_like(values),
             change.sign() * (change.abs() > self.slack),
             2.0 * (surprise.abs() > self.slack),
-            2.0 * (values == 0),
+            2.0 * (values == self.marked),
             surprise / self.move_size,
             (values - self.centre) / self.spread,
         ]
-        return torch.stack(parts, -1).clamp(-5, 5) * told[..., None]
+        return torch.stack(parts, -1).clamp(-5, 5).float() * told[..., None]
 
 
 class Forecast(NamedTuple):
@@ -120,20 +124,28 @@ class Forecast(NamedTuple):
         if self.mixture is None:
             return of_class, torch.zeros_like(of_class)
         weights, means, widths = self._gaussians()
-        scores = (((values - choices.law) / choices.move_size)[..., None] - means) * (-widths).exp()
+        # A jump to a sentinel is no move, and its score could overflow.
+        moves = ((values - choices.law) / choices.move_size).clamp(-LONGEST_MOVE, LONGEST_MOVE)
+        scores = (moves[..., None] - means) * (-widths).exp()
         of_move = 0.5 * math.log(2 * math.pi) - _log_total(weights - widths - 0.5 * scores.square())
         return of_class, of_move * (choices.continuous & (classes == MOVED))
 
-    def expectations(self) -> Tensor:
-        """[members, columns, batch]"""
+    def expectations(self) -> tuple[Tensor, Tensor]:
+        """Each member's mean [members, columns, batch], within the column's limits and free of them.
+
+        Both are measured from the law, so that a distant origin costs no precision. Past the logs the limits make all
+        members agree, so only the free means show their disagreement.
+        """
         choices = self.choices
         chances = (self.logits / choices.temperature[..., None]).softmax(-1)
-        expected = (chances * choices.candidates).sum(-1)
+        moves = choices.continuous[..., None] & (torch.arange(chances.shape[-1], device=chances.device) == MOVED)
+        expected = (chances * torch.where(moves, 0, choices.candidates - choices.law[..., None])).sum(-1)
         if self.mixture is None:
-            return expected
+            return expected, expected
         weights, means, _ = self._gaussians()
-        moved = (choices.law + choices.move_size * (weights.exp() * means).sum(-1)).clamp(choices.low, choices.high)
-        return expected + choices.continuous * chances[..., MOVED] * moved  # that class's candidate is zero
+        move, chance = choices.move_size * (weights.exp() * means).sum(-1), choices.continuous * chances[..., MOVED]
+        limited = move.clamp(choices.low - choices.law, choices.high - choices.law)
+        return expected + chance * limited, expected + chance * move
 
     def sample(self, generator: torch.Generator | None, certain: bool = False) -> Tensor:
         """[columns, batch]. With `certain`, the likeliest class is taken; with no `generator`, also the mean move."""

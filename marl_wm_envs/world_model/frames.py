@@ -67,16 +67,16 @@ class FrameFormat(nn.Module):
     def bounds(self) -> np.ndarray:
         """[2, columns]: what the spaces allow."""
         masks = np.stack([np.zeros_like(self.spec.full_masks), self.spec.full_masks])
-        return self.pack(flat_bounds(self.spec.state_space), self.spec.observation_bounds, masks)
+        return self.pack(flat_bounds(self.spec.state_space, self.spec.dtype), self.spec.observation_bounds, masks)
 
     def pack(self, states: np.ndarray, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         """[rows, ...] arrays to frames [rows, columns]."""
         parts = [self.spec.join(observations), masks[:, self.spec.full_masks]]
-        return np.concatenate(parts if self.spec.state_is_observations else [states, *parts], 1, dtype=np.float32)
+        return np.concatenate(parts if self.spec.state_is_observations else [states, *parts], 1, dtype=self.spec.dtype)
 
     def unpack(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`observations` and `masks` of one frame [columns], for which NumPy is several times faster."""
-        padded = np.zeros(self.size + 1, np.float32)
+        padded = np.zeros(self.size + 1, self.spec.dtype)
         padded[:-1] = frame
         observations, masks = padded.take(self._places[0]), padded.take(self._places[1]) > 0.5
         if not all(map(any, masks.tolist())):

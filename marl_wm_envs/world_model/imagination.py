@@ -52,13 +52,14 @@ class Step(NamedTuple):
     situation: Situation
     rewards: Tensor  # [batch, agents]
     terminated: Tensor  # [batch, agents]
+    left: Tensor  # [batch, agents]: truncated on its own, whether or not the others go on
     cut: Tensor  # [batch]: the episode would go on, but time is up or the model is too unsure
     uncertainty: Tensor  # [batch]
 
     @property
     def truncated(self) -> Tensor:
         """[batch, agents]"""
-        return self.cut[:, None] & self.situation.alive
+        return self.left | (self.cut[:, None] & self.situation.alive)
 
     @property
     def over(self) -> Tensor:
@@ -82,14 +83,13 @@ class Stepper:
         past, steps = frames.new_zeros(len(frames), history - 1, alive.shape[1], width), alive.new_zeros(len(alive))
         return Situation(frames[:, None].repeat(1, history, 1), past, alive, steps.long())
 
-    def predict(
-        self, situation: Situation, actions: Tensor, generator: torch.Generator
-    ) -> tuple[Situation, Tensor, Tensor, Tensor, Tensor]:
-        """What follows; rewards, the gloomiest member's, and who ended, all [batch, agents]; uncertainty [batch]."""
+    def predict(self, situation: Situation, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
+        """The step with no time limit, and the gloomiest member's rewards [batch, agents]."""
         predicted = self.network(situation, actions, generator)
         after, rewards, expected = predicted.situation, predicted.rewards, predicted.expected_rewards
-        lowest, ended = rewards + expected.amin(0) - expected.mean(0), situation.alive & ~after.alive
-        return after, rewards, lowest, ended, self.provenance.uncertainty(predicted)
+        cut, uncertainty = (predicted.truncated & after.alive).any(1), self.provenance.uncertainty(predicted)
+        step = Step(after, rewards, predicted.terminated, predicted.truncated, cut, uncertainty)
+        return step, rewards + (expected - expected[0]).amin(0) - (expected - expected[0]).mean(0)
 
 
 class Imagination:
@@ -138,7 +138,8 @@ class Imagination:
     def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
         rules, acting = self.rules, situation.alive
-        after, rewards, lowest, ended, uncertainty = self._stepper.fused(situation, actions, generator=self.generator)
+        step, lowest = self._stepper.fused(situation, actions, generator=self.generator)
+        after, rewards, ended, left, cut, uncertainty = step
         if rules.reward_fn is not None:
             rewards = torch.where(acting, self._ask("reward_fn", situation, actions, after), 0)
         elif rules.pessimism is not None:
@@ -148,20 +149,22 @@ class Imagination:
         if rules.termination_fn is not None:
             # The function decides the team's ending. Single deaths that the model sampled still stand.
             alive = torch.where(after.alive.any(1, keepdim=True), after.alive, acting)
-            after = after._replace(alive=alive & (self._ask("termination_fn", situation, actions, after) == 0))
-            ended = acting & ~after.alive
+            goes_on = self._ask("termination_fn", situation, actions, after) == 0
+            left, alive = left & goes_on, alive & goes_on
+            after = after._replace(alive=alive | (left & ~alive.any(1, keepdim=True)))
+            ended, cut = acting & ~after.alive & ~left, (left & after.alive).any(1)
 
-        cut = after.steps >= (self.horizon if timed else math.inf)
+        cut = cut | (after.steps >= (self.horizon if timed else math.inf))
         if rules.max_uncertainty is not None:
             cut |= uncertainty > rules.max_uncertainty
-        return Step(after, rewards, ended, cut, uncertainty)
+        return Step(after, rewards, ended, left, cut, uncertainty)
 
     def _ask(self, name: str, situation: Situation, actions: Tensor, after: Situation) -> Tensor:
         """[batch, agents], from a user's function that answers for the team or for each agent."""
         state, next_state = (self.format.states(s.frames[:, 0]).cpu().numpy() for s in (situation, after))
         given = getattr(self.rules, name)(state, actions.cpu().numpy().copy(), next_state)
         try:
-            answer = np.asarray(given, np.float32)
+            answer = np.asarray(given, self.spec.dtype)
         except (ValueError, TypeError) as error:
             raise ConfigError(
                 f"{name} must give numbers, the team's or one for each agent in order: {error}"
@@ -180,7 +183,8 @@ class Imagination:
         spec, given = self.spec, given.cpu().numpy() if isinstance(given, Tensor) else given
         try:
             many = np.shape(given) == (count, spec.state_size)
-            states = torch.tensor(np.array(given, np.float32) if many else flatten(spec.state_space, given)[None])
+            rows = np.array(given, spec.dtype) if many else flatten(spec.state_space, given, spec.dtype)[None]
+            states = torch.tensor(rows)
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ConfigError(
                 f"a start must be None, a logged step from Dataset.at, or a state of {spec.state_size} numbers: {error}"

@@ -10,6 +10,7 @@ from marl_wm_envs.core.scaling import tolerance
 
 ROWS_PER_REGRESSOR = 4
 MOST_REGRESSORS = 128
+RESOLVED = 1e-7  # of a column's standard deviation: the least residual that a covariance in float64 can show
 
 
 class Law(NamedTuple):
@@ -23,9 +24,15 @@ class Law(NamedTuple):
         return rows[:, list(self.terms)] @ np.array(list(self.terms.values())) + self.bias
 
 
-def exact_laws(rows: np.ndarray, regressors: int, first_target: int = 0) -> dict[int, Law]:
-    """A law for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix."""
-    mean, slack = rows.mean(0, dtype=float), tolerance(rows)
+def exact_laws(
+    rows: np.ndarray, regressors: int, first_target: int = 0, slack: np.ndarray | None = None
+) -> dict[int, Law]:
+    """A law for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix.
+
+    `slack` [columns] is the difference that counts as rounding.
+    """
+    mean, slack = rows.mean(0, dtype=float), tolerance(rows) if slack is None else slack
+    mean = np.where(np.ptp(rows, axis=0) > 0, mean, rows[0])  # a constant's, free of the sum's rounding
     covariance = np.zeros((rows.shape[1], rows.shape[1]))
     for start in range(0, len(rows), 8192):
         centred = rows[start : start + 8192] - mean
@@ -38,7 +45,7 @@ def exact_laws(rows: np.ndarray, regressors: int, first_target: int = 0) -> dict
     for column in range(rows.shape[1]):
         shared = scipy.linalg.solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
         residual = np.sqrt(max(covariance[column, column] - shared @ shared, 0))
-        if residual > slack[column] / 4:
+        if residual > max(slack[column] / 4, RESOLVED * spread[column]):
             if column < regressors:
                 factor = np.block([[factor, np.zeros((len(basis), 1))], [shared, residual]])
                 basis.append(column)
@@ -51,20 +58,20 @@ def exact_laws(rows: np.ndarray, regressors: int, first_target: int = 0) -> dict
     return laws
 
 
-def usual_law(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int]) -> Law | None:
-    """A law that gives most of `values` [rows] exactly, as for a body that now and then collides."""
+def usual_law(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], slack: float) -> Law | None:
+    """A law that gives most of `values` [rows] within `slack`, as for a body that now and then collides."""
     if not 0 < len(regressors) <= MOST_REGRESSORS or len(values) < 4 * ROWS_PER_REGRESSOR * len(regressors):
         return None
-    slack, stride = float(tolerance(values)), max(1, len(values) // 2000)
+    stride = max(1, len(values) // 2000)
     rows, values, columns = rows[::stride], values[::stride].astype(float), np.array(regressors)
-    spread = rows[:, columns].std(0, dtype=float)
+    spread = (rows[:, columns] - rows[0, columns]).std(0, dtype=float)
     columns, spread = columns[spread > 0], spread[spread > 0]
     design = np.column_stack([(rows[:, columns] - rows[:, columns].mean(0, dtype=float)) / spread, np.ones(len(rows))])
-    trust = np.ones(len(rows))
+    trust, centred = np.ones(len(rows)), values - values.mean()
     for attempt in range(24):  # least absolute deviations first, then ever less patience with outliers
         weighted = design.T * trust / trust.sum()
-        weights = np.linalg.solve(weighted @ design + 1e-10 * np.eye(len(weighted)), weighted @ values)
-        errors = abs(design @ weights - values)
+        weights = np.linalg.solve(weighted @ design + 1e-10 * np.eye(len(weighted)), weighted @ centred)
+        errors = abs(design @ weights - centred)
         trust = 1 / np.maximum(errors, max(slack, np.quantile(errors, 0.3))) ** (1 if attempt < 10 else 2)
     if (fits := errors <= slack).mean() < 0.4:
         return None
@@ -75,8 +82,9 @@ def _tidy_law(rows: np.ndarray, values: np.ndarray, columns: np.ndarray, slack: 
     """Least squares on `columns`, with round numbers where they fit, so that a copy stays a copy for ever."""
     chosen = rows[:, columns].astype(float)
     centre, mean = chosen.mean(0), values.mean(dtype=float)
-    weights = np.linalg.lstsq(chosen - centre, values - mean, rcond=1e-7)[0]
-    weights = np.where(abs(weights - weights.round(3)) * chosen.std(0) < slack / 10, weights.round(3), weights)
+    std = np.where(np.ptp(chosen, axis=0) > 0, chosen.std(0), np.inf)
+    weights = np.linalg.lstsq((chosen - centre) / std, values - mean, rcond=1e-7)[0] / std
+    weights = np.where(abs(weights - weights.round(3)) < slack / 10 / std, weights.round(3), weights)
     bias = float(mean - centre @ weights)
     terms = {int(column): float(weight) for column, weight in zip(columns, weights, strict=True) if weight}
     return Law(terms, round(bias, 3) if abs(bias - round(bias, 3)) < slack / 10 else bias)

@@ -2,6 +2,8 @@
 
 from copy import deepcopy
 from dataclasses import asdict
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,15 +14,18 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.splitting import held_out_episodes
+from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
 from marl_wm_envs.runs.journal import digest
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
-from marl_wm_envs.world_model.fitting import fit_network
+from marl_wm_envs.world_model.fitting import fit_network, usable_steps
 from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.imagination import Imagination, Start, Stepper, StepRules
+from marl_wm_envs.world_model.migration import migrated
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
@@ -29,6 +34,7 @@ from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.training import Trainer
 
 KIND = "marl-wm-envs world model"
+_TAME = WeakKeyDictionary[Dataset, np.ndarray]()
 
 
 class WorldModel:
@@ -66,12 +72,15 @@ class WorldModel:
             raise ConfigError(f"config must be a WorldModelConfig or a preset's name, not {type(config).__name__}")
         device = pick_device(device)
         with seeded(seed, device), torch.enable_grad():
-            training, held_out = data.split(config.held_out, seed)
+            held, usable = held_out_episodes(data, config.held_out, seed), usable_steps(data, config.history)
+            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (~held, held))
+            if not len(training):
+                raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
             settings = {} if run is None else {"seed": seed, "data": digest(data), "config": asdict(config)}
             with opened(run) as folder:
-                network = fit_network(training, held_out, Trainer(config, device, progress, folder, settings))
+                network = fit_network(data, training, held_out, Trainer(config, device, progress, folder, settings))
             provenance = Provenance.of(network, data, training, held_out).to(device)
-            return cls(config, network, provenance, FittedLogs.of(training, held_out))
+            return cls(config, network, provenance, FittedLogs.of(data.select(~held), data.select(held)))
 
     @classmethod
     def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
@@ -81,7 +90,7 @@ class WorldModel:
             config = WorldModelConfig(**header["config"])
             columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), config.history)
             provenance, fitted_logs = Provenance.read(tensors, "provenance"), FittedLogs.read(tensors)
-            weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
+            weights = migrated({name: t for name, t in tensors.items() if not name.startswith("provenance.")}, columns)
             facts = OutcomeFacts(**header["outcome"])
             network = Network.read(weights, columns, config.encoder_size, facts, header["agents_join"])
         return cls(config, network.requires_grad_(False).to(device), provenance.to(device), fitted_logs)
@@ -104,6 +113,10 @@ class WorldModel:
     @property
     def device(self) -> torch.device:
         return self._provenance.start_frames.device
+
+    @cached_property
+    def _logged_action_bounds(self) -> np.ndarray:
+        return self._network.logged.action_bounds(self._network.columns)
 
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
@@ -148,7 +161,9 @@ class WorldModel:
         check_counts(episodes=episodes, horizon=horizon)
         check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
-        rows = np.random.default_rng(seed).integers(data.n_transitions, size=episodes)
+        if data not in _TAME:  # a learner branches from the same logs many times
+            _TAME[data] = np.flatnonzero(tame_steps(data))
+        rows = np.random.default_rng(seed).choice(_TAME[data], episodes)
         return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()
 
     def uncertainty(

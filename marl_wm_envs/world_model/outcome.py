@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marl_wm_envs.core.scaling import in_same_units
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
-from marl_wm_envs.nn.features import Features, Token
-from marl_wm_envs.nn.geometry import Geometry
-from marl_wm_envs.nn.tables import SparseLinear
+from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.relevance import find_causes
 from marl_wm_envs.world_model.stage import Stage, placed
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.transitions import Transitions, sampled
 
-# The outputs are the team's ending, its reward, each agent's reward, and then whether each is alive.
+# The outputs are the team's ending, its reward, each agent's reward, whether each is alive, and then whether each
+# that has left was only truncated.
 ENDED, TEAM_REWARD, FIRST_AGENT = range(3)
 ACTIONS, LAST_STEP, ALIVE = "actions", "last step", "alive"
 
@@ -31,14 +31,15 @@ class OutcomeFacts(NamedTuple):
     blind: bool  # the steps that matter have no next frame in the logs, so the stage does without it
     certain: bool = False  # the outcome is a function of the step: the likeliest is taken
     causes: list[str] | None = None  # all that the stage reads, where the logs showed that little is enough
+    terminates: bool = True  # false if every agent that left was truncated
 
 
 def outcome_examples(steps: Transitions, blind: bool) -> Examples:
     team = steps.rewards[np.arange(len(steps.rewards)), steps.acting.argmax(1)]
-    outputs = np.column_stack([steps.ended, team, steps.rewards, steps.alive_after]).astype(np.float32)
-    told = np.ones(outputs.shape, bool)
-    told[:, FIRST_AGENT : FIRST_AGENT + steps.acting.shape[1]] = steps.acting
-    return Examples(steps.inputs, outputs, told & (steps.logged | blind)[:, None], told)
+    left, always = steps.acting & ~steps.alive_after, np.ones_like(steps.acting)
+    outputs = np.column_stack([steps.ended, team, steps.rewards, steps.alive_after, steps.truncated & left])
+    told, valid = (np.column_stack([always[:, [0, 0]], steps.acting, always, last]) for last in (~always, left))
+    return Examples(steps.inputs, outputs, valid & (steps.logged | blind)[:, None], told)
 
 
 def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -> tuple[Stage, OutcomeFacts]:
@@ -52,7 +53,7 @@ def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -
     groups = {
         group: [column for token in tokens.values() for column in token.values()] for group, tokens in inputs.items()
     }
-    outcomes = examples.outputs[usable, : None if agents_change else -spec.n_agents]
+    outcomes = examples.outputs[usable, : None if agents_change else FIRST_AGENT + spec.n_agents]
     causes = find_causes(steps.inputs[usable], groups, outcomes)
     kept = list(groups) if causes is None else causes.groups
     tokens = [
@@ -72,21 +73,23 @@ def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -
             targets.append(Target(reward, agent, (kind, "reward"), regressors=own, after_first=True))
         if agents_change:
             targets.append(Target(reward + spec.n_agents, agent, (kind, ALIVE), columns.alive[agent], after_first=True))
+        if examples.outputs[usable, -spec.n_agents :].any() and examples.valid[:, reward + 2 * spec.n_agents].any():
+            targets.append(Target(reward + 2 * spec.n_agents, agent, (kind, "truncated")))
 
-    frame, sample = columns.frames[0] if blind else columns.after, steps.inputs[usable][:50_000]
-    reads = EntityInputs(
-        features=Features.fit(tokens, sample),
-        geometry=Geometry.fit(placed(entities, frame, np.isin(frame, read)), sample),
-        aims=SparseLinear.of(columns.aim_sums() if ACTIONS in kept else []),
-        named=spec.layout is None,
+    frame, aims = columns.frames[0] if blind else columns.after, columns.aim_sums() if ACTIONS in kept else []
+    # A Layout says nothing of rewards. Agents that are paid in different units must be told apart.
+    paid = [rewards[acting] for rewards, acting in zip(steps.rewards.T, steps.acting.T, strict=True)]
+    alike = spec.layout is not None and (shared or in_same_units(paid))
+    reads = EntityInputs.fit(
+        tokens, placed(entities, frame, np.isin(frame, read)), steps.inputs[sampled(usable)], alike, aims
     )
     # No step pays more than a logged one did. It may cost more.
     low, high = (
         np.array([extreme(o[v], initial=start) for o, v in zip(examples.outputs.T, examples.valid.T, strict=True)])
         for extreme, start in ((np.min, np.inf), (np.max, -np.inf))
     )
-    described = Targets.fit(targets, examples, np.stack([2 * low - high, high]))
-    facts = OutcomeFacts(shared, blind)
+    described = Targets.fit(targets, examples, np.stack([2 * low - high, high]), alike=not reads.named)
+    facts = OutcomeFacts(shared, blind, terminates=bool((steps.acting & ~steps.alive_after & ~steps.truncated).any()))
     if causes is not None:
         facts = facts._replace(certain=causes.certain, causes=[str(group) for group in kept])
     return Stage.ensemble(EntityEncoder(reads, size), described, size), facts

@@ -28,32 +28,36 @@ class Provenance(Tables):
     reward_spread: Tensor
 
     @classmethod
-    def of(cls, network: Network, data: Dataset, training: Dataset, held_out: Dataset) -> Self:
-        rng = np.random.default_rng(0)
-        first = data.first_frames[np.sort(rng.permutation(data.n_episodes)[:MOST_STARTS])]
-        rows = rng.permutation(held_out.n_transitions)[:MOST_CALIBRATION_STEPS]
-        predictions = list(predict_logged(network, held_out, rows))
+    def of(cls, network: Network, data: Dataset, training: np.ndarray, held_out: np.ndarray) -> Self:
+        """`training` and `held_out` [rows] are the steps of the logs that the network was fitted and calibrated on."""
+        rng, frames = np.random.default_rng(0), data.step_frames[np.union1d(training, held_out)]
+        first = np.intersect1d(data.first_frames, frames)
+        first = np.sort(rng.permutation(first if len(first) else frames)[:MOST_STARTS])
+        rows = rng.permutation(held_out if len(held_out) else training)[:MOST_CALIBRATION_STEPS]
+        predictions = list(predict_logged(network, data, rows))
         usual = float(torch.cat([found.outcome_doubt for found in predictions]).quantile(0.999))
         usual *= network.dynamics is not None  # where laws give the whole state, the outcome is all there is to doubt
         disagreement = torch.cat([_disagreement(found, usual) for found in predictions])
-        typical = rng.permutation(data.step_frames)[:TYPICAL_FRAMES]
+        typical = rng.permutation(frames)[:TYPICAL_FRAMES]
         starts, frames = (
             network.columns.format.pack(data.states[at], data.observations[at], data.masks[at])
             for at in (first, typical)
         )
         return cls(
+            data.spec.dtype,
             start_frames=starts,
             typical_frames=frames,
             start_alive=data.alive[first],
             usual_outcome_doubt=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
-            reward_spread=training.team_rewards.std(),
+            reward_spread=data.team_rewards[training].std(),
         )
 
     def uncertainty(self, prediction: Prediction) -> Tensor:
         """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
         disagreement = _disagreement(prediction, self.usual_outcome_doubt)
-        return disagreement / (disagreement + self.usual_disagreement)
+        disagreement = disagreement + self.usual_disagreement * prediction.excess
+        return (disagreement / (disagreement + self.usual_disagreement)).float()
 
 
 def _disagreement(prediction: Prediction, usual_outcome_doubt: Tensor | float) -> Tensor:

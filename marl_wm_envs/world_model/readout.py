@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.entities import aimed_entities, observed_entities
 from marl_wm_envs.nn.encoder import EncoderSize
-from marl_wm_envs.nn.features import Features, Token
+from marl_wm_envs.nn.features import Features, Token, share_units
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear
 from marl_wm_envs.nn.tables import Tables
@@ -16,7 +16,7 @@ from marl_wm_envs.world_model.stage import Stage, placed
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.structure import Structure
 from marl_wm_envs.world_model.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.transitions import Transitions, sampled
 
 # The past is blanked in this share of the examples, as it is after a reset to a given state.
 WITHOUT_PAST = 0.2
@@ -98,14 +98,15 @@ def build_readout(columns: StepColumns, structure: Structure, steps: Transitions
             pairs.append((index, seen))
     if not targets:
         return None
-    sample = readout_examples(columns, steps).inputs[steps.logged][:50_000]
+    sample = readout_examples(columns, steps).inputs[sampled(steps.logged)]
+    alike = share_units(tokens, sample)
     reads = ViewInputs(
-        features=Features.fit(tokens, sample),
+        features=Features.fit(tokens, sample, alike),
         geometry=Geometry.fit(placed(entities, columns.after, known), sample),
         observer=[observer for observer, _ in pairs],
         seen=[seen for _, seen in pairs],
     )
-    described = Targets.fit(targets, steps.next_frames, structure.reach.numpy())
+    described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike)
     return _stage(reads, described, size)
 
 

@@ -44,7 +44,7 @@ class StepColumns(nn.Module):
         self.known_before = self.size
         self.after, self.change = self._block(2, format.size)
 
-        counter = torch.zeros(counts.shape[1], n_agents, width)
+        counter = torch.zeros(counts.shape[1], n_agents, width, dtype=format.encode_actions.dtype)
         for (agent, action), target in self.aims.items():
             counter[agent * len(kinds) + kinds.index(self.entities[target].kind), agent, action] = 1
             counter[target - n_entities, agent, action] = 1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_envs.core.scaling import tolerance
+from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
 from marl_wm_envs.world_model.laws import Law, exact_laws
 from marl_wm_envs.world_model.step_columns import StepColumns
@@ -34,32 +34,39 @@ class Structure(Tables):
         frames = np.concatenate([before, after[steps.logged]])
         present = np.concatenate([columns.shown(torch.from_numpy(steps.acting)).T.numpy(), valid[steps.logged]])
 
-        static = ((abs(after - before) <= tolerance(frames)) | ~valid).all(0)
+        seen = [frames[rows | ~rows.any(), column] for column, rows in enumerate(present.T)]
+        changes = np.where(valid & present[: len(valid)], after - before, 0)
+        slack = np.array([tolerance(values, moves) for values, moves in zip(seen, changes.T, strict=True)])
+        static = ((abs(after - before) <= slack) | ~valid).all(0)
         in_state = np.arange(size) < state_size
         # A state may be reset to values that break a coincidence of the logs, so its static columns stay copies.
-        derived = {c: law for c, law in _laws(frames, present, size, 0).items() if not (static[c] and in_state[c])}
+        derived = {
+            c: law for c, law in _laws(frames, present, slack, size, 0).items() if not (static[c] and in_state[c])
+        }
         is_derived = np.isin(np.arange(size), list(derived))
 
         causes = np.concatenate([columns.frames[:, :state_size].ravel(), columns.actions.ravel(), columns.alive])
         open_columns = np.flatnonzero(in_state & ~static & ~is_derived)
         rows = np.column_stack([steps.inputs[:, causes], after[:, open_columns]])[steps.logged]
         usable = np.pad(valid[:, open_columns], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
+        slacks = np.concatenate([tolerance(rows[:, : len(causes)]), slack[open_columns]]) if len(rows) else slack
         stepped = {
             int(open_columns[index - len(causes)]): Law({causes[c]: w for c, w in law.terms.items()}, law.bias)
-            for index, law in _laws(rows, usable, len(causes), len(causes)).items()
+            for index, law in _laws(rows, usable, slacks, len(causes), len(causes)).items()
         }
 
-        bounds, low, high = columns.format.bounds(), frames.min(0), frames.max(0)
+        bounds, (low, high) = columns.format.bounds(), np.transpose([(values.min(), values.max()) for values in seen])
         return cls(
+            frames.dtype,
             static=static & ~is_derived,
             stepped=np.isin(np.arange(size), list(stepped)),
             derived=is_derived,
-            step_laws=_with_copies(stepped, size),
-            frame_laws=_with_copies(derived, size),
+            step_laws=_with_copies(stepped, size, frames.dtype),
+            frame_laws=_with_copies(derived, size, frames.dtype),
             whole=(frames == frames.round()).all(0),
             bounds=bounds,
             reach=np.clip([2 * low - high, 2 * high - low], *bounds),
-            spread=frames.std(0, dtype=float),
+            spread=[scale_of(values).std for values in seen],
         )
 
     @property
@@ -84,19 +91,18 @@ class Structure(Tables):
         return torch.where(self.whole[:, None], frame.round(), frame).clamp(*limits[..., None])
 
 
-def _laws(rows: np.ndarray, valid: np.ndarray, regressors: int, first_target: int) -> dict[int, Law]:
+def _laws(rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regressors: int, first_target: int) -> dict[int, Law]:
     """Laws found where everyone is present, and kept if they hold wherever their column is `valid`."""
     complete = valid.all(1)
     if not complete.any():
         return {}
-    slack = 10 * tolerance(rows)
     return {
         column: law
-        for column, law in exact_laws(rows[complete], regressors, first_target).items()
-        if (abs(law(rows) - rows[:, column]) <= slack[column])[valid[:, column]].all()
+        for column, law in exact_laws(rows[complete], regressors, first_target, slack).items()
+        if (abs(law(rows) - rows[:, column]) <= 10 * slack[column])[valid[:, column]].all()
     }
 
 
-def _with_copies(laws: Mapping[int, Law], size: int) -> SparseLinear:
+def _with_copies(laws: Mapping[int, Law], size: int, dtype: np.dtype) -> SparseLinear:
     filled = [laws.get(column, Law({column: 1.0})) for column in range(size)]
-    return SparseLinear.of([law.terms for law in filled], [law.bias for law in filled])
+    return SparseLinear.of([law.terms for law in filled], [law.bias for law in filled], dtype)

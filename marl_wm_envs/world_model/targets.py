@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from marl_wm_envs.core.scaling import few_values, nearest, sentinel, tolerance
+from marl_wm_envs.core.scaling import FAR, fences, few_values, nearest, sentinel, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
 from marl_wm_envs.world_model.laws import Law, usual_law
 
@@ -30,7 +30,7 @@ class Examples(NamedTuple):
 
 
 class Target(NamedTuple):
-    """An output column to predict from a token. Targets with one `feature` share weights and statistics.
+    """An output column to predict from a token. Targets with one `feature` share weights.
 
     `previous`, `condition` and `regressors` are input columns: its last value, a flag on which its possible changes
     depend, and what a linear law for it may use. With `after_first`, the flag is the stage's first target instead.
@@ -53,6 +53,9 @@ class Targets(Tables):
     feature: Tensor
     previous: SparseLinear
     law: SparseLinear  # the previous value where there is no law
+    law_limits: (
+        Tensor  # [columns, 2]. A law that gives more or less has read a code such as -999, and yields to the centre
+    )
     condition: SparseLinear
     after_first: Tensor
     continuous: Tensor
@@ -60,6 +63,7 @@ class Targets(Tables):
     values: Tensor  # [columns, classes]
     allowed_classes: Tensor  # [columns, condition, classes]
     allowed_moves: Tensor  # [columns, condition, (down, none, up)]
+    marked: Tensor  # a value that later columns are told of, such as no health left
     slack: Tensor
     centre: Tensor
     spread: Tensor
@@ -70,18 +74,20 @@ class Targets(Tables):
     widening: Tensor  # of the Gaussians, likewise
 
     @classmethod
-    def fit(cls, targets: Sequence[Target], examples: Examples, bounds: np.ndarray) -> Self:
-        """`bounds` [2, output columns] limit what is sampled."""
-        targets = list(targets)
+    def fit(cls, targets: Sequence[Target], examples: Examples, bounds: np.ndarray, alike: bool) -> Self:
+        """`bounds` [2, output columns] limit what is sampled. Targets of one feature share statistics if `alike`."""
+        targets, dtype = list(targets), examples.outputs.dtype
         by_feature = defaultdict(list)
         for index, target in enumerate(targets):
             by_feature[target.feature].append(index)
         rows: list[dict[str, Any]] = [{} for _ in targets]
-        for feature, members in enumerate(by_feature.values()):
-            described = _describe([targets[index] for index in members], examples, targets[0].column)
-            for index, row in zip(members, described, strict=True):
-                rows[index] = row | {"feature": feature}
-
+        features: dict[Hashable, int] = {}
+        for feature, members in by_feature.items():
+            apart = not alike and all(examples.valid[:, targets[index].column].any() for index in members)
+            for group in [[index] for index in members] if apart else [members]:
+                described = _describe([targets[index] for index in group], examples, targets[0].column)
+                for index, row in zip(group, described, strict=True):
+                    rows[index] = row | {"feature": features.setdefault((feature, row["continuous"]), len(features))}
         classes = max(len(row["values"]) for row in rows)
         for row in rows:
             missing = classes - len(row["values"])
@@ -89,10 +95,13 @@ class Targets(Tables):
             row["allowed_classes"] = np.pad(row["allowed_classes"], ((0, 0), (0, missing)))
         tables: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         for name in ("previous", "law"):
-            tables[name] = SparseLinear.of([law.terms for law in tables[name]], [law.bias for law in tables[name]])
+            tables[name] = SparseLinear.of(
+                [law.terms for law in tables[name]], [law.bias for law in tables[name]], dtype
+            )
         columns = [target.column for target in targets]
         low, high = np.transpose(tables.pop("reach")).clip(*bounds[:, columns])
         return cls(
+            dtype,
             **tables,
             column=columns,
             token=[target.token for target in targets],
@@ -113,21 +122,28 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         return np.concatenate([array[valid[:, t.column]] for array, t in zip(per_target, targets, strict=True)])
 
     after = pooled([outputs[:, target.column] for target in targets])
-    centre = after.mean(dtype=float)
+    seen, changes = after, None
+    if targets[0].previous is not None:
+        lasts = pooled([inputs[:, target.previous] for target in targets])
+        seen, changes = np.concatenate([after, lasts]), after - lasts
+    slack = float(tolerance(seen, changes))
+    values = few_values(seen, slack)
+    special = sentinel(after) if values is None else float(values[0])
+    usual = _without_code(seen, special) if values is None else seen
+    centre = float(usual.mean(dtype=float))
     previous = [Law({}, centre) if t.previous is None else Law({t.previous: 1.0}) for t in targets]
     before = pooled([law(inputs) for law in previous])
-    seen = after if targets[0].previous is None else np.concatenate([after, before.astype(after.dtype)])
-    values, slack = few_values(seen), float(tolerance(seen))
-    special = 0.0 if values is not None else sentinel(after)
-
     laws = []
     for target, fallback in zip(targets, previous, strict=True):
         # Rows on the sentinel, such as an absent entity's, would hide the law of the others.
         rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
         rows = rows[:: max(1, len(rows) // 4000)]
-        laws.append(usual_law(inputs[rows], outputs[rows, target.column], target.regressors) or fallback)
-    residual = after - pooled([law(inputs) for law in laws])
-
+        laws.append(usual_law(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback)
+    lawful, span = pooled([law(inputs) for law in laws]), float(np.ptp(usual))
+    law_limits = usual.min() - FAR * span, usual.max() + FAR * span
+    if not (astray := (lawful < law_limits[0]) | (lawful > law_limits[1])).any():
+        law_limits = -np.inf, np.inf
+    residual = after - np.where(astray, centre, lawful)
     reach = -np.inf, np.inf
     if values is None:
         table = np.array([0, 0, centre if special is None else special, 0])
@@ -146,7 +162,9 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         if (flags == flag).sum() >= EVIDENCE:
             allowed_classes[flag] = np.bincount(classes[flags == flag], minlength=len(table)) > 0
             allowed_moves[flag] = np.bincount(moves[flags == flag], minlength=3) > 0
-    spread = max(seen.std(dtype=float), slack, 1e-12)
+    spread = max((usual - usual[0]).std(dtype=float), slack)
+    lowest = seen.min()
+    marked = lowest if (seen == lowest).mean() >= 0.01 or special is None else special
     shared = {
         "continuous": values is None,
         "whole": bool((seen == seen.round()).all()),
@@ -154,12 +172,20 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         "allowed_classes": allowed_classes,
         "allowed_moves": allowed_moves,
         "reach": reach,
+        "law_limits": law_limits,
+        "marked": marked,
         "slack": slack,
         "centre": centre,
         "spread": spread,
         "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else spread,
     }
     return [shared | {"previous": last, "law": law} for last, law in zip(previous, laws, strict=True)]
+
+
+def _without_code(seen: np.ndarray, special: float | None) -> np.ndarray:
+    """`seen` [rows] without a sentinel that lies far from the rest."""
+    low, high = fences(seen)
+    return seen if special is None or low <= special <= high else seen[seen != special]
 
 
 def tail_reach(seen: np.ndarray) -> tuple[float, float]:

@@ -86,7 +86,7 @@ class Fitting:
         hears = torch.rand(len(rows), 1, device=rows.device) >= self.untold
         losses, of_class = self._differentiate(batch._replace(told=batch.told & hears), weights / len(rows))
         self.optimiser.step()
-        latest = of_class.nan_to_num().clamp(0, 9).sqrt()
+        latest = of_class.float().nan_to_num().clamp(0, 9).sqrt()
         self.surprise[rows] = torch.maximum(latest, self.memory * self.surprise[rows])
         self.memory.fill_(0.5)
         return {"loss": losses.sum()}

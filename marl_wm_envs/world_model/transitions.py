@@ -10,6 +10,7 @@ from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.targets import Examples
 
 CHUNK = 16_384
+SAMPLE = 50_000
 
 
 class Transitions(NamedTuple):
@@ -22,23 +23,29 @@ class Transitions(NamedTuple):
     acting: np.ndarray  # [steps, agents]
     alive_after: np.ndarray  # [steps, agents]
     rewards: np.ndarray  # [steps, agents]
+    truncated: np.ndarray  # [steps, agents]
 
     @classmethod
-    def of(cls, data: Episodes, columns: StepColumns, agents_join: bool) -> "Transitions":
-        format, now = columns.format, data.step_frames
+    def of(
+        cls, data: Episodes, columns: StepColumns, agents_join: bool, steps: np.ndarray | None = None
+    ) -> "Transitions":
+        """Of the `steps` [rows] of the logs, by default all."""
+        steps = np.arange(data.n_transitions) if steps is None else steps
+        format, now = columns.format, data.step_frames[steps]
         acting = data.alive[now]
         shown = columns.shown(torch.from_numpy(acting | agents_join))
-        inputs = np.empty((data.n_transitions, columns.size), np.float32)
+        inputs = np.empty((len(steps), columns.size), format.spec.dtype)
         for start in range(0, len(now), CHUNK):
             rows = np.arange(start, min(start + CHUNK, len(now)))
-            situation, later = format.situations(data, rows, len(columns.frames)), now[rows] + 1
-            actions = format.encode_actions(torch.from_numpy(data.actions[rows]), situation.alive)
+            situation, later = format.situations(data, steps[rows], len(columns.frames)), now[rows] + 1
+            actions = format.encode_actions(torch.from_numpy(data.actions[steps[rows]]), situation.alive)
             after = torch.from_numpy(format.pack(data.states[later], data.observations[later], data.masks[later]))
             after = after.T * columns.shown(torch.from_numpy(acting[rows] | data.alive[later]))
             inputs[rows] = columns.whole(columns.before(situation, actions), after).T.numpy()
         after_columns = inputs[:, columns.after[0] : columns.change[0]]
         logged = data.logged_frames[now + 1]
-        return cls(inputs, after_columns, shown.T.numpy(), logged, acting, data.alive[now + 1], data.rewards)
+        outcomes = data.alive[now + 1], data.rewards[steps], (data.truncated & ~data.terminated)[steps]
+        return cls(inputs, after_columns, shown.T.numpy(), logged, acting, *outcomes)
 
     @property
     def valid(self) -> np.ndarray:
@@ -54,7 +61,8 @@ class Transitions(NamedTuple):
         """[steps]"""
         return ~np.any(self.alive_after, axis=1)
 
-    def sample(self, most: int = 50_000) -> np.ndarray:
-        """[rows, step columns]: enough whole rows to choose scales from."""
-        rows = np.flatnonzero(self.logged) if self.logged.any() else np.arange(len(self.logged))
-        return self.inputs[np.sort(np.random.default_rng(0).permutation(rows)[:most])]
+
+def sampled(usable: np.ndarray) -> np.ndarray:
+    """Enough of the rows that are `usable` [rows] to choose scales from. Logs drift, so they come from all over."""
+    rows = np.flatnonzero(usable | ~usable.any())
+    return np.sort(np.random.default_rng(0).permutation(rows)[:SAMPLE])

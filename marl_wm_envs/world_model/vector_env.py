@@ -81,7 +81,7 @@ class VectorWorldModelEnv(VectorEnv):
         self.metadata = {"autoreset_mode": AUTORESET_MODES[autoreset_mode], "render_modes": ["rgb_array"]}
         self.single_observation_space = _box_with_zero(spec.observation_bounds)
         self.single_action_space = _joint_action_space(spec)
-        self.single_state_space = spaces.Box(*flat_bounds(spec.state_space), dtype=np.float32)
+        self.single_state_space = spaces.Box(*flat_bounds(spec.state_space, spec.dtype), dtype=spec.dtype)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.state_space = batch_space(self.single_state_space, num_envs)
@@ -159,12 +159,12 @@ class VectorWorldModelEnv(VectorEnv):
     def _checked(self, actions: Any, situation: Situation, acting: Tensor) -> Tensor:
         spec, device = self.task_spec, self._imagination.device
         try:
-            given = actions.detach() if isinstance(actions, Tensor) else torch.from_numpy(np.array(actions, np.float32))
+            given = actions.detach() if isinstance(actions, Tensor) else torch.from_numpy(np.array(actions, spec.dtype))
         except (ValueError, TypeError) as error:
             raise ActionError(f"actions must be one array of numbers, [envs, agents, ...]: {error}") from error
         if given.shape != (shape := (self.num_envs, *spec.action_shape)):
             raise ActionError(f"actions have shape {tuple(given.shape)}, not {shape}: one for each episode and agent")
-        given = given.to(device, torch.float32).reshape(self.num_envs, spec.n_agents, -1)
+        given = given.to(self._action_bounds).reshape(self.num_envs, spec.n_agents, -1)
         masks = self._imagination.format.masks(situation.frames[:, 0])
 
         # One flag leaves the device. The arrays follow only if there is a fault to name.
@@ -195,11 +195,11 @@ def resume_episodes(env: VectorWorldModelEnv, state: dict[str, Any]) -> tuple[An
 
 
 def _box_with_zero(bounds: np.ndarray) -> spaces.Box:
-    return spaces.Box(np.minimum(bounds[0], 0), np.maximum(bounds[1], 0), dtype=np.float32)
+    return spaces.Box(np.minimum(bounds[0], 0), np.maximum(bounds[1], 0), dtype=bounds.dtype.type)
 
 
 def _joint_action_space(spec: TaskSpec) -> spaces.Space:
     low, high = spec.action_bounds
     if all(spec.action_counts):
         return spaces.MultiDiscrete(list(spec.action_counts), start=low[:, 0].astype(np.int64))
-    return spaces.Box(low, high, dtype=np.float32)
+    return spaces.Box(low, high, dtype=spec.dtype)

@@ -31,12 +31,12 @@ def test_too_few_rows_prove_no_law():
 def test_a_usual_law_survives_collisions():
     speed, push, other, shock = columns(4)
     values = 0.75 * speed + 0.5 * push + shock * (other > 1)
-    assert usual_law(np.column_stack([speed, push, other]), values, range(3)) == Law({0: 0.75, 1: 0.5})
+    assert usual_law(np.column_stack([speed, push, other]), values, range(3), 1e-4) == Law({0: 0.75, 1: 0.5})
 
 
 def test_noise_has_no_usual_law():
     speed, noise = columns(2)
-    assert usual_law(speed[:, None], speed + 0.01 * noise, [0]) is None
+    assert usual_law(speed[:, None], speed + 0.01 * noise, [0], 1e-4) is None
 
 
 @pytest.fixture
