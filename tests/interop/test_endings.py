@@ -9,10 +9,10 @@ import torch
 from pettingzoo.test import parallel_api_test
 from stable_baselines3 import DQN
 
-from fitted import always
-from marl_wm_envs import PotentialShaping, TaskStream, record
-from marl_wm_envs.interop import EPyMARLView, GymView, PyMARLView, UniformTeam
-from marl_wm_envs.interop.sb3 import ParallelVecEnv
+from fitted import always, tiny
+from marl_wm_envs import PotentialShaping, TaskStream, VectorWorldModelEnv, WorldModel, record
+from marl_wm_envs.interop import EPyMARLView, GymView, PyMARLView, UniformTeam, VectorGymView
+from marl_wm_envs.interop.sb3 import ParallelVecEnv, WorldModelVecEnv
 from stacks import Shifts
 
 MIXES = {  # the plans of a and b; who is truncated; whether the team is
@@ -160,3 +160,18 @@ def test_no_ending_is_carried_into_the_next_task():
         env.reset()
         flags.append([list(env.step(dict.fromkeys(env.agents, 0))[3].values()) for _ in range(2)][-1])
     assert flags == [[True, False, False], [False, True, True]]
+
+
+def test_the_views_of_a_batch_show_a_model_as_the_others_show_its_task(unfused):
+    plans = "2 cut", "4 dead"
+    model = WorldModel.fit(record(shifts(plans), episodes=40), tiny(updates=60), device="cpu")
+    real, batch = ParallelVecEnv(shifts(plans), 1), WorldModelVecEnv(model, 1)
+    team, teams = GymView(shifts(plans)), VectorGymView(VectorWorldModelEnv(model, 1))
+    batch.seed(0), real.reset(), batch.reset(), team.reset(), teams.reset(seed=0)
+    for _ in range(8):
+        (*expected, wanted), (*found, infos) = (envs.step(np.zeros(2, int)) for envs in (real, batch))
+        np.testing.assert_equal(found, expected)
+        for key in ("TimeLimit.truncated", "terminal_observation"):
+            np.testing.assert_equal([info.get(key) for info in infos], [info.get(key) for info in wanted])
+    for _ in range(4):
+        np.testing.assert_equal([part[0] for part in teams.step([[0, 0]])[:4]], team.step([0, 0])[:4])
