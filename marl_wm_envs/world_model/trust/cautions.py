@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from marl_wm_envs.world_model.trust.held_out import Measures
+from marl_wm_envs.world_model.trust.logs_check import NAMED
 
 FEWEST_EPISODES = 20
 FEWEST_EVENTS = 5
+POOR = 0.7  # of a no-change predictor's error: about half of the feature's change is unexplained
 # The faults through which a policy can earn what the real task would not pay.
 EXPLOITABLE = ("dynamics", "reward", "endings")
 
@@ -27,9 +29,27 @@ def cautions(measures: Measures) -> list[Caution]:
 
 def _about_data(data: Measures) -> Iterator[Caution]:
     if not data["held_out_episodes"]:
-        yield Caution("not-held-out", "The model was fitted on all of these episodes, so the figures flatter it.")
+        yield Caution("not-held-out", "The model was fitted on all of these steps, so the figures flatter it.")
     elif data["held_out_episodes"] < FEWEST_EPISODES:
         yield Caution("few-held-out", f"Only {data['held_out_episodes']} episodes are held out: the figures are rough.")
+    if not data["held_out_verified"]:
+        yield Caution(
+            "unverified-held-out",
+            "This model's file remembers only whole episodes, and none of them is here. If these are its logs, cut or "
+            "stored differently, the figures flatter it. Pass its logs as they were, or fit it again.",
+        )
+    if data["wild_cells"]:
+        yield Caution(
+            "wild-cells",
+            f"{data['wild_cells']} logged values lie far from all others in their column, so fitting and these figures "
+            f"leave out their steps: {_listed(data['first_wild_cells'], data['wild_cells'])}.",
+        )
+    if constant := [f"{agent} always gets {value:g}" for agent, value in data["constant_rewards"].items()]:
+        yield Caution(
+            "constant-rewards",
+            f"Logged rewards never vary ({_listed(constant)}), so the model pays the same whatever a policy does, and "
+            "only an episode's length changes that return. Check the logs' rewards, or pass reward_fn.",
+        )
     if data["distinct_starts"] < min(FEWEST_EPISODES, data["episodes"] / 2):
         yield Caution(
             "few-starts",
@@ -50,7 +70,7 @@ def _about_data(data: Measures) -> Iterator[Caution]:
 
 def _about_model(measures: Measures) -> Iterator[Caution]:
     rows = [row for row in measures["error_by_horizon"] if row["no_change"] > 0]
-    if rows and (ratio := rows[0]["model"] / rows[0]["no_change"]) > 0.5:
+    if (ratio := rows[0]["model"] / rows[0]["no_change"] if rows else 0) > 0.5:
         yield Caution(
             "dynamics",
             f"The error after one step is {ratio:.0%} of a no-change predictor's. Either the task is largely random, "
@@ -58,6 +78,9 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
         )
     elif lost := [row["steps"] for row in rows if row["model"] > 0.9 * row["no_change"]]:
         yield Caution("horizon", f"After {lost[0]} steps the model is little better than predicting no change.")
+    yield from _about_features(measures, named=ratio <= 0.5)
+    if measures["reward"]["r2"] is None and not measures["data"]["constant_rewards"]:
+        yield Caution("constant-rewards", "The held-out rewards never vary, so nothing here tests the model's.")
     if (r2 := measures["reward"]["r2_given_next_state"]) is not None and r2 < 0.9:
         yield Caution(
             "reward",
@@ -65,18 +88,42 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
             "policy trained here will exploit its errors. Declare a Layout, or pass reward_fn if you know the reward.",
         )
     for name in ("endings", "deaths"):
-        events = measures[name]
+        events = measures[name]["given_next_state"]
         worst = min(events["precision"] or 0, events["recall"] or 0)
         if max(events["logged"], events["predicted"]) >= FEWEST_EVENTS and worst < 0.8:
             yield Caution(
                 name,
-                f"The model foresaw {events['recall'] or 0:.0%} of the {events['logged']} logged {name} at the right "
-                f"step, and predicted {events['predicted']} in all. Either they are partly random, or it is wrong.",
+                f"Even given the next state, the model foresaw {events['recall'] or 0:.0%} of the {events['logged']} "
+                f"logged {name} at the right step, and predicted {events['predicted']} in all. Either they are partly "
+                "random, or it is wrong.",
             )
-    if (allowed := measures["masks"]["illegal_allowed"]) is not None and allowed > 0.05:
+    allowed, luck = (measures["masks"][key] for key in ("illegal_allowed", "illegal_allowed_by_luck"))
+    if allowed is not None and allowed > 0.05 + 1.25 * luck:
         yield Caution("masks", f"The model allows {allowed:.0%} of the actions that were really illegal.")
     if (rank := measures["uncertainty"]["spearman"]) is not None and rank < 0.3 and rows and rows[0]["model"] > 1e-3:
         yield Caution("uncertainty", f"Uncertainty ranks the errors poorly (Spearman {rank:.2f}): do not rely on it.")
+
+
+def _about_features(measures: Measures, named: bool) -> Iterator[Caution]:
+    """One feature among many hardly shows in the state's error. Poor ones are `named` unless the whole state is."""
+    moving = [row for row in measures["features"] if row["logged_moves"] >= FEWEST_EVENTS]
+    still = [row["name"] for row in moving if not row["predicted_moves"]]
+    if frozen := list(dict.fromkeys([*measures["data"]["frozen_features"], *still])):
+        yield Caution("frozen-features", f"These move in the logs, but never in the model: {_listed(frozen)}.")
+    ratios = {row["name"]: row["model"] / row["no_change"] for row in moving if row["no_change"]}
+    poor = sorted((name for name in ratios if ratios[name] > POOR and name not in frozen), key=lambda n: -ratios[n])
+    if poor and named:
+        listed = _listed([f"{name}, {ratios[name]:.0%}" for name in poor])
+        yield Caution(
+            "features",
+            f"After one step, some features have much of a no-change predictor's error ({listed}). Either they are "
+            "largely random, or the model is wrong about them.",
+        )
+
+
+def _listed(first: list[str], count: int = 0) -> str:
+    more = max(count, len(first)) - NAMED
+    return "; ".join(first[:NAMED]) + (f"; and {more} more" if more > 0 else "")
 
 
 def _about_policy(policy: Measures, data: Measures, faults: list[str]) -> Iterator[Caution]:

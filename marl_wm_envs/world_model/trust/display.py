@@ -20,7 +20,9 @@ SHOWN_FEATURES = 4
 
 def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
     data, reward, policy, ranks = (measures[name] for name in ("data", "reward", "policy", "uncertainty"))
-    rows = [("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']}")]
+    rows = [
+        ("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']} ({data['held_out_steps']} steps)")
+    ]
     rows += [
         (f"State error at horizon {row['steps']}", f"{row['model']:.3f} (no change: {row['no_change']:.3f})")
         for row in measures["error_by_horizon"]
@@ -73,10 +75,12 @@ def figure(measures: Measures) -> "Figure":
 
     episode = measures["example_episode"]
     logged, imagined = np.array(episode["logged_states"]), np.array(episode["imagined_states"])
-    for colour, feature in enumerate(np.argsort(-np.ptp(logged, axis=0), kind="stable")[:SHOWN_FEATURES]):
+    ranges, moves = np.ptp([logged, imagined], axis=(0, 1)), (np.diff(logged, axis=0) != 0).sum(0)
+    logged, imagined = ((states - logged[0]) / np.where(ranges > 0, ranges, 1) for states in (logged, imagined))
+    for colour, feature in enumerate(np.argsort(-moves, kind="stable")[:SHOWN_FEATURES]):
         features.plot(logged[:, feature], color=f"C{colour}", alpha=0.4, linewidth=4, label=f"state[{feature}]")
         features.plot(imagined[:, feature], "--", color=f"C{colour}")
-    features.set(title="An episode: logged (solid) and imagined (dashed)", xlabel="step")
+    features.set(title="An episode: logged (solid) and imagined (dashed)", xlabel="step", ylabel="change / range")
 
     rewards.plot(np.cumsum([0, *episode["logged_rewards"]]), color="C0", alpha=0.4, linewidth=4, label="logged")
     rewards.plot(np.cumsum([0, *episode["imagined_rewards"]]), "--", color="C0", label="imagined, same actions")

@@ -1,46 +1,79 @@
-"""How well a model predicts logged steps that it was not fitted on."""
+"""How well a model predicts single logged steps that it was not fitted on."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 import torch
 
-from marl_wm_envs.core.scaling import tolerance
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.network import ROUNDING
 from marl_wm_envs.world_model.provenance import CHUNK, predict_logged
 from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.trust.features import LoggedFeatures
 
-HORIZONS = (1, 2, 3, 5, 10, 15, 20)
-REPLAYS = 1024
-FEWEST_REPLAYS = 5
 BINS = 10
+# Each step is sampled twice, and more often while that makes no more samples than this.
+ENOUGH_SAMPLES, MOST_DRAWS = 2048, 8
+EXACT = 10  # times a feature's rounding
 
 Measures = dict[str, Any]
 
 
-def state_errors(imagination: Imagination, predicted: np.ndarray, logged: np.ndarray) -> np.ndarray:
-    """[rows]: the root mean square over the features that change, each in standard deviations of the logs."""
-    structure, size = imagination.network.structure, imagination.spec.state_size
-    spread = structure.spread[:size].cpu().numpy()
-    used = (spread > 0) & ~structure.static[:size].cpu().numpy()
-    if not used.any():
-        return np.zeros(len(logged))
-    return np.sqrt(np.square((predicted - logged)[:, used] / spread[used], dtype=float).mean(1))
+class Draws(NamedTuple):
+    """Several samples of each step. All are [draws, rows, ...]."""
+
+    expected_states: np.ndarray
+    states: np.ndarray
+    observations: np.ndarray
+    masks: np.ndarray
+    alive: np.ndarray
+    terminated: np.ndarray
+    rewards: np.ndarray
+    uncertainty: np.ndarray
+
+    @classmethod
+    def of(cls, imagination: Imagination, data: Dataset, rows: np.ndarray, seed: int) -> "Draws":
+        format, draws = imagination.format, int(np.clip(ENOUGH_SAMPLES // len(rows), 2, MOST_DRAWS))
+        chunks = [
+            (
+                found.expected_state,
+                *(part(found.situation.frames[:, 0]) for part in (format.states, format.observations, format.masks)),
+                found.situation.alive,
+                found.terminated,
+                found.rewards,
+                imagination.provenance.uncertainty(found),
+            )
+            for found in predict_logged(imagination.network, data, np.tile(rows, draws), seed)
+        ]
+        return cls(*(torch.cat(parts).unflatten(0, (draws, -1)).cpu().numpy() for parts in zip(*chunks, strict=True)))
 
 
-def r_squared(predicted: np.ndarray, logged: np.ndarray) -> float | None:
-    """None where the logged values do not vary.
+def squared_error_of_mean(errors: np.ndarray) -> np.ndarray:
+    """An unbiased estimate [...] of the squared error of a model's mean, from those of its samples [draws, ...].
 
-    >>> r_squared(np.array([0.0, 1, 3]), np.array([0.0, 1, 2]))
+    The mean of a few samples still has some of their noise, which is taken off. Single estimates may be negative.
+
+    >>> float(squared_error_of_mean(np.array([1.0, 3.0])))
+    3.0
+    """
+    return np.square(errors.mean(0)) - (errors.var(0, ddof=1) / len(errors) if len(errors) > 1 else 0)
+
+
+def r_squared(sampled: np.ndarray, logged: np.ndarray, acting: np.ndarray, std: np.ndarray) -> float | None:
+    """Of the mean of `sampled` [draws, rows, agents] rewards, each agent's in its `std`. None if none `logged` varies.
+
+    >>> r_squared(np.array([[[0.0], [1], [3]]]), np.array([[0.0], [1], [2]]), np.ones((3, 1), bool), np.ones(1))
     0.5
     """
-    if not logged.size or logged.min() == logged.max():
-        return None
-    return float(1 - np.square(predicted - logged, dtype=float).mean() / logged.var(dtype=float))
+    unexplained = total = 0.0
+    for agent in np.flatnonzero(acting.any(0) & (std > 0)):
+        own = logged[acting[:, agent], agent].astype(float)
+        unexplained += squared_error_of_mean((sampled[:, acting[:, agent], agent] - own) / std[agent]).sum()
+        total += len(own) * ((own - own[0]) / std[agent]).var()
+    return float(1 - max(unexplained, 0) / total) if total else None
 
 
 def detection(predicted: np.ndarray, logged: np.ndarray) -> Measures:
@@ -53,115 +86,97 @@ def detection(predicted: np.ndarray, logged: np.ndarray) -> Measures:
     return {"logged": real, "predicted": said, "precision": _share(hits, said), "recall": _share(hits, real)}
 
 
-def one_step(imagination: Imagination, data: Dataset, seed: int) -> Measures:
-    """Each step is sampled from its logged situation and actions, as the environments would."""
-    network, format, now = imagination.network, imagination.format, data.step_frames
-    chunks = [
-        (
-            found.expected_state,
-            format.observations(found.situation.frames[:, 0]),
-            format.masks(found.situation.frames[:, 0]),
-            found.situation.alive,
-            found.rewards,
-            imagination.provenance.uncertainty(found),
-        )
-        for found in predict_logged(network, data, np.arange(data.n_transitions), seed)
-    ]
-    states, observations, masks, alive, rewards, uncertainty = (
-        torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True)
-    )
-    acting, known, alive_after = data.alive[now], data.logged_frames[now + 1], data.alive[now + 1]
+def one_step(
+    imagination: Imagination, data: Dataset, rows: np.ndarray, features: LoggedFeatures, std: np.ndarray, seed: int
+) -> Measures:
+    """Each of the steps `rows` is sampled as the environments would. `std` [agents] is that of the logged rewards."""
+    drawn, now = Draws.of(imagination, data, rows, seed), data.step_frames[rows]
+    acting, known, rewards = data.alive[now], data.logged_frames[now + 1], data.rewards[rows]
+    sampled = np.stack([features.joined(*pair) for pair in zip(drawn.states, drawn.observations, strict=True)])
+    shown = features.shown(acting)
+    wrong = abs(sampled[0] - features.logged(data, now + 1)) > EXACT * features.rounding
+    exact = ~(wrong & shown & (features.owners >= 0)).any(1)[known]
+    errors = features.state_errors(drawn.expected_states[0], data.states[now + 1], acting)[known]
 
-    wrong = abs(observations - data.observations[now + 1]) > 10 * tolerance(data.observations)
-    exact = ~(wrong.any(2) & acting).any(1)[known]
-    judged = (alive & alive_after & known[:, None])[..., None] & imagination.spec.full_masks
-    legal = data.masks[now + 1][judged]
-    goes_on = ~data.team_ended & alive.any(1)
+    usable, paid, alive, terminated = _given_next_state(imagination, data, rows)
+    given = _events(data, rows[usable], alive, terminated)
     return {
         "exact_observations": _share(exact.sum(), len(exact)),
+        "features": _by_feature(data, now[known], features, sampled[:, known], drawn.expected_states[0, known]),
         "reward": {
-            "r2": r_squared(rewards[acting], data.rewards[acting]),
-            "r2_given_next_state": _reward_given_next_state(imagination, data),
-            "mean_error": float((rewards - data.rewards)[acting].mean()),
+            "r2": r_squared(drawn.rewards, rewards, acting, std),
+            "r2_given_next_state": r_squared(paid.swapaxes(0, 1), rewards[usable], acting[usable], std),
+            "mean_error": float(np.subtract(drawn.rewards, rewards, dtype=float)[:, acting].mean()),
         },
-        "endings": detection(~np.any(alive, axis=1), data.team_ended),
-        "deaths": detection((acting & ~alive)[goes_on], (acting & ~alive_after)[goes_on]),
-        "masks": {
-            "accuracy": None if legal.all() else float((masks[judged] == legal).mean()),
-            "illegal_allowed": _share((masks[judged] & ~legal).sum(), (~legal).sum()),
+        **{
+            name: found | {"given_next_state": given[name]}
+            for name, found in _events(data, rows, drawn.alive[0], drawn.terminated[0]).items()
         },
-        "uncertainty": ranking(uncertainty[known], state_errors(imagination, states, data.states[now + 1])[known]),
+        "masks": _masks(data, now, drawn),
+        "uncertainty": ranking(drawn.uncertainty[0, known], np.sqrt(np.square(errors).mean(1))),
     }
 
 
-def by_horizon(imagination: Imagination, data: Dataset, seed: int) -> list[Measures]:
-    """The error after replaying logged actions from random steps, beside that of predicting no change."""
-    rows = np.random.default_rng(seed).permutation(data.n_transitions)[:REPLAYS]
-    episodes, frames = data.step_episodes[rows], data.step_frames[rows]
-    remaining = (data.first_steps + data.lengths - ~data.has_final)[episodes] - rows
-    predicted = replay(imagination, data, rows, np.minimum(remaining, max(HORIZONS)))[0]
-    found = []
-    for horizon in HORIZONS:
-        if (reached := remaining >= horizon).sum() >= FEWEST_REPLAYS:
-            start, logged = data.states[frames[reached]], data.states[frames[reached] + horizon]
+def _by_feature(
+    data: Dataset, now: np.ndarray, features: LoggedFeatures, sampled: np.ndarray, expected_states: np.ndarray
+) -> list[Measures]:
+    """For each feature that moves, from `sampled` [draws, rows, features] successors of the frames `now` [rows]."""
+    before, after, found = features.logged(data, now), features.logged(data, now + 1), []
+    for column, shown in enumerate(features.shown(data.alive[now]).T):
+        if features.moves[column] and shown.any():
+            start, end, drawn = before[shown, column], after[shown, column].astype(float), sampled[:, shown, column]
+            guesses = expected_states[None, shown, column] if column < features.spec.state_size else drawn
             model, no_change = (
-                float(np.sqrt(np.square(state_errors(imagination, guess, logged)).mean()))
-                for guess in (predicted[reached, horizon - 1], start)
+                float(np.sqrt(squared_error_of_mean((guess - end) / features.std[column]).mean().clip(0)))
+                for guess in (guesses, start[None])
             )
-            found.append({"steps": horizon, "replays": int(reached.sum()), "model": model, "no_change": no_change})
+            logged, predicted = ((abs(values - start) > features.rounding[column]) for values in (end, drawn))
+            moves = {"logged_moves": int(logged.sum()), "predicted_moves": float(predicted.sum() / len(drawn))}
+            found.append({"name": features.names[column], "model": model, "no_change": no_change, **moves})
     return found
 
 
-def example_episode(imagination: Imagination, data: Dataset, seed: int) -> Measures:
-    """A logged episode, and the model's course from its start under the same actions."""
-    episode = int(np.random.default_rng(seed).integers(data.n_episodes))
-    step, frame, length = data.first_steps[episode], data.first_frames[episode], data.lengths[episode]
-    _, states, rewards = (part[0] for part in replay(imagination, data, np.array([step]), np.array([length])))
-    shown, start = length + data.has_final[episode], data.states[frame][None]
+def _events(data: Dataset, rows: np.ndarray, alive: np.ndarray, terminated: np.ndarray) -> dict[str, Measures]:
+    """Of the steps `rows`, after which the model has `alive` and `terminated` [rows, agents]."""
+    now, ended = data.step_frames[rows], ~np.any(alive, axis=1)  # the last to be truncated stay alive
+    died = data.alive[now] & ~data.alive[now + 1] & (data.terminated | ~data.truncated)[rows]
+    goes_on = ~data.team_ended[rows] & ~ended
+    return {"endings": detection(ended, data.team_ended[rows]), "deaths": detection(terminated[goes_on], died[goes_on])}
+
+
+def _masks(data: Dataset, now: np.ndarray, drawn: Draws) -> Measures:
+    present = drawn.alive[0] & data.alive[now + 1] & data.logged_frames[now + 1, None]
+    judged = present[..., None] & data.spec.full_masks
+    legal, masks, other = data.masks[now + 1][judged], drawn.masks[0][judged], drawn.masks[1]
+    # A right model of a random task samples another next state than the logs did, as two of its own samples do.
+    lucky = (drawn.states[0] != drawn.states[1]).any(1)[:, None, None] & drawn.alive[1, ..., None]
     return {
-        "logged_states": data.states[frame : frame + shown].tolist(),
-        "imagined_states": np.concatenate([start, states])[:shown].tolist(),
-        "logged_rewards": data.team_rewards[step : step + length].tolist(),
-        "imagined_rewards": rewards.tolist(),
+        "accuracy": None if legal.all() else float((masks == legal).mean()),
+        "illegal_allowed": _share((masks & ~legal).sum(), (~legal).sum()),
+        "illegal_allowed_by_luck": _share((masks & (lucky & ~other)[judged]).sum(), (~legal).sum()),
     }
 
 
-def replay(
-    imagination: Imagination, data: Dataset, rows: np.ndarray, lengths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Feed `lengths` logged actions from the steps `rows` on. Agents live as long as they did in the logs.
+def _given_next_state(imagination: Imagination, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """This leaves out the luck of a random task, and shows the outcome's own faults.
 
-    Returns expected and sampled states [rows, steps, features], and the team's rewards [rows, steps].
+    Returns which `rows` can be asked, their expected rewards [asked, draws, agents], and who is alive and who has
+    terminated [asked, agents].
     """
-    device, frames = imagination.device, data.step_frames
-    expected, sampled = np.zeros((2, len(rows), lengths.max(), imagination.spec.state_size), np.float32)
-    rewards, situation, going = np.zeros(expected.shape[:2]), imagination.logged(data, rows), np.arange(len(rows))
-    for step in range(lengths.max()):
-        situation = situation.take(torch.from_numpy(lengths[going] > step).to(device))
-        going = going[lengths[going] > step]
-        at = rows[going] + step
-        acting, actions = (torch.from_numpy(part).to(device) for part in (data.alive[frames[at]], data.actions[at]))
-        found = imagination.network(situation._replace(alive=acting), actions, imagination.generator)
-        situation = found.situation
-        expected[going, step] = found.expected_state.cpu()
-        sampled[going, step] = imagination.format.states(situation.frames[:, 0]).cpu()
-        rewards[going, step] = (found.rewards.sum(1) / acting.sum(1)).cpu()
-    return expected, sampled, rewards
-
-
-def _reward_given_next_state(imagination: Imagination, data: Dataset) -> float | None:
-    """This leaves out the luck of a random task, and shows the reward's own faults."""
     network, device = imagination.network, imagination.device
-    steps = Transitions.of(data, deepcopy(network.columns).cpu(), network.agents_join)
+    steps = Transitions.of(data, deepcopy(network.columns).cpu(), network.agents_join, rows)
     usable = steps.logged | network.facts.blind
-    inputs, acting = (torch.from_numpy(part[usable]).to(device) for part in (steps.inputs, steps.acting))
     if not usable.any():
-        return None
-    expected = [
-        network.settle(step.T.contiguous(), agents, imagination.generator)[1].mean(0)
-        for step, agents in zip(inputs.split(CHUNK), acting.split(CHUNK), strict=True)
-    ]
-    return r_squared(torch.cat(expected)[acting].cpu().numpy(), steps.rewards[usable][steps.acting[usable]])
+        return usable, steps.rewards[usable][:, None], steps.acting[usable], steps.acting[usable]
+    inputs, acting = (torch.from_numpy(part[usable]).to(device) for part in (steps.inputs, steps.acting))
+    chunks = []
+    for step, agents in zip(inputs.split(CHUNK), acting.split(CHUNK), strict=True):
+        # A reward may hang on the sampled ending, so one sample is not its mean.
+        found = network.settle(step.T.contiguous(), agents, imagination.generator)
+        again = network.settle(step.T.contiguous(), agents, imagination.generator)
+        paid = torch.stack([outcome.expected_rewards.double().mean(0) for outcome in (found, again)], 1)
+        chunks.append((paid, found.alive, agents & ~found.alive & ~found.truncated))
+    return usable, *(torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True))
 
 
 def ranking(uncertainty: np.ndarray, errors: np.ndarray) -> Measures:

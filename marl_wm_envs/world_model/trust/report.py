@@ -14,12 +14,17 @@ from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.runs import plots
-from marl_wm_envs.world_model.imagination import StepRules
+from marl_wm_envs.world_model.fitting import usable_steps
+from marl_wm_envs.world_model.imagination import Imagination, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 from marl_wm_envs.world_model.trust import display
 from marl_wm_envs.world_model.trust.cautions import Caution, cautions
-from marl_wm_envs.world_model.trust.held_out import Measures, by_horizon, example_episode, one_step
+from marl_wm_envs.world_model.trust.features import LoggedFeatures
+from marl_wm_envs.world_model.trust.held_out import Measures, one_step
+from marl_wm_envs.world_model.trust.logs_check import about_logs, reward_stds
 from marl_wm_envs.world_model.trust.policy_check import policy_measures
+from marl_wm_envs.world_model.trust.recognition import recognise
+from marl_wm_envs.world_model.trust.replays import by_horizon, example_episode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +63,7 @@ class TrustReport:
 def report(
     model: WorldModel, data: Dataset, policy: Policy | None = None, *, episodes: int = 256, seed: int = 0
 ) -> TrustReport:
-    """Measure `model` on the episodes of `data` that it was not fitted on, and play `policy` in it `episodes` times.
+    """Measure `model` on the steps of `data` that it was not fitted on, and play `policy` in it `episodes` times.
 
     Pass the logs that the model was fitted on, with or without newer ones. No simulator is needed.
     """
@@ -67,44 +72,43 @@ def report(
     if not isinstance(data, Dataset):
         raise ConfigError(f"report takes a Dataset, not {type(data).__name__}: see Dataset.load")
     imagination.check_fits(data)
-    new = ~np.isin(data.fingerprints(), model._fitted_logs.episodes)
-    order = np.random.default_rng(seed).permutation(np.flatnonzero(new | ~new.any()))
-    held_out = data.select(np.sort(order[np.cumsum(data.lengths[order]) - data.lengths[order] < MOST_STEPS]))
+    typical = imagination.format.states(imagination.provenance.typical_frames).cpu().numpy()
+    fitted, verified = recognise(data, model._fitted_logs, typical, model.config.held_out)
+    usable = usable_steps(data, model.config.history)
+    usable |= ~usable.any()
+    new = usable & ~fitted
+    rows = _some_episodes(data, new if new.any() else usable, seed)
+    features, std = LoggedFeatures.of(data, model.spec, usable), reward_stds(data, usable)
 
     measures: Measures = {
         "task": model.spec.name,
         "data": {
             "episodes": data.n_episodes,
-            "held_out_episodes": held_out.n_episodes if new.any() else 0,
-            "mean_return": float(data.returns.mean()),
-            "best_return": float(data.returns.max()),
-            "distinct_starts": len(np.unique(data.states[data.first_frames], axis=0)),
-            "unlogged_actions": _unlogged_actions(data),
+            "held_out_episodes": len(np.unique(data.step_episodes[rows])) if new.any() else 0,
+            "held_out_steps": len(rows) if new.any() else 0,
+            "held_out_verified": verified,
+            **about_logs(data, usable, std),
             "rewards_without_next_state": imagination.network.facts.blind,
+            "frozen_features": _frozen(imagination, features),
         },
-        "error_by_horizon": by_horizon(imagination, held_out, seed),
-        **one_step(imagination, held_out, seed),
-        "example_episode": example_episode(imagination, held_out, seed),
+        "error_by_horizon": by_horizon(imagination, data, rows, features, seed),
+        **one_step(imagination, data, rows, features, std, seed),
+        "example_episode": example_episode(imagination, data, rows, seed),
         "policy": None,
     }
     if policy is not None:
-        # Distances need two sets of episodes, also where all of the data is new to the model or none is.
-        if new.any() and not new.all():
-            fitted, others = data.select(~new), held_out
-        else:
-            fitted, others = data.split(seed=seed) if len(np.unique(data.blocks)) > 1 else (data, data)
         rollout = model.rollout(None, policy, horizon=None, samples=episodes, seed=seed)
-        measures["policy"] = policy_measures(rollout, data, fitted, others, seed)
+        measures["policy"] = policy_measures(rollout, data, usable, new, seed)
     return TrustReport(measures, cautions(measures))
 
 
-def _unlogged_actions(data: Dataset) -> dict[str, list[int]]:
-    """For each agent, the discrete actions that were legal at some time and never taken."""
-    spec, now, found = data.spec, data.step_frames, {}
-    actions = data.actions.reshape(data.n_transitions, spec.n_agents, -1)[..., 0]
-    for index, agent in enumerate(spec.agents):
-        acted = data.alive[now, index]
-        legal = np.flatnonzero(data.masks[now[acted], index].any(0)) + int(spec.action_bounds[0, index, 0])
-        if missing := legal[~np.isin(legal, actions[acted, index])].tolist():
-            found[str(agent)] = missing
-    return found
+def _some_episodes(data: Dataset, steps: np.ndarray, seed: int) -> np.ndarray:
+    """[rows]: up to MOST_STEPS of the `steps` [steps], from random episodes."""
+    rows, places = np.flatnonzero(steps), np.random.default_rng(seed).permutation(data.n_episodes)
+    return np.sort(rows[np.argsort(places[data.step_episodes[rows]], kind="stable")[:MOST_STEPS]])
+
+
+def _frozen(imagination: Imagination, features: LoggedFeatures) -> list[str]:
+    """The features that the model holds still by design, though they move somewhere in the logs."""
+    static = imagination.network.structure.static[: len(features.names)].cpu().numpy()
+    return [features.names[column] for column in np.flatnonzero(static & features.moves)]
