@@ -12,10 +12,12 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.fusion.fused import Fused
 
+LARGEST = 1e37
+
 
 def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[batch, agents, ...] arrays that a network can read."""
-    observations, masks = np.asarray(observations, np.float32), np.asarray(masks, bool)
+    """[batch, agents, ...] arrays that a network can read. The observations have the task's precision."""
+    observations, masks = np.asarray(observations, float), np.asarray(masks, bool)
     needed = (spec.n_agents, max(spec.observation_sizes))
     if observations.shape[1:] != needed or masks.shape != (len(observations), *spec.full_masks.shape):
         raise DataError(
@@ -26,7 +28,12 @@ def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -
         raise DataError(f"the observation of {spec.agents[finite.argmin()]} holds NaN or an infinite value")
     masks = masks & spec.full_masks
     masks |= spec.full_masks & ~masks.any(-1, keepdims=True)  # an agent that has left may have no legal action
-    return observations, masks
+    return readable(spec, observations), masks
+
+
+def readable(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
+    """In the task's precision. However wild a reading is, no sum of a few overflows."""
+    return observations.clip(-LARGEST, LARGEST).astype(spec.dtype)
 
 
 class TeamPolicy(BatchPolicy):

@@ -1,11 +1,14 @@
 """Actions as the networks see them: one-hot if discrete, and in standard scores of the logs if a Box."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from marl_wm_agents.inputs import are_alike, kept_scale, shares_scales, thinned
+from marl_wm_envs.core.scaling import Scale
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.actions import ActionEncoder
@@ -13,44 +16,80 @@ from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.streams.padding import is_padded
 
 
-def _unscaled(data: Episodes) -> Tensor:
-    """[steps, agents, width]"""
-    return ActionEncoder(data.spec)(torch.tensor(data.actions), torch.tensor(data.alive[data.step_frames]))
+def box_actions(data: Episodes, agent: int) -> np.ndarray:
+    """[rows, size]: a sample of those that the agent took, or one row within its bounds if it never acted."""
+    size, steps = data.spec.action_sizes[agent], thinned(np.flatnonzero(data.alive[data.step_frames, agent]))
+    if not len(steps):
+        return np.zeros((1, size)).clip(*data.spec.action_bounds[:, agent, :size])
+    return data.actions[steps, agent, :size]
+
+
+def action_scale(examples: np.ndarray) -> Scale:
+    """Of usable actions [rows, ...]. Far ones that remain are real, and an actor must reach them, so all count."""
+    low, high = examples.min(0).astype(float), examples.max(0).astype(float)
+    return Scale(low + (examples - low).mean(0), (examples - low).std(0), low, high)
+
+
+def action_limits(logged: Episodes, usable: Episodes) -> np.ndarray:
+    """[2, agents, widest action]: the bounds. One that only an unusable action reaches was inferred from it."""
+    limits = logged.spec.action_bounds.astype(float)
+    for agent, size in enumerate(logged.spec.action_sizes):
+        taken = [data.actions[data.alive[data.step_frames, agent], agent] for data in (logged, usable)]
+        if not logged.spec.action_counts[agent] and len(taken[1]):
+            everything, rest = (action_scale(part[:, :size]) for part in taken)
+            span, own = rest.high - rest.low, limits[:, agent, :size]
+            own[0] = np.where(everything.low < rest.low - span, rest.low, own[0])
+            own[1] = np.where(everything.high > rest.high + span, rest.high, own[1])
+    return limits
 
 
 class ActionCodes(Tables):
-    """All are [agents, width], the width being that of the widest code."""
+    """All but `limits` are [agents, width], the width being that of the widest code."""
 
     box: Tensor  # which entries belong to a Box
     centre: Tensor
-    spread: Tensor
-    low: Tensor  # a Box's bounds as codes, and zero elsewhere
+    spread: Tensor  # zero for a constant
+    low: Tensor  # a Box's limits as codes, and zero elsewhere
     high: Tensor
+    limits: Tensor  # [2, agents, widest action], in the task's units
 
     @classmethod
-    def fit(cls, data: Episodes) -> Self:
-        spec, actions, acted = data.spec, _unscaled(data).numpy(), data.alive[data.step_frames]
-        box, bounds = np.zeros(actions.shape[1:], bool), np.zeros((2, *actions.shape[1:]))
-        centre, spread = np.zeros(box.shape), np.ones(box.shape)
-        spaces = [spec.action_spaces[agent] for agent in spec.agents]
-        for agent, size in enumerate(spec.action_sizes):
-            if spec.action_counts[agent]:
-                continue
-            box[agent, :size], bounds[:, agent, :size] = True, spec.action_bounds[:, agent, :size]
-            # Agents that may share weights must share their units.
-            examples = actions[acted & [space == spaces[agent] for space in spaces]][:, :size].astype(float)
-            if len(examples):
-                centre[agent, :size] = mean = examples.mean(0)
-                spread[agent, :size] = np.maximum(examples.std(0), 1e-5 * np.abs(mean) + 1e-12)
-        if is_padded(data):  # another task will use the entries that this one leaves at zero
-            centre, spread = np.zeros(box.shape), np.maximum(np.abs(bounds).max(0).clip(max=1), spread)
-        low, high = (bounds - centre) / spread
-        return cls(box=box, centre=centre, spread=spread, low=low, high=high)
+    def of(cls, spec: TaskSpec, scales: Sequence[Sequence[np.ndarray] | None], limits: np.ndarray) -> Self:
+        """`scales` has the mean and the std, each [size], of each agent with a Box."""
+        shape = spec.n_agents, ActionEncoder(spec).width
+        box, centre, spread, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
+        for agent, (size, scale) in enumerate(zip(spec.action_sizes, scales, strict=True)):
+            if scale is not None:
+                box[agent, :size], (centre[agent, :size], spread[agent, :size]) = True, scale
+                bounds[:, agent, :size] = limits[:, agent, :size]
+        largest = np.finfo(np.float32).max
+        low, high = _scores(bounds, centre, spread).clip(-largest, largest).astype(np.float32)
+        return cls(None, box=box, centre=centre, spread=spread, low=low, high=high, limits=limits)
+
+    @classmethod
+    def fit(cls, data: Episodes, groups: Sequence[Sequence[int]], limits: np.ndarray) -> Self:
+        """Under a Layout, the agents of one of the `groups` share a scale if they seem to share their units."""
+        spec, scales = data.spec, dict[int, Sequence[np.ndarray]]()
+        for group in (group for group in groups if not spec.action_counts[group[0]]):
+            examples = [box_actions(data, agent) for agent in group]
+            if shares_scales(data) and are_alike(examples):
+                found = [action_scale(np.concatenate(examples))] * len(group)
+            else:
+                found = list(map(action_scale, examples))
+            for agent, scale in zip(group, found, strict=True):
+                scales[agent] = scale[:2]
+                if is_padded(data):  # another task will use the entries that this one leaves at zero
+                    reach = abs(limits[:, agent, : len(scale.mean)]).max(0)
+                    reach = np.where(np.isfinite(reach), reach, scale.std + (scale.std == 0))
+                    scales[agent] = kept_scale([np.stack([0 * reach, reach])], scale)
+        return cls.of(spec, [scales.get(agent) for agent in range(spec.n_agents)], limits)
 
     def encode(self, data: Episodes) -> Tensor:
         """The logged actions, [steps, agents, width]. An absent agent's are zeros."""
-        acted = torch.tensor(data.alive[data.step_frames], device=self.box.device)
-        return (_unscaled(data).to(self.box.device) - self.centre) / self.spread * acted[..., None]
+        acted = data.alive[data.step_frames]
+        unscaled = ActionEncoder(data.spec)(torch.tensor(data.actions), torch.tensor(acted)).numpy()
+        codes = _scores(unscaled, self.centre.cpu().numpy(), self.spread.cpu().numpy()) * acted[..., None]
+        return torch.tensor(codes, dtype=torch.float32, device=self.box.device)
 
     def choose(
         self,
@@ -67,7 +106,12 @@ class ActionCodes(Tables):
 
     def decode(self, spec: TaskSpec, codes: np.ndarray) -> np.ndarray:
         """[batch, agents, width] to joint actions within their spaces. A discrete action is its largest entry."""
-        low, high = spec.action_bounds
+        low, high = self.limits.cpu().numpy()
         boxes = (codes * self.spread.cpu().numpy() + self.centre.cpu().numpy())[..., : low.shape[1]]
         actions = np.where(np.array(spec.action_counts)[:, None] > 0, codes.argmax(-1)[..., None] + low, boxes)
         return actions.clip(low, high).reshape(len(codes), *spec.action_shape).astype(spec.action_dtype)
+
+
+def _scores(values: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Zero for a constant."""
+    return np.divide(values - mean, std, out=np.zeros(values.shape), where=std > 0)

@@ -1,7 +1,8 @@
 """What all agents share: the learning loop, acting, and the checkpoint."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, fields
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -11,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy, TeamPolicy
+from marl_wm_agents.action_codes import action_limits
 from marl_wm_agents.actors import Actors
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.journals import agent_journal
-from marl_wm_envs.core.errors import ConfigError, MarlWmError, check_counts
+from marl_wm_agents.migrations import migrated
+from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.missing import usable
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
 from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, all_finite, digest, means
@@ -48,6 +52,7 @@ class Agent(TeamPolicy, Generic[Config]):
     algorithm: str
     config_type: type[Config]
     _records: tuple[str, ...] = ("metrics",)  # attributes that are saved as JSON
+    _keeps_part_of_a_call = True  # the updates before an interruption
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
         if config is not None and not isinstance(config, self.config_type):
@@ -61,7 +66,7 @@ class Agent(TeamPolicy, Generic[Config]):
         self.metrics: list[dict[str, float]] = []
         """One dict for every 100 updates: `update`, and the mean of each loss since the one before."""
         self._networks = nn.ModuleDict()
-        self._acting: tuple[int, ActorPolicy] | None = None  # as of that many updates
+        self._acting: BatchPolicy | None = None  # dropped whenever the networks change
         self.reset(self.seed)
 
     @property
@@ -98,10 +103,13 @@ class Agent(TeamPolicy, Generic[Config]):
         """
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        if self._acting is None or self._acting[0] != self.updates_done:
-            self._acting = self.updates_done, ActorPolicy(self._actors, self.seed)
-        (policy := self._acting[1]).rng = self.rng
-        return policy.act_batch(observations, masks)
+        return self._present_policy().act_batch(observations, masks)
+
+    def _present_policy(self) -> BatchPolicy:
+        if self._acting is None:
+            self._acting = self.policy()
+        self._acting.rng = self.rng
+        return self._acting
 
     def policy(self, task: int | None = None, *, greedy: bool = False) -> BatchPolicy:
         """A copy of the actors, which later learning leaves alone. It is the same for every `task` of a stream.
@@ -124,6 +132,7 @@ class Agent(TeamPolicy, Generic[Config]):
 
     @classmethod
     def _restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Device) -> Self:
+        header, tensors = migrated(header, tensors)
         agent = cls(cls.config_type(**header["config"]), seed=header["seed"], device=device)
         for name in ("updates_done", *cls._records):
             setattr(agent, name, header[name])
@@ -131,8 +140,9 @@ class Agent(TeamPolicy, Generic[Config]):
         agent._networks.load_state_dict(tensors)
         return agent
 
-    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
-        return {"actors": Actors.fit(dataset, self.config.encoder_size(1))}
+    def _fit_networks(self, data: Dataset, limits: np.ndarray) -> dict[str, nn.Module]:
+        """From usable steps, and the `limits` of the actions."""
+        return {"actors": Actors.fit(data, self.config.encoder_size(1), limits)}
 
     def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
         return {"actors": Actors.read(spec, tensors, "actors", self.config.encoder_size(1))}
@@ -149,11 +159,11 @@ class Agent(TeamPolicy, Generic[Config]):
         updates: int | None,
         progress: bool,
         run: Run | PathLike | None,
-        start: Callable[[int], Training],
+        start: Callable[[Dataset, int], Training],
         after_update: Callable[[int], None] | None,
         **sources: object,
     ) -> Self:
-        """Build the networks if there are none, and repeat the update that `start(updates)` returns.
+        """Build the networks if there are none, and repeat the update that `start(usable steps, updates)` returns.
 
         `sources` name what else the result depends on, for the run's record.
         """
@@ -161,10 +171,11 @@ class Agent(TeamPolicy, Generic[Config]):
         check_counts(updates=updates)
         before = self.updates_done
         seed = int(np.random.SeedSequence([self.seed, before]).generate_state(1)[0])
-        with opened(run) as folder, seeded(seed, self.device), torch.enable_grad():
+        with self._undone_on_failure(), opened(run) as folder, seeded(seed, self.device), torch.enable_grad():
+            data = usable(dataset)
             if not self._networks:
-                self._networks = nn.ModuleDict(self._fit_networks(dataset)).to(self.device)
-            training, recent = start(updates), []
+                self._networks = nn.ModuleDict(self._fit_networks(data, action_limits(dataset, data))).to(self.device)
+            training, recent = start(data, updates), []
             parts: dict[str, Part] = {
                 "networks": self._networks,
                 "agent": Attributes(self, "updates_done", *self._records),
@@ -172,10 +183,11 @@ class Agent(TeamPolicy, Generic[Config]):
             }
             settings = {"updates": updates, "data": folder and digest(dataset), **sources}
             journal = agent_journal(self, folder, before, settings, updates, parts)
+            self._acting = None
             for turn in journal.turns({"update": before}, f"Training {self.algorithm}", progress):
                 if (measures := training(turn, journal)) is not None:
                     recent.append(measures)
-                self.updates_done += 1
+                self.updates_done, self._acting = self.updates_done + 1, None
                 if after_update is not None:
                     self._report(after_update, turn + 1, journal)
                 if (turn + 1) % METRICS_EVERY == 0 or turn == updates - 1:
@@ -183,6 +195,20 @@ class Agent(TeamPolicy, Generic[Config]):
                     journal.record(turn + 1, self.metrics[-1])
                     recent.clear()
         return self
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """No agent is left with networks that were built, half restored or ruined by a call that failed."""
+        before = deepcopy({name: getattr(self, name) for name in ("_networks", "updates_done", *self._records)})
+        try:
+            yield
+        except BaseException as error:
+            learned = self._keeps_part_of_a_call and self.updates_done > before["updates_done"]
+            if not learned or isinstance(error, FileFormatError) or not all_finite(self._networks.parameters()):
+                vars(self).update(before)
+            raise
+        finally:
+            self._acting = None
 
     def _report(self, after_update: Callable[[int], None], done: int, journal: Journal) -> None:
         """Before the checkpoint, so that a resumed run misses no call. What it draws does not change the learning."""

@@ -47,8 +47,8 @@ class BC(Agent[BCConfig]):
         """
         self._check_dataset(dataset)
 
-        def start(count: int) -> Cloning:
-            return Cloning(self.config, self._actors, dataset, count)
+        def start(data: Dataset, count: int) -> Cloning:
+            return Cloning(self.config, self._actors, data, count)
 
         return self._train(dataset, updates, progress, run, start, after_update)
 

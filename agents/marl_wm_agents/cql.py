@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from marl_wm_agents.agent import Agent
@@ -49,8 +50,8 @@ class CQL(Agent[CQLConfig]):
         """
         self._check_sources(dataset, model)
 
-        def start(count: int) -> Training:
-            return Training(self.config, self._actors, self._critic, dataset, model, count)
+        def start(data: Dataset, count: int) -> Training:
+            return Training(self.config, self._actors, self._critic, data, model, count)
 
         identity = None if run is None else identity_of(model)
         return self._train(dataset, updates, progress, run, start, after_update, model=identity)
@@ -66,9 +67,9 @@ class CQL(Agent[CQLConfig]):
         check_model(dataset.spec, model, "branch")
         check_outcomes(dataset)
 
-    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
-        critic = Critic.fit(dataset, self.config.encoder_size(TWINS), self.config.discount(dataset.spec.horizon))
-        return {**super()._fit_networks(dataset), "critic": critic}
+    def _fit_networks(self, data: Dataset, limits: np.ndarray) -> dict[str, nn.Module]:
+        critic = Critic.fit(data, self.config.encoder_size(TWINS), self.config.discount(data.spec.horizon))
+        return {**super()._fit_networks(data, limits), "critic": critic}
 
     def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
         critic = Critic.read(spec, tensors, "critic", self.config.encoder_size(TWINS))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy
+from marl_wm_agents.action_codes import ActionCodes
 from marl_wm_agents.actors import Actors, Choices
 from marl_wm_agents.candidates import draw, list_candidates
 from marl_wm_agents.config import CQLConfig
@@ -18,11 +19,11 @@ from marl_wm_agents.equations import (
     box_anchor,
     conservative_penalty,
     improved_policy,
-    value_bounds,
     value_spreads,
 )
 from marl_wm_agents.inputs import thinned
-from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
+from marl_wm_agents.replay import Batch, Replay
+from marl_wm_agents.values import ValueScale
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
@@ -48,15 +49,14 @@ class RolloutModel(Protocol):
     ) -> Dataset: ...
 
 
-def anchor_weights(data: Dataset) -> list[float]:
+def anchor_weights(data: Dataset, codes: ActionCodes) -> list[float]:
     """One for each agent. That of a discrete one is not used."""
-    spec, weights = data.spec, []
-    for agent, (count, size) in enumerate(zip(spec.action_counts, spec.action_sizes, strict=True)):
+    spec, actions, weights = data.spec, codes.encode(data).cpu().numpy(), []
+    for agent, count in enumerate(spec.action_counts):
         if count or not len(steps := thinned(np.flatnonzero(data.alive[data.step_frames, agent]))[:ANCHOR_ROWS]):
             weights.append(0.0)
         else:
-            actions = data.actions[steps, agent].reshape(len(steps), -1)[:, :size]
-            weights.append(anchor_weight(data.observations[data.step_frames[steps], agent], actions))
+            weights.append(anchor_weight(data.observations[data.step_frames[steps], agent], actions[steps, agent]))
     return weights
 
 
@@ -76,14 +76,15 @@ class Training:
     ) -> None:
         self.config, self.actors, self.critic, self.data, self.model = config, actors, critic, data, model
         self.gamma, self.has_boxes = config.discount(actors.spec.horizon), not all(actors.spec.action_counts)
-        self.bounds = critic.centre.new_tensor(value_bounds(data.team_rewards, data.team_ended, self.gamma))
+        self.scale = ValueScale(float(critic.centre), float(critic.spread), self.gamma)
+        self.bounds = actors.codes.low.new_tensor(self.scale.bounds(data.team_rewards, data.team_ended))
         self.target = deepcopy(critic).requires_grad_(False)
         self.lagging: list[Tensor] = list(self.target.parameters())
         self.leading: list[Tensor] = list(critic.parameters())
         self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
-        self.logs = Replay.of(data, actors.codes, steps_with_outcome(data))
+        self.logs = Replay.of(data, actors.codes, self.scale)
         self.rollouts, self.policy = self.logs.emptied(), ActorPolicy(actors, 0, live=True)
-        self.anchors = self.bounds.new_tensor(anchor_weights(data))
+        self.anchors = self.bounds.new_tensor(anchor_weights(data, actors.codes))
         self.spreads = torch.ones_like(self.anchors)  # of each agent's values in the last batch, which sets its tau
         # Logs that can earn only one return rank no actions. Actors that sharpened on noise would stop exploring.
         self.exploring = model is not None and bool(self.bounds[0] == self.bounds[1])
@@ -131,9 +132,9 @@ class Training:
         choosing = has_choice.sum(0)
         self.spreads.copy_(torch.where(choosing > 0, spreads.sum(0) / choosing, self.spreads))
         if self.exploring:
-            span = (self.bounds[1] - self.bounds[0]) / self.critic.spread
+            span = self.bounds[1] - self.bounds[0]
             self.spreads.clamp_(min=torch.where(span > 0, LEAST_SPREAD * span, 1.0))
-        return {name: values.sum() for name, values in measures.items()}
+        return self.scale.reported({name: values.sum() for name, values in measures.items()})
 
     def losses(self, batch: Batch, weights: Weights) -> tuple[Tensor, tuple[dict[str, Tensor], Tensor, Tensor]]:
         """Each row's part of the loss and of the metrics, [batch]. Then, for each agent, its spread of values and
@@ -162,7 +163,7 @@ class Training:
         if self.has_boxes:
             actor_loss = actor_loss + (self.anchor(choices, batch).T * weights.anchored).sum(1)
 
-        value = (critic.centre + critic.spread * values[..., 0].mean(0)) * weights.logged
+        value = values[..., 0].mean(0) * weights.logged
         measures = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss, "value": value}
         return critic_loss + config.alpha * penalty + actor_loss, (measures, spreads, candidates.eligible.sum(2).T > 1)
 
@@ -179,8 +180,7 @@ class Training:
         candidates = list_candidates(self.actors, choices, after, batch.actions, POLICY_SAMPLES)
         values = target.values(target(after, candidates.actions), draw(candidates.policy, POLICY_SAMPLES)).amin(0)
         # Without the bounds, errors that the actors seek out feed on themselves.
-        returns = (target.centre + target.spread * values).clamp(*(self.bounds + self.leeway))
-        return (bellman_target(batch.rewards, after.alive.any(1), returns, self.gamma) - target.centre) / target.spread
+        return bellman_target(batch.rewards, after.alive.any(1), values.clamp(*(self.bounds + self.leeway)), self.gamma)
 
     def imagine(self) -> Dataset:
         """Replace the rollouts."""
@@ -199,8 +199,8 @@ class Training:
         # Pessimism, or a model of other logs, can pay what these logs never do. Other imagined steps are no evidence.
         logged, rewards = self.data.team_rewards, imagined.team_rewards
         if (novel := (rewards < logged.min()) | (rewards > logged.max())).any():
-            low, high = value_bounds(rewards[novel], imagined.team_ended[novel], self.gamma)
+            low, high = self.scale.bounds(rewards[novel], imagined.team_ended[novel])
             self.bounds[0].clamp_(max=low)
             self.bounds[1].clamp_(min=high)
-        self.rollouts.load_state_dict(Replay.of(imagined, self.actors.codes, steps_with_outcome(imagined)).state_dict())
+        self.rollouts.load_state_dict(Replay.of(imagined, self.actors.codes, self.scale).state_dict())
         return imagined

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.equations import value_moments
-from marl_wm_agents.inputs import aim_table, fit_inputs, thinned
+from marl_wm_agents.inputs import aim_table, fit_inputs, thinned, without_bounds
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec
@@ -27,6 +27,12 @@ class Appraisal(NamedTuple):
     """[members, agents, batch, candidates, features], zero for an absent agent."""
 
 
+def agent_kinds(spec: TaskSpec) -> Tensor:
+    """[agents]: one number for those that are entities of one kind and have one action space."""
+    roles = [(e.kind, spec.action_spaces[agent]) for agent, e in zip(spec.agents, state_entities(spec), strict=False)]
+    return torch.tensor(np.unique([roles.index(role) for role in roles], return_inverse=True)[1])
+
+
 class Critic(nn.Module):
     """Q(s, a) of each member, in standard units: a return is `centre + spread * Q`."""
 
@@ -36,18 +42,20 @@ class Critic(nn.Module):
     aims: Tensor
     observed: Tensor
 
-    def __init__(self, spec: TaskSpec, inputs: EntityInputs, size: EncoderSize, moments: tuple[float, float]) -> None:
+    def __init__(
+        self, spec: TaskSpec, inputs: EntityInputs, kinds: Tensor, size: EncoderSize, moments: tuple[float, float]
+    ) -> None:
+        """Agents with one number in `kinds` [agents] share the weights that read their actions."""
         super().__init__()
         members, width, code_width = size.members, size.width, ActionEncoder(spec).width
         entities = state_entities(spec)
-        roles = [(entity.kind, spec.action_spaces[agent]) for agent, entity in zip(spec.agents, entities, strict=False)]
-        kinds = np.unique([roles.index(role) for role in roles], return_inverse=True)[1]
         aims = np.stack([aim_table(spec, agent, entities, code_width) for agent in spec.agents])
         observed = np.arange(max(spec.observation_sizes)) < np.array(spec.observation_sizes)[:, None]
-        for name, table in {"kinds": kinds, "aims": aims, "observed": np.flatnonzero(observed)}.items():
+        for name, table in {"aims": aims, "observed": np.flatnonzero(observed)}.items():
             self.register_buffer(name, torch.tensor(table), persistent=False)
-        self.register_buffer("centre", torch.tensor(moments[0]))
-        self.register_buffer("spread", torch.tensor(moments[1]))
+        self.register_buffer("kinds", kinds)
+        self.register_buffer("centre", torch.tensor(moments[0], dtype=torch.float64))
+        self.register_buffer("spread", torch.tensor(moments[1], dtype=torch.float64))
         self.encoder = EntityEncoder(inputs, size)
         self.base = EnsembleLinear(members, width, width)
         self.own = EnsembleLinear(members, width, 2 * width)
@@ -62,14 +70,15 @@ class Critic(nn.Module):
         """An untrained critic, with its scales taken from `data`."""
         rows = thinned(np.flatnonzero(data.logged_frames & data.alive.any(1)))
         examples = np.hstack([data.states[rows], data.spec.join(data.observations[rows])])
-        inputs = fit_inputs(data, state_entities(data.spec), examples)
-        return cls(data.spec, inputs, size, value_moments(data.team_rewards, data.team_ended, gamma))
+        shapes, moments = without_bounds(data.spec), value_moments(data.team_rewards, data.team_ended, gamma)
+        return cls(data.spec, fit_inputs(data, state_entities(shapes), examples), agent_kinds(shapes), size, moments)
 
     @classmethod
     def read(cls, spec: TaskSpec, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> Self:
         """An untrained critic, with its scales taken from a checkpoint."""
         moments = float(tensors[f"{prefix}.centre"]), float(tensors[f"{prefix}.spread"])
-        return cls(spec, EntityInputs.read(tensors, f"{prefix}.encoder.inputs"), size, moments)
+        inputs = EntityInputs.read(tensors, f"{prefix}.encoder.inputs")
+        return cls(spec, inputs, tensors[f"{prefix}.kinds"], size, moments)
 
     def forward(self, frames: Frames, actions: Tensor) -> Appraisal:
         """`actions` are the candidates' codes, [agents, batch or 1, candidates, width]."""

@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_wm_envs.core.scaling import scale_of
+
 ENTROPY_BONUS = 0.05
 LOG_STD_RANGE = math.log(0.02), math.log(2.0)  # in standard deviations of the logged actions
 LEAST_ANCHOR, ANCHOR_PER_ODDS = 0.05, 4.0
+STEADY = 8.0  # standard deviations from zero, beyond which a reward mostly pays or charges for time
 
 
 def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:
@@ -49,12 +52,16 @@ def box_anchor(mean: Tensor, log_std: Tensor, logged: Tensor, weight: Tensor) ->
 
 
 def anchor_weight(observations: np.ndarray, actions: np.ndarray) -> float:
-    """From one agent's [rows, features] and [rows, size]: grows with the odds that its observation explains its action.
+    """From one agent's [rows, features] and codes [rows, size]: grows with the odds that the first explain the second.
 
     Random logs try every action everywhere, and hold an actor to none. Purposeful ones show only their own.
     """
-    seen, taken = (part - part.mean(0, dtype=float) for part in (observations, actions))
-    weights, _, rank, _ = np.linalg.lstsq(seen, taken, rcond=None)
+    mean, std, low, high = scale_of(observations)
+    usual = (observations >= low) & (observations <= high)
+    rows = usual.all(1) | (usual.all(1).mean() < 0.5)  # a far reading would bend the whole fit
+    seen, taken = (np.where(usual, observations - mean, 0) / np.where(std > 0, std, 1))[rows], actions[rows]
+    seen, taken = seen - seen.mean(0), taken - taken.mean(0, dtype=float)
+    weights, _, rank, _ = np.linalg.lstsq(seen, taken, rcond=1e-5)
     freedom = (len(seen) - 1) / max(len(seen) - 1 - rank, 1)  # or few rows would explain anything
     unexplained = freedom * np.square(taken - seen @ weights).sum() / max(np.square(taken).sum(), 1e-12)
     return LEAST_ANCHOR + ANCHOR_PER_ODDS * float(1 / np.clip(unexplained, 0.1, 1) - 1)
@@ -81,12 +88,15 @@ def value_bounds(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> tuple[
 
 
 def value_moments(rewards: np.ndarray, ended: np.ndarray, gamma: float) -> tuple[float, float]:
-    """Roughly the mean and standard deviation of a return, were `rewards` and `ended` [steps] drawn independently."""
-    decay = gamma * (1 - float(ended.mean()))
-    spread = float(rewards.std())
-    if spread <= 1e-6 * (size := float(np.abs(rewards).max())):  # constant rewards: only an episode's length counts
-        spread = size or 1.0
-    return float(rewards.mean()) / (1 - decay), spread / math.sqrt(1 - decay**2)
+    """Roughly the mean and standard deviation of a return, were `rewards` and `ended` [steps] drawn independently.
+
+    The steps are usable ones, so a far reward is a real one, and counts.
+    """
+    decay, mean = gamma * (1 - float(ended.mean())), float(rewards[0] + (rewards - rewards[0]).mean())
+    std = float((rewards - rewards[0]).std())
+    if ended.any() or not std:  # where rewards hardly vary, an episode's length is what counts
+        std = max(std, abs(mean) - STEADY * std) or 1.0
+    return mean / (1 - decay), std / math.sqrt(1 - decay**2)
 
 
 def generalised_advantages(

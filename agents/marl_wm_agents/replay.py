@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_agents.values import ValueScale
 from marl_wm_envs.data.episodes import Episodes
 
 
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
     actions: Tensor
     """[batch, agents, width], as codes."""
     rewards: Tensor
-    """[batch]: the team's."""
+    """[batch]: the team's, in the critic's units."""
     after: Frames
     """Nobody is alive here if the task ended. After a time limit they are, so that a learner bootstraps."""
 
@@ -56,14 +57,15 @@ class Replay:
         self.frames, self.starts, self.actions, self.rewards = frames, starts, actions, rewards
 
     @classmethod
-    def of(cls, data: Episodes, codes: ActionCodes, steps: np.ndarray | slice = slice(None)) -> Self:
-        """The chosen `steps` of `data`, on the device of `codes`."""
+    def of(cls, data: Episodes, codes: ActionCodes, values: ValueScale | None = None) -> Self:
+        """On the device of `codes`. For a critic with those `values`, only the steps whose outcome is known."""
 
         def placed(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, device=codes.box.device)
 
         frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
-        rewards = data.team_rewards[steps].astype(np.float32)
+        steps = slice(None) if values is None else steps_with_outcome(data)
+        rewards = (np.zeros(data.n_transitions) if values is None else values.rewards(data)[steps]).astype(np.float32)
         actions = codes.encode(data)[placed(np.arange(data.n_transitions)[steps])]
         return cls(frames, placed(data.step_frames[steps]), actions, placed(rewards))
 

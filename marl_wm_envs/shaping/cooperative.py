@@ -1,17 +1,18 @@
 """SOLAR's three cooperative features, which the paper only names, defined from the Layout."""
 
 from copy import copy
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.entities import Entity, state_entities
+from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.shaping.potential import Experience, Potential, spreads
+from marl_wm_envs.shaping.places import Places
+from marl_wm_envs.shaping.potential import Experience, Potential, scale_arrays, scores
 from marl_wm_envs.shaping.search import checked_weights
 
 FEATURES = ("coordination", "proximity", "novelty")
@@ -56,11 +57,12 @@ class CooperativePotential(Potential):
         super().__init__(spec, {"distance": np.array([distance or 1.0]), "offsets": np.zeros(3)})
         self.reads_observations, self.weights = layout_reads_observations(spec), _three(weights)
         entities = state_entities(spec)
-        self._agents = _Places([entity for entity in entities[: spec.n_agents] if entity.position])
-        targets = [entity for entity in entities[spec.n_agents :] if entity.position]
-        self._targets = _Places(targets) if targets else None
+        self._places = Places(spec, [entity for entity in entities if entity.position])
+        self._n_agents = sum(bool(entity.position) for entity in entities[: spec.n_agents])
+        self._has_targets = self._n_agents < len(self._places.position)
+        self.arrays["zero_is_absent"] = self._places.may_be_padding
         if isinstance(source, Dataset):
-            self._measure(Experience.of(source, self.reads_observations), distance)
+            self._measure(Experience.to_fit(source, self.reads_observations), distance)
 
     def with_weights(self, weights: ArrayLike) -> Self:
         """A copy. Give it to a wrapper as its `potential`, which takes it up at the next reset."""
@@ -70,11 +72,13 @@ class CooperativePotential(Potential):
 
     def _measure(self, experience: Experience, distance: float | None = None) -> None:
         """Take the scales and the offsets from `experience`."""
+        experience = experience.usable()
         sample = experience.sample()
-        distances = self._distances(sample)[0]
+        self.arrays = {"zero_is_absent": self._places.zero_is_absent(experience), **novelty_arrays(sample)}
+        distances = self._distances(_without_far_cells(sample))[0]
         usual = distances[np.isfinite(distances)]
         distance = distance or (usual.mean() if usual.any() else 1.0)
-        self.arrays = {"distance": np.array([distance], float), **novelty_arrays(sample)}
+        self.arrays["distance"] = np.array([distance], float)
         self.arrays["offsets"] = self.features(experience.vectors[experience.neutral_frames()]).mean(0)
 
     def features(self, vectors: np.ndarray) -> np.ndarray:
@@ -91,7 +95,7 @@ class CooperativePotential(Potential):
         distances, gone = self._distances(vectors)
         near, features = 1 / (1 + distances / self.arrays["distance"]), np.zeros((len(vectors), 3))
         agents, targets = near.shape[1:]
-        if self._targets is None:
+        if not self._has_targets:
             features[:, 0] = near.sum((1, 2)) / (agents * (agents - 1))
         else:
             features[:, 0] = (gone + near.sum(1).max(1) / agents) / targets
@@ -101,34 +105,27 @@ class CooperativePotential(Potential):
 
     def _distances(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
         """[rows, agents, targets], infinite where either is absent; and how many targets are gone [rows]."""
-        places, present = self._agents.read(vectors)
-        aims, there = (places, present) if self._targets is None else self._targets.read(vectors)
+        everyone, count = self._places.read(vectors, self.arrays["zero_is_absent"]), self._n_agents
+        places, present = (part[:, :count] for part in everyone)
+        aims, there = (part[:, count:] for part in everyone) if self._has_targets else (places, present)
         counted = present[:, :, None] & there[:, None]
-        if self._targets is None:  # teammates stand in
-            counted &= ~np.eye(present.shape[1], dtype=bool)
+        if not self._has_targets:  # teammates stand in
+            counted &= ~np.eye(count, dtype=bool)
         distances = np.sqrt(np.square(places[:, :, None] - aims[:, None]).sum(3))
-        return np.where(counted, distances, np.inf), 0 if self._targets is None else (~there).sum(1)
+        return np.where(counted, distances, np.inf), (~there).sum(1) if self._has_targets else 0
 
 
-class _Places:
-    def __init__(self, entities: list[Entity]) -> None:
-        entities = [replace(entity, origin=entity.origin or entity.position) for entity in entities]
-        self.position, self.origin = (np.array([getattr(e, name) for e in entities]) for name in ("position", "origin"))
-        self.relative = (self.position != self.origin).astype(np.float32)
-        # With no feature for presence, an entity that is all zeros is a stream's padding.
-        signs = [list(e.columns.values()) if e.presence is None else [e.presence] for e in entities]
-        self.signs = np.array([np.resize(columns, max(map(len, signs))) for columns in signs])
-
-    def read(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Positions [rows, entities, axes], and who is present [rows, entities]."""
-        places = vectors.take(self.position, 1) + self.relative * vectors.take(self.origin, 1)
-        return places, np.any(vectors.take(self.signs, 1), axis=2)
+def _without_far_cells(sample: np.ndarray) -> np.ndarray:
+    """[rows, columns], with the column's mean in place of each, so that no code for a missing reading sets a scale."""
+    mean, _, low, high = scale_of(sample)
+    return np.where((sample >= low) & (sample <= high), sample, mean)
 
 
 def novelty_arrays(sample: np.ndarray) -> dict[str, np.ndarray]:
     """From logged states [rows, columns] in random order."""
-    centre, spread, count = sample.mean(0, dtype=float), spreads(sample), min(LANDMARKS, len(sample) // 2)
-    arrays = {"centre": centre, "spread": spread, "landmarks": (sample[:count] - centre) / spread}
+    arrays, count = scale_arrays(sample), min(LANDMARKS, len(sample) // 2)
+    sample = _without_far_cells(sample)
+    arrays["landmarks"] = scores(arrays, sample[:count])
     return arrays | {"usual_gap": np.array([_gaps(arrays, sample[count:]).mean() or 1.0])}
 
 

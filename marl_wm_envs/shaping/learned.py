@@ -8,11 +8,10 @@ import numpy as np
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.shaping.potential import Experience, Potential, spreads
+from marl_wm_envs.shaping.potential import CLIP, Experience, Potential, scale_arrays, scores
 
 WIDTH, LAYERS, BATCH, RATE, DECAY = 64, 3, 256, 3e-3, 0.1
 ROUNDS = 5  # in each, what lies beyond a time limit is estimated anew
-CLIP = 8.0
 
 
 class LearnedPotential(Potential):
@@ -29,7 +28,7 @@ class LearnedPotential(Potential):
         """`gamma` should be the learner's. Fitting needs torch, and the result only NumPy."""
         check_range(0, 1, gamma=gamma)
         check_counts(updates=updates)
-        experience = Experience.of(data, reads_observations=False)
+        experience = Experience.to_fit(data, reads_observations=False)
         return cls._fit_experience(data.spec, experience, gamma, updates, seed)
 
     @classmethod
@@ -39,10 +38,12 @@ class LearnedPotential(Potential):
         from marl_wm_envs.nn.devices import seeded
         from marl_wm_envs.nn.optimiser import Adam, rate_on
 
-        vectors, cpu = experience.vectors, torch.device("cpu")
-        potential = cls(spec, {"centre": vectors.mean(0, dtype=float), "spread": spreads(vectors)})
+        # The fit sees rewards without their level, where that only adds a constant to every value.
+        logged = experience.usable()
+        experience, vectors, cpu = logged.centred(), logged.vectors, torch.device("cpu")
+        potential = cls(spec, scale_arrays(vectors))
         inputs, rows = torch.from_numpy(potential._scores(vectors)), torch.from_numpy(np.flatnonzero(~experience.final))
-        values = experience.values(gamma)
+        values = experience.values(gamma, experience.usual_value(gamma))
         centre, spread = values[rows].mean(), values[rows].std()
         with seeded(seed, cpu), torch.enable_grad():
             layers = [torch.nn.Linear(*sizes) for sizes in pairwise([inputs.shape[1], *[WIDTH] * (LAYERS - 1), 1])]
@@ -61,10 +62,12 @@ class LearnedPotential(Potential):
                     potential.arrays[f"bias_{index}"] = layer.bias.detach().numpy().copy()
                 potential.arrays["units"] = np.array([centre, spread, values.min(), values.max()])
                 values = experience.values(gamma, potential.values(vectors))
+        level = logged.usual_value(gamma) - experience.usual_value(gamma)
+        potential.arrays["units"] += [level, 0, level, level]
         return potential
 
     def _scores(self, vectors: np.ndarray) -> np.ndarray:
-        return ((vectors - self.arrays["centre"]) / self.arrays["spread"]).clip(-CLIP, CLIP).astype(np.float32)
+        return scores(self.arrays, vectors).clip(-CLIP, CLIP).astype(np.float32)
 
     def _values(self, vectors: np.ndarray) -> np.ndarray:
         hidden = self._scores(vectors)

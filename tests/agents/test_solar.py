@@ -64,10 +64,10 @@ def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leav
     data, (_, shaped) = logs("foraging", 30), training("foraging", gate="open", weight=0.25, novelty_weight=0.25)
     options = {"gamma": shaped.gamma, "throttle": ExponentialThrottle(), "model": shaped.model, "central_critic": True}
     potential = CooperativePotential(data, [0.25] * 3)
-    expected = shape_dataset(data, potential, weight=shaped.features.scale, **options).team_rewards
-    np.testing.assert_allclose(shaped.logs.rewards, expected, atol=1e-5)
+    expected = shape_dataset(data, potential, weight=shaped.features.scale, **options)
+    np.testing.assert_allclose(shaped.logs.rewards, shaped.scale.rewards(expected), atol=1e-5 / shaped.scale.std)
     _, paper = training("foraging", gate="open", mode="paper")
-    np.testing.assert_array_equal(paper.logs.rewards, data.team_rewards.astype(np.float32))
+    np.testing.assert_array_equal(paper.logs.rewards, paper.scale.rewards(data).astype(np.float32))
     assert all((made.rollouts.rewards != made.raw_imagined).any() for made in (shaped, paper))
 
 

@@ -24,7 +24,6 @@ from marl_wm_agents import (
     Rehearsal,
     load_agent,
 )
-from marl_wm_agents.continual.steps import Steps
 from marl_wm_envs import ConfigError, DataError, Dataset, DivergenceError, Layout, Run, Slot, make, record
 from marl_wm_envs.nn.fusion import fused
 from signals import SMALL
@@ -121,10 +120,8 @@ def test_a_history_stays_within_its_episode():
     data = Dataset.from_arrays(
         observations=frames, actions=np.zeros((6, 1), int), rewards=np.ones(6), terminated=np.arange(6) % 3 == 2
     )
-    agent = new(OMIGA).learn(data, 1)
-    found = {
-        tuple(row) for row in Steps(data, agent._task(data.spec).codes, 2).sample(500).histories[:, 0, :, 0].tolist()
-    }
+    lesson = new(OMIGA, history=2).learn(data, 1)._plan(data, {}).lesson
+    found = {tuple(row) for row in lesson.steps.sample(500).histories[:, 0, :, 0].tolist()}
     assert found == {(1, 0, 0), (2, 1, 0), (4, 3, 3), (5, 4, 3), *((k, k, k) for k in range(6))}
 
 

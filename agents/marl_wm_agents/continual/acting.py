@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.acting import TeamPolicy, checked_batch
+from marl_wm_agents.acting import TeamPolicy, checked_batch, readable
 from marl_wm_agents.actors import ILLEGAL
 from marl_wm_agents.continual.heads import Head
 from marl_wm_agents.continual.layers import PopulationEncoder
@@ -33,8 +33,8 @@ class SkillPolicy(TeamPolicy):
         self.reset(seed)
         spec, device = task.spec, task.order.device
         with seeded(seed, device):  # makes the layers of any kind that these networks have not met
-            blank = torch.zeros(1, spec.n_agents, 1 + memory, max(spec.observation_sizes), device=device)
-            self._by_row(blank, torch.tensor(spec.full_masks[None], device=device))
+            blank = np.zeros((1, spec.n_agents, 1 + memory, max(spec.observation_sizes)), spec.dtype)
+            self._by_row(*(torch.tensor(part, device=device) for part in (blank, spec.full_masks[None])))
         self._choices = Fused(self._by_row, [*encoder.parameters(), *head.parameters()] if live else ())
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
@@ -46,7 +46,7 @@ class SkillPolicy(TeamPolicy):
         blank = remembered(observations, None, self.memory)
         if earlier is not None and (np.shape(earlier) != blank.shape or not np.isfinite(earlier).all()):
             raise DataError(f"earlier must be finite and of shape {blank.shape}, and has {np.shape(earlier)}")
-        moments = np.concatenate([observations[:, None], blank if earlier is None else earlier], 1, dtype=np.float32)
+        moments = readable(spec, np.concatenate([observations[:, None], blank if earlier is None else earlier], 1))
         given = (torch.tensor(part, device=codes.box.device) for part in (moments.swapaxes(1, 2), masks))
         prior, both = (part.cpu().numpy() for part in self._choices(*given))
 

@@ -10,9 +10,10 @@ from marl_wm_agents.continual.course import Plan
 from marl_wm_agents.continual.heads import Head
 from marl_wm_agents.continual.lesson import Lesson
 from marl_wm_agents.continual.omiga import OMIGA
-from marl_wm_agents.continual.task import fit_task_scales
+from marl_wm_agents.continual.reading import Scales
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.missing import usable
 
 
 class FineTuning(OMIGA):
@@ -27,8 +28,10 @@ class FromScratch(OMIGA):
     algorithm = "FromScratch"
     _rehearses_in_models = False
 
+    def _scales_for(self, logged: Dataset, data: Dataset) -> Scales:
+        return self._fit_scales(logged, data, [])
+
     def _admit(self, dataset: Dataset) -> None:
-        self._scales = self._scales | fit_task_scales(dataset)
         self._networks["all"] = self._new_networks(1).to(self.device)
         super()._admit(dataset)
 
@@ -39,6 +42,7 @@ class MultiTask(OMIGA):
     algorithm = "MultiTask"
     _rehearses_in_models = False
     _foreseen: Sequence[Dataset] = ()
+    _others: list[tuple[Dataset, Scales]]  # the usable steps and the scales of the tasks whose turn it is not
 
     def foresee(self, datasets: Sequence[Dataset]) -> Self:
         """Give it the datasets that `learn` will get. They are not saved with it."""
@@ -47,14 +51,23 @@ class MultiTask(OMIGA):
         self._foreseen = list(datasets)
         return self
 
-    def _plan(self, dataset: Dataset, old_episodes: Mapping[int, Dataset]) -> Plan:
+    def _scales_for(self, logged: Dataset, data: Dataset) -> Scales:
+        """They follow the foreseen order, so that a task reads the same before its turn, in it and after it."""
         if not self._foreseen:
             raise ConfigError("MultiTask needs all datasets at once: call foresee(datasets) first, or use run_stream")
-        others = [other for other in self._foreseen if other is not dataset]
-        for other in others:
-            self._scales = fit_task_scales(other) | self._scales
-        lessons = [self._lesson(other, 0) for other in others]
-        return Plan(self._lesson(dataset, 0), lessons, len(others) / (len(others) + 1))
+        scales, own, self._others = list[Scales](), None, []
+        for other in self._foreseen:
+            steps = data if other is logged else usable(other)
+            scales.append(self._fit_scales(other, steps, scales))
+            if other is logged:
+                own = scales[-1]
+            else:
+                self._others.append((steps, scales[-1]))
+        return own or self._fit_scales(logged, data, scales)
+
+    def _plan(self, dataset: Dataset, old_episodes: Mapping[int, Dataset]) -> Plan:
+        lessons = [self._lesson(other, 0, scales) for other, scales in self._others]
+        return Plan(self._lesson(dataset, 0, self._scales[-1]), lessons, len(lessons) / (len(lessons) + 1))
 
 
 class Rehearsal(OMIGA):

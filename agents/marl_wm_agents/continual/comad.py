@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from marl_wm_agents.acting import readable
 from marl_wm_agents.continual.anchors import anchor, named_weights
 from marl_wm_agents.continual.config import COMADConfig
 from marl_wm_agents.continual.course import Plan
@@ -16,7 +18,7 @@ from marl_wm_agents.continual.lesson import Lesson, Library
 from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.omiga import OMIGA
 from marl_wm_agents.continual.reading import Scales
-from marl_wm_agents.continual.task import state_rows
+from marl_wm_agents.continual.scales import state_rows
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.spaces import flatten
@@ -55,16 +57,17 @@ class COMAD(OMIGA):
         Only the shapes of `spec` count. `state` is None for a task that has none beside its observations.
         """
         self._index(None)
-        shapes = spec.describe_shapes(), population(spec)
+        shapes = spec.describe_shapes(), self._population(spec)
         alike = {
             head: (task, known)
             for task, (head, known) in enumerate(zip(self.heads, self.tasks, strict=True))
-            if (known.describe_shapes(), population(known)) == shapes
+            if (known.describe_shapes(), self._population(known)) == shapes
         }
         if not alike:
             raise DataError(f"this agent has learned no task with the entities and shapes of {spec.name}")
+        spec = replace(spec, double_precision=True)
         seen = spec.join(pack_observations(spec, observations, {})[0])
-        row = np.concatenate([seen if state is None else flatten(spec.state_space, state), seen])
+        row = np.concatenate([seen if state is None else flatten(spec.state_space, state, spec.dtype), seen])
         if not np.isfinite(row).all():
             raise DataError("the state or an observation holds NaN or an infinite value")
         return alike[max(alike, key=lambda head: self._energies(head, alike[head][1], row[None]).item())][0]
@@ -76,11 +79,13 @@ class COMAD(OMIGA):
         confidences = [0.0 if energy is None else energy.sigmoid().mean().item() for energy in energies]
         self.confidences = [*self.confidences, confidences]
         alike = {
-            head for head, known in zip(self.heads, self.tasks, strict=True) if population(known) == population(spec)
+            head
+            for head, known in zip(self.heads, self.tasks, strict=True)
+            if self._population(known) == self._population(spec)
         }
         best = max(sorted(alike), key=confidences.__getitem__, default=None)
         if count and not self.config.expand:
-            self._ranges = [fit_ranges(dataset) | self._ranges[0]]
+            self._ranges = [fit_ranges(dataset, self._kinds(spec)) | self._ranges[0]]
             return 0
         if best is not None and confidences[best] > self.config.threshold:
             return best
@@ -88,7 +93,7 @@ class COMAD(OMIGA):
             nearest = max(reversed(range(count)), key=lambda head: round(confidences[head], 2))
             self._all.heads.append(deepcopy(self._all.heads[nearest]))
             self._all.estimators.append(Estimator(self.config.width).to(self.device))
-        self._ranges = [*self._ranges, fit_ranges(dataset)]
+        self._ranges = [*self._ranges, fit_ranges(dataset, self._kinds(spec))]
         return count
 
     def _plan(self, dataset: Dataset, old_episodes: Mapping[int, Dataset]) -> Plan:
@@ -113,15 +118,18 @@ class COMAD(OMIGA):
     def _new_networks(self, heads: int) -> Networks:
         return Networks(self.config, self.config.skills, heads, estimates=True)
 
+    def _population(self, spec: TaskSpec) -> dict[str, int]:
+        return population(self._kinds(spec))
+
     def _reads(self, head: int, spec: TaskSpec) -> bool:
-        return population(spec).keys() <= self._ranges[head].keys()
+        return self._population(spec).keys() <= self._ranges[head].keys()
 
     def _density(self, head: int, spec: TaskSpec) -> Density:
         encoder, estimator = self._all.density, self._all.estimators[head]
         assert encoder is not None and isinstance(estimator, Estimator)
-        return Density(encoder, estimator, spec, self._ranges[head]).to(self.device)
+        return Density(encoder, estimator, self._kinds(spec), self._ranges[head]).to(self.device)
 
     @torch.no_grad()
     def _energies(self, head: int, spec: TaskSpec, rows: np.ndarray) -> Tensor:
         """[rows, columns] to [rows]."""
-        return self._density(head, spec)(torch.tensor(rows.T, dtype=torch.float32, device=self.device))
+        return self._density(head, spec)(torch.tensor(readable(spec, rows.T), device=self.device))

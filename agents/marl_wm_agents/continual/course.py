@@ -83,7 +83,7 @@ class Course:
         measures = self._captured[index](source.sample(self.config.batch_size))
         if turn == self.updates - 1:
             self.finish(self.weights)
-        return None if index else measures
+        return None if index else self.plan.lesson.scale.reported(measures)
 
     def update(self, differentiate: FusedLoss[dict[str, Tensor]], sample: Sample) -> dict[str, Tensor]:
         for weight in self.optimiser.parameters:  # another lesson's gradient may be there

@@ -6,22 +6,27 @@ from torch import Tensor, nn
 
 from marl_wm_agents.continual.equations import contrastive_loss, softplus
 from marl_wm_agents.continual.growing import KeyedLinear
-from marl_wm_agents.continual.reading import Scales, columns_by_kind, kinds_of, values_by_kind
-from marl_wm_agents.continual.task import state_rows
+from marl_wm_agents.continual.reading import STATE, Scales, columns_by_kind, kinds_of, own_key
+from marl_wm_agents.continual.scales import entity_scales, state_rows
+from marl_wm_agents.inputs import shares_scales
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.layers import EnsembleLinear
 
 LARGEST_ENERGY = 5.0
+LEAST_RANGE = 1e-30  # of a constant zero. Its inverse fits in float32.
 
 
-def fit_ranges(data: Episodes) -> Scales:
+def fit_ranges(data: Episodes, kinds: TaskSpec) -> Scales:
     """The middle and half the range of each feature of the state. Any change to a constant lies far outside it."""
-    ranges = {}
-    for key, values in values_by_kind(state_entities(data.spec), state_rows(data)).items():
-        low, high = values.min(0).astype(float), values.max(0).astype(float)
-        ranges[key] = [((low + high) / 2).tolist(), np.maximum((high - low) / 2, 1e-4 * np.abs(high) + 1e-6).tolist()]
+    rows, ranges = state_rows(data), Scales()
+    for key, columns in columns_by_kind(state_entities(kinds)).items():
+        for rank, (_, _, low, high) in enumerate(entity_scales(rows[:, columns], shares_scales(data))):
+            rounding = np.maximum(np.spacing(abs(high).astype(rows.dtype)), LEAST_RANGE)
+            found = [((low + high) / 2).tolist(), np.where(low < high, (high - low) / 2, rounding).tolist()]
+            if ranges.setdefault(key, found) != found:  # the first entity's also serves those that this task lacks
+                ranges[own_key(key, STATE, rank)] = found
     return ranges
 
 
@@ -62,7 +67,8 @@ class Density(nn.Module):
 
     def __init__(self, encoder: DensityEncoder, estimator: Estimator, spec: TaskSpec, ranges: Scales) -> None:
         super().__init__()
-        self.encoder, self.estimator, self.kinds = encoder, estimator, kinds_of(state_entities(spec), ranges)
+        self.encoder, self.estimator = encoder, estimator
+        self.kinds = kinds_of(state_entities(spec), ranges, [STATE], spec.dtype)
 
     def forward(self, columns: Tensor) -> Tensor:
         """[columns, batch] to [batch]."""

@@ -24,7 +24,7 @@ class Imagining:
     def __init__(self, lesson: Lesson, model: WorldModel) -> None:
         self.lesson, self.model, self.config, self.seed = lesson, model, lesson.config, torch.initial_seed()
         self.raw_rewards = lesson.steps.replay.rewards
-        self.rollouts = Steps(lesson.data, lesson.task.codes, self.config.history)  # until the first refresh
+        self.rollouts = self._steps(lesson.data)  # until the first refresh
         self.gate = PlateauGate(hold=True, seed=self.seed)
         self.parts: dict[str, Part] = {"rollouts": self.rollouts, "gate": self.gate}
         if self.config.shaping != "none":
@@ -32,7 +32,7 @@ class Imagining:
             self.weights = np.array(
                 [SOLAR.novelty_weight if n == "novelty" else SOLAR.weight for n in self.features.names]
             )
-            leeway = float(self.weights.sum() * self.features.scale)
+            leeway = float(self.weights.sum() * self.features.scale / lesson.scale.std)
             lesson.bounds = lesson.bounds[0] - leeway, lesson.bounds[1] + leeway
 
     @cached_property
@@ -53,7 +53,7 @@ class Imagining:
         imagined = model.branch(
             lesson.data, policy, episodes=config.rollout_episodes, horizon=config.rollout_horizon, seed=seed
         )
-        self.rollouts.load_state_dict(Steps(imagined, lesson.task.codes, config.history).state_dict())
+        self.rollouts.load_state_dict(self._steps(imagined).state_dict())
         if self.shaping:
             self.rollouts.replay.rewards = self.rollouts.replay.rewards + self._bonuses(imagined)
 
@@ -67,5 +67,10 @@ class Imagining:
     def _shaped_rewards(self) -> Tensor:
         return self.raw_rewards + self._bonuses(self.lesson.data)
 
+    def _steps(self, data: Dataset) -> Steps:
+        return Steps(data, self.lesson.task.codes, self.lesson.scale, self.config.history)
+
     def _bonuses(self, data: Dataset) -> Tensor:
-        return self.raw_rewards.new_tensor(self.features.bonuses(data)[steps_with_outcome(data)] @ self.weights)
+        """[steps that can be drawn], in the critics' units."""
+        bonuses = self.features.bonuses(data)[steps_with_outcome(data)] @ self.weights
+        return self.raw_rewards.new_tensor(bonuses / self.lesson.scale.std)

@@ -15,8 +15,9 @@ from marl_wm_agents.continual.layers import Scene
 from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.steps import Sample, Steps
 from marl_wm_agents.continual.task import Task
-from marl_wm_agents.equations import value_bounds, value_moments
+from marl_wm_agents.equations import value_moments
 from marl_wm_agents.replay import Batch
+from marl_wm_agents.values import ValueScale
 from marl_wm_envs.data.dataset import Dataset
 
 
@@ -37,9 +38,9 @@ class Lesson:
         self.config, self.networks, self.task = config, networks, task
         self.library: Library | None = None
         self.head, self.data, self.gamma = networks.head(head), data, config.discount(data.spec.horizon)
-        self.steps = Steps(data, task.codes, config.history)
-        self.centre, self.spread = value_moments(data.team_rewards, data.team_ended, self.gamma)
-        self.bounds = value_bounds(data.team_rewards, data.team_ended, self.gamma)
+        self.scale = ValueScale(*value_moments(data.team_rewards, data.team_ended, self.gamma), self.gamma)
+        self.steps = Steps(data, task.codes, self.scale, config.history)
+        self.bounds = self.scale.bounds(data.team_rewards, data.team_ended)
 
     def views(self, sample: Sample) -> list[Scene]:
         return [self.networks.encoder.views(group, sample.histories) for group in self.task.groups]
@@ -69,14 +70,14 @@ class Lesson:
         if self.library is not None:
             measures["density_loss"] = self.library.density.losses(task.state_columns(now), self.library.noise)
         loss = torch.stack(list(measures.values())).sum(0) / self.config.batch_size
-        return loss, measures | {"value": self.centre + self.spread * total}
+        return loss, measures | {"value": total}
 
     def targets(self, target: Critics, sample: Sample) -> Tensor:
         """[batch], in the critics' units. A time limit is bootstrapped."""
         batch = sample.batch
         after = target(self.task, batch.after, sample.next_histories, batch.actions)
-        returns = (self.centre + self.spread * equations.mixed(after.weights, after.v, after.bias)).clamp(*self.bounds)
-        return (batch.rewards + self.gamma * batch.after.alive.any(1) * returns - self.centre) / self.spread
+        values = equations.mixed(after.weights, after.v, after.bias).clamp(*self.bounds)
+        return batch.rewards + self.gamma * batch.after.alive.any(1) * values
 
     @torch.no_grad()
     def advice(self, library: Library, views: list[Scene], batch: Batch) -> Tensor:

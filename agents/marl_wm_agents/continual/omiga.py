@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
+from marl_wm_agents.action_codes import action_limits
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.continual.acting import SkillPolicy
@@ -18,9 +19,12 @@ from marl_wm_agents.continual.imagining import Imagining
 from marl_wm_agents.continual.lesson import Lesson
 from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.reading import Scales
-from marl_wm_agents.continual.task import Task, fit_task_scales
+from marl_wm_agents.continual.scales import fit_task_scales
+from marl_wm_agents.continual.task import Task
+from marl_wm_agents.inputs import without_bounds
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.policy import recalled
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
@@ -40,16 +44,17 @@ class OMIGA(Agent[OMIGAConfig]):
     config_type = OMIGAConfig
     native = True  # a stream need not pad its tasks for this learner
     _rehearses_in_models = True
-    _records: tuple[str, ...] = ("metrics", "_specs", "heads", "_scales")
+    _records: tuple[str, ...] = ("metrics", "_specs", "heads", "_scales", "_kinds_follow_bounds")
+    _keeps_part_of_a_call = False  # or the same call, made again, would count as a further task
 
     def __init__(self, config: OMIGAConfig | None = None, *, seed: int = 0, device: Device = None) -> None:
-        self._player: tuple[int, SkillPolicy] | None = None
         super().__init__(config, seed=seed, device=device)
         self.memory = self.config.history
         self.heads: list[int] = []
         """The head of each task so far."""
         self._specs: list[dict[str, Any]] = []
-        self._scales: Scales = {}
+        self._scales: list[Scales] = []  # of each task
+        self._kinds_follow_bounds = False  # as in files of format 1
 
     @property
     def tasks(self) -> list[TaskSpec]:
@@ -59,7 +64,7 @@ class OMIGA(Agent[OMIGAConfig]):
     @property
     def spec(self) -> TaskSpec:  # type: ignore[override]
         """The latest task, which is the one that the agent itself plays."""
-        return self._latest().spec if self._player else TaskSpec.from_dict(self._specs[self._index(None)])
+        return self._acting.spec if self._acting else TaskSpec.from_dict(self._specs[self._index(None)])
 
     def learn(
         self,
@@ -88,22 +93,17 @@ class OMIGA(Agent[OMIGAConfig]):
         for spec, given in zip([dataset.spec, *self.tasks], [model, *old_models], strict=False):
             check_model(spec, given, "rollout")
 
-        def start(count: int) -> Course:
-            self._earlier = self._player = None  # both are of the last task
+        def start(data: Dataset, count: int) -> Course:
+            self._earlier = self._acting = None  # both are of the last task
             imagined = self._imagined_episodes(old_models if self._rehearses_in_models else ())
-            self._admit(dataset)
-            plan = self._plan(dataset, imagined)
+            self._scales = [*self._scales, self._scales_for(dataset, data)]
+            self._admit(data)
+            plan = self._plan(data, imagined)
             imagining = None if model is None else Imagining(plan.lesson, model)
             return Course(plan, count, imagining, partial(self._consolidate, plan.lesson))
 
-        before = deepcopy({name: getattr(self, name) for name in ("_networks", "updates_done", *self._records)})
         models = None if run is None else [identity_of(given) for given in (model, *old_models)]
-        try:
-            return self._train(dataset, updates, progress, run, start, after_update, models=models)
-        except BaseException:
-            # Or the same call, made again, would count as a further task.
-            vars(self).update(before, _player=None)
-            raise
+        return self._train(dataset, updates, progress, run, start, after_update, models=models)
 
     def policy(self, task: int | None = None, *, greedy: bool = False) -> SkillPolicy:
         """A copy that plays the task with that index, by default the latest. Later learning leaves it alone.
@@ -111,16 +111,22 @@ class OMIGA(Agent[OMIGAConfig]):
         `greedy` takes the likeliest action instead of sampling, which can leave a team stuck in a loop.
         """
         index = self._index(task)
-        return self._policy(TaskSpec.from_dict(self._specs[index]), self.heads[index], greedy)
+        encoder, head = deepcopy((self._all.encoder, self._all.head(self.heads[index])))
+        played = self._task(TaskSpec.from_dict(self._specs[index]), self._scales[index])
+        policy = SkillPolicy(played, encoder, head, self.config.history, self.seed, greedy)
+        policy.provenance = self.provenance
+        return policy
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
-        return self._latest().act_batch(observations, masks, earlier)
+        return self._present_policy().act_batch(observations, masks, *recalled(earlier))
 
     # The steps that a strategy may change.
 
+    def _scales_for(self, logged: Dataset, data: Dataset) -> Scales:
+        """Of the task that comes, from its logs and their usable steps."""
+        return self._fit_scales(logged, data, self._scales)
+
     def _admit(self, dataset: Dataset) -> None:
-        """Enter the task. What earlier tasks have shown keeps their scales, so that old heads read it as before."""
-        self._scales = fit_task_scales(dataset) | self._scales
         self.heads = [*self.heads, self._choose_head(dataset)]
         self._specs = [*self._specs, dataset.spec.to_dict()]
 
@@ -128,8 +134,10 @@ class OMIGA(Agent[OMIGAConfig]):
         return 0
 
     def _plan(self, dataset: Dataset, old_episodes: Mapping[int, Dataset]) -> Plan:
-        rehearsed = [self._lesson(episodes, self.heads[task]) for task, episodes in sorted(old_episodes.items())]
-        return Plan(self._lesson(dataset, self.heads[-1]), rehearsed, self.config.rehearsal_share)
+        rehearsed = [
+            self._lesson(old, self.heads[task], self._scales[task]) for task, old in sorted(old_episodes.items())
+        ]
+        return Plan(self._lesson(dataset, self.heads[-1], self._scales[-1]), rehearsed, self.config.rehearsal_share)
 
     def _consolidate(self, lesson: Lesson, trained: dict[str, Tensor]) -> None:
         """Called after a task's last update."""
@@ -145,23 +153,24 @@ class OMIGA(Agent[OMIGAConfig]):
         assert isinstance(networks, Networks)
         return networks
 
-    def _fit_networks(self, dataset: Dataset) -> dict[str, nn.Module]:
+    def _fit_networks(self, data: Dataset, limits: np.ndarray) -> dict[str, nn.Module]:
         return {"all": self._new_networks(1)}
 
     def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
         return {"all": self._new_networks(len(set(self.heads)))}
 
-    def _task(self, spec: TaskSpec) -> Task:
-        return Task(spec, self._scales).to(self.device)
+    def _kinds(self, spec: TaskSpec) -> TaskSpec:
+        """The spec that says which agents are of one kind."""
+        return spec if self._kinds_follow_bounds else without_bounds(spec)
 
-    def _lesson(self, dataset: Dataset, head: int) -> Lesson:
-        return Lesson(self.config, self._all, self._task(dataset.spec), head, dataset)
+    def _fit_scales(self, logged: Dataset, data: Dataset, earlier: Sequence[Scales]) -> Scales:
+        return fit_task_scales(data, self._kinds(data.spec), action_limits(logged, data), earlier)
 
-    def _policy(self, spec: TaskSpec, head: int, greedy: bool) -> SkillPolicy:
-        encoder, chosen = deepcopy((self._all.encoder, self._all.head(head)))
-        policy = SkillPolicy(self._task(spec), encoder, chosen, self.config.history, self.seed, greedy)
-        policy.provenance = self.provenance
-        return policy
+    def _task(self, spec: TaskSpec, scales: Scales) -> Task:
+        return Task(spec, self._kinds(spec), scales).to(self.device)
+
+    def _lesson(self, dataset: Dataset, head: int, scales: Scales) -> Lesson:
+        return Lesson(self.config, self._all, self._task(dataset.spec, scales), head, dataset)
 
     def _imagined_episodes(self, models: Sequence[WorldModel | None]) -> dict[int, Dataset]:
         count, seed = self.config.rehearsal_episodes, self.seed + self.updates_done
@@ -180,9 +189,3 @@ class OMIGA(Agent[OMIGAConfig]):
         if task >= len(self.heads):
             raise ConfigError(f"there is no task {task}: this agent has learned {len(self.heads)}")
         return task
-
-    def _latest(self) -> SkillPolicy:
-        if self._player is None or self._player[0] != self.updates_done:
-            self._player = self.updates_done, self.policy()
-        self._player[1].rng = self.rng
-        return self._player[1]

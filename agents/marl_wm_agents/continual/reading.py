@@ -16,7 +16,11 @@ from marl_wm_envs.nn.tables import Tables
 KNOTS = (0, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9, 1.2, 1.6, 2.2)  # in typical distances
 
 Scales = dict[str, list[list[float]]]
-"""For each key, a list of centres and one of spreads."""
+"""For each key, a list of means and one of standard deviations, which are zero for constants."""
+
+Owner = int | str
+"""Whose vector it is: an agent's, by its index, or the STATE."""
+STATE = "state"
 
 
 def kind_key(entity: Entity) -> str:
@@ -39,54 +43,51 @@ def columns_by_kind(entities: Sequence[Entity]) -> dict[str, np.ndarray]:
     }
 
 
-def values_by_kind(entities: Sequence[Entity], rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Examples [rows, columns] to [rows * entities, features] for each kind."""
-    return {key: rows[:, part].reshape(-1, part.shape[1]) for key, part in columns_by_kind(entities).items()}
+def own_key(key: str, owner: Owner, rank: int) -> str:
+    """Of the scale of one entity in one vector, where that is not its kind's. `rank` counts within the kind."""
+    return f"{key} {owner} {rank}"
 
 
-def standard_scale(values: np.ndarray) -> list[list[float]]:
-    """Of [rows, features]. A constant keeps its own units, because a later task may vary it."""
-    centre, spread = values.mean(0, dtype=float), values.std(0, dtype=float)
-    return [centre.tolist(), np.where(spread > 1e-6 * np.abs(centre) + 1e-12, spread, 1).tolist()]
+def scale_in(scales: Scales, key: str, owner: Owner, rank: int = 0) -> np.ndarray:
+    """[2, features]"""
+    return np.array(scales.get(own_key(key, owner, rank)) or scales[key])
 
 
-def fit_scales(entities: Sequence[Entity], rows: np.ndarray) -> Scales:
-    """From examples [rows, columns]."""
-    scales = {key: standard_scale(values) for key, values in values_by_kind(entities, rows).items()}
-    return scales | {_space_key(entities): [[0.0], [float(Geometry.fit(entities, rows).unit)]]}
-
-
-def _space_key(entities: Sequence[Entity]) -> str:
+def space_key(entities: Sequence[Entity]) -> str:
     return key_of("space", kind_key(entities[0]), max(len(entity.position) for entity in entities))
 
 
 class Kind(Tables):
     columns: Tensor  # [entities, features]
-    centre: Tensor  # [features], as is the spread
-    spread: Tensor
+    mean: Tensor  # [entities, owners, 1, features], as is the scale
+    scale: Tensor
 
     def forward(self, columns: Tensor) -> Tensor:
-        """[columns, rows] to clipped scores [1, entities, rows, features]."""
-        return ((columns[self.columns].transpose(1, 2) - self.centre) / self.spread).clamp(-CLIP, CLIP)[None]
+        """[columns, rows] to clipped float32 scores [1, entities, rows, features]. Rows are each owner's in turn."""
+        values = columns[self.columns].transpose(1, 2).unflatten(1, (self.mean.shape[1], -1))
+        return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP).float().flatten(1, 2)[None]
 
 
-def kinds_of(entities: Sequence[Entity], scales: Scales) -> nn.ModuleDict:
-    return nn.ModuleDict(
-        {
-            key: Kind(columns=columns, centre=scales[key][0], spread=scales[key][1])
-            for key, columns in columns_by_kind(entities).items()
-        }
-    )
+def kinds_of(entities: Sequence[Entity], scales: Scales, owners: Sequence[Owner], dtype: type) -> nn.ModuleDict:
+    kinds = nn.ModuleDict()
+    for key, columns in columns_by_kind(entities).items():
+        table = np.array([[scale_in(scales, key, owner, rank) for owner in owners] for rank in range(len(columns))])
+        mean, std = np.split(table, 2, 2)
+        kinds[key] = Kind(dtype, columns=columns, mean=mean, scale=1 / np.where(std > 0, std, np.inf))
+    return kinds
 
 
 class Reading(nn.Module):
+    """Of a vector of `dtype` that all `owners` have. Their distances must have one unit."""
+
     order: Tensor  # from the entities sorted by kind to their own order
 
-    def __init__(self, entities: Sequence[Entity], scales: Scales) -> None:
+    def __init__(self, entities: Sequence[Entity], scales: Scales, owners: Sequence[Owner], dtype: type) -> None:
         super().__init__()
-        self.kinds, self.space = kinds_of(entities, scales), _space_key(entities)
+        self.kinds, self.space = kinds_of(entities, scales, owners, dtype), space_key(entities)
         self.register_buffer("order", torch.tensor(np.concatenate([*members_by_kind(entities).values()]).argsort()))
         width = 1 + max(int(columns.max()) for columns in columns_by_kind(entities).values())
-        self.geometry = Geometry.fit(entities, np.zeros((1, width), np.float32))
+        self.geometry = Geometry.fit(entities, np.zeros((1, width), dtype))
         if len(self.geometry.places.bias):
-            self.geometry.knots, self.geometry.unit = torch.tensor(KNOTS), torch.tensor(scales[self.space][1][0])
+            self.geometry.knots = torch.tensor(KNOTS)
+            self.geometry.unit.fill_(scale_in(scales, self.space, owners[0])[1, 0])

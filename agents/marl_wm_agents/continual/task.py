@@ -1,6 +1,6 @@
 """All that the networks need to know of one task. It has no weights, and its spec and the scales rebuild it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from marl_wm_agents.action_codes import ActionCodes
 from marl_wm_agents.actors import ILLEGAL, sharing_groups
 from marl_wm_agents.continual.growing import key_of
-from marl_wm_agents.continual.reading import Reading, Scales, fit_scales, kind_key, standard_scale
+from marl_wm_agents.continual.reading import STATE, Reading, Scales, kind_key, scale_in, space_key
 from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
-from marl_wm_agents.inputs import acting_rows, thinned
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import aimed_entities, observed_entities, state_entities
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
-from marl_wm_envs.data.episodes import Episodes
 
 IDENTITY_BITS = (MAX_AGENTS - 1).bit_length()
+LIMITS = "limits"  # the key, among a task's scales, of limits on its actions that are narrower than its bounds
 
 
 class ActionForm(NamedTuple):
@@ -51,24 +50,6 @@ class ActionForm(NamedTuple):
         return cls(key, bool(count), size, fixed, ranks, targets, places)
 
 
-def state_rows(data: Episodes) -> np.ndarray:
-    """Examples [rows, columns] of what `state_entities` reads, from the frames at which somebody acted."""
-    rows = thinned(data.step_frames)
-    return np.hstack([data.states[rows], data.spec.join(data.observations[rows])])
-
-
-def fit_task_scales(data: Episodes) -> Scales:
-    spec, scales = data.spec, Scales()
-    for group in sharing_groups(spec):
-        steps, members = acting_rows(data, group)
-        agents, form = np.array(group)[members], ActionForm.of(spec, group[0])
-        entities = observed_entities(spec, spec.agents[group[0]])
-        scales = fit_scales(entities, data.observations[data.step_frames[steps], agents]) | scales
-        if not form.discrete:
-            scales.setdefault(form.key, standard_scale(data.actions[steps, agents, : form.size]))
-    return fit_scales(state_entities(spec), state_rows(data)) | scales
-
-
 def _identities(agents: Sequence[int]) -> Tensor:
     """[agents, bits]: each one's index in binary, by which agents who see the same can act differently."""
     return torch.tensor(np.array(agents)[:, None] >> np.arange(IDENTITY_BITS) & 1).float()
@@ -85,7 +66,7 @@ class Group(nn.Module):
     def __init__(self, spec: TaskSpec, agents: list[int], scales: Scales) -> None:
         super().__init__()
         self.form = ActionForm.of(spec, agents[0])
-        self.reading = Reading(observed_entities(spec, spec.agents[agents[0]]), scales)
+        self.reading = Reading(observed_entities(spec, spec.agents[agents[0]]), scales, agents, spec.dtype)
         self.register_buffer("identities", _identities(agents))
         for name, table in {"agents": agents, "targets": self.form.targets, "places": self.form.places}.items():
             self.register_buffer(name, torch.tensor(table, dtype=torch.long))
@@ -116,16 +97,24 @@ class Group(nn.Module):
         return logged, likeliest
 
 
+def _by_unit(spec: TaskSpec, group: list[int], scales: Scales) -> list[list[int]]:
+    key, parts = space_key(observed_entities(spec, spec.agents[group[0]])), defaultdict(list)
+    for agent in group:
+        parts[scale_in(scales, key, agent)[1, 0]].append(agent)
+    return list(parts.values())
+
+
 class Task(nn.Module):
     identities: Tensor
     order: Tensor
     observed: Tensor
 
-    def __init__(self, spec: TaskSpec, scales: Scales) -> None:
+    def __init__(self, spec: TaskSpec, kinds: TaskSpec, scales: Scales) -> None:
+        """`kinds` is the spec that says which agents are of one kind."""
         super().__init__()
-        members = sharing_groups(spec)
-        self.spec, self.world = spec, Reading(state_entities(spec), scales)
-        self.groups = [Group(spec, agents, scales) for agents in members]
+        members = [part for group in sharing_groups(kinds) for part in _by_unit(kinds, group, scales)]
+        self.spec, self.world = spec, Reading(state_entities(kinds), scales, [STATE], spec.dtype)
+        self.groups = [Group(kinds, agents, scales) for agents in members]
         self._movable = nn.ModuleList(self.groups)
         self.codes = self._codes(scales)
         observed = np.arange(max(spec.observation_sizes)) < np.array(spec.observation_sizes)[:, None]
@@ -134,15 +123,9 @@ class Task(nn.Module):
         self.register_buffer("observed", torch.tensor(np.flatnonzero(observed)))
 
     def _codes(self, scales: Scales) -> ActionCodes:
-        shape = self.spec.n_agents, max(group.form.size for group in self.groups)
-        box, centre, spread, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
-        for group in self.groups:
-            if not group.form.discrete:
-                own = group.agents.tolist(), slice(group.form.size)
-                box[own], (centre[own], spread[own]) = True, scales[group.form.key]
-                bounds[:, *own] = self.spec.action_bounds[:, *own]
-        low, high = (bounds - centre) / spread
-        return ActionCodes(box=box, centre=centre, spread=spread, low=low, high=high)
+        spec, forms = self.spec, {agent: group.form for group in self.groups for agent in group.agents.tolist()}
+        own = [None if form.discrete else scale_in(scales, form.key, agent) for agent, form in sorted(forms.items())]
+        return ActionCodes.of(spec, own, np.reshape(scales.get(LIMITS, spec.action_bounds), spec.action_bounds.shape))
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """[rows, ...] of each group to [batch, agents, ...]."""

@@ -61,9 +61,9 @@ class SOLAR(CQL):
             model = WorldModel.fit(dataset, seed=self.seed, device=self.device, progress=progress, run=run)
         check_model(dataset.spec, model, "uncertainty", "rollout")
 
-        def start(count: int) -> ShapedTraining:
+        def start(data: Dataset, count: int) -> ShapedTraining:
             last = self.history[-1]["weights"] if self.history else None
-            return ShapedTraining(self.config, self._actors, self._critic, dataset, model, count, last, self._note)
+            return ShapedTraining(self.config, self._actors, self._critic, data, model, count, last, self._note)
 
         identity = None if run is None else identity_of(model)
         self._train(dataset, updates, progress, run, start, after_update, model=identity)

@@ -19,7 +19,7 @@ THROTTLES: dict[str, Any] = {"exponential": ExponentialThrottle(), "cutoff": Cut
 
 
 class Features:
-    """In the reward's units, and shifted so that an ending is neither paid nor charged on average."""
+    """Of usable steps. In the reward's units, and shifted so that an ending is not paid or charged on average."""
 
     def __init__(self, config: SOLARConfig, data: Dataset, model: Doubter, gamma: float) -> None:
         placed, spatial = cooperative.has_places(data.spec), cooperative.FEATURES[:2]
@@ -30,7 +30,7 @@ class Features:
         self.recipe = Recipe(nothing, gamma, throttle=throttle, model=model, mode=config.mode, central_critic=True)
         self._cooperative = cooperative.CooperativePotential(data) if placed else None
         self._learned = LearnedPotential.fit(data, gamma) if "value" in self.names else None
-        logs = Experience.of(data, reads_observations=False)
+        logs = Experience.of(data, reads_observations=False)._replace(is_usable=True)
         self.scale = logs.reward_scale(gamma)
         self._novelty = cooperative.novelty_arrays(logs.sample())
         self._centre = self._values(data)[:, logs.neutral_frames()].mean(1, keepdims=True)

@@ -124,15 +124,15 @@ class ShapedTraining(Training):
         self.rollouts.rewards = self.raw_imagined + self.imagined_bonuses @ mix
         if self.config.mode == "invariant":
             self.logs.rewards = self.raw_logged + self.logged_bonuses @ mix
-        self.leeway.copy_(mix.new_tensor([-1, 1]) * mix.sum() * self.features.scale)
+        self.leeway.copy_(mix.new_tensor([-1, 1]) * mix.sum() * (self.features.scale / self.scale.std))
 
     @cached_property
     def logged_bonuses(self) -> Tensor:
         return self._bonuses(self.data)
 
     def _bonuses(self, data: Dataset) -> Tensor:
-        """[steps that can be drawn, features]"""
-        return self.raw_logged.new_tensor(self.features.bonuses(data)[steps_with_outcome(data)])
+        """[steps that can be drawn, features], in the critic's units."""
+        return self.raw_logged.new_tensor(self.features.bonuses(data)[steps_with_outcome(data)] / self.scale.std)
 
     def state_dict(self) -> State:
         return {"raw_imagined": self.raw_imagined.clone(), "imagined_bonuses": self.imagined_bonuses}
