@@ -8,6 +8,7 @@ import torch
 
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.runs.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.runs.journal import Journal
 from marl_wm_envs.runs.parts import Part
 from marl_wm_envs.runs.run import LAST_AGENT, Run
@@ -18,6 +19,7 @@ class Learner(Protocol):
     config: Any
     seed: int
     device: torch.device
+    metrics: list[Any]
 
     def policy(self) -> Policy: ...
 
@@ -32,9 +34,16 @@ def agent_journal(
     settings = {"seed": agent.seed, **settings, "config": asdict(agent.config)}
     if run is None:
         return Journal(None, stage, settings, total, parts, agent.device)
+    if before:
+        settings["earlier_learning"] = fingerprint(agent.metrics)
+    if is_users_code(type(agent)):
+        settings["code"] = code_identity(type(agent))["code"]
+    if foreseen := getattr(agent, "_foreseen", None):  # MultiTask's, which do not pass through `learn`
+        settings["foreseen_data"] = list(map(digest, foreseen))
     judge = run.evaluate
     return Journal(
         *(run, stage, settings, total, parts, agent.device),
         on_save=lambda: agent.save(run.folder / LAST_AGENT),
         evaluate=None if judge is None else lambda: judge(agent.policy()),
+        start=parts["networks"] if before else None,
     )

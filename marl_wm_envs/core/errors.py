@@ -1,6 +1,7 @@
 """The errors that this library raises, and the argument checks that raise them."""
 
 import math
+import re
 from numbers import Integral, Real
 
 
@@ -42,6 +43,16 @@ class DivergenceError(MarlWmError, ArithmeticError):
 
 class SimulatorVersionWarning(UserWarning):
     """A policy plays in another version of the simulator than the one that it came from."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch on a CPU, and NumPy beyond what it can address, say so only in their messages."""
+    words = (
+        "out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|RESOURCE_EXHAUSTED|"
+        "array is too big|maximum allowed (dimension|size) exceeded|calculation overflowed|multiplication overflow"
+    )
+    said = isinstance(error, RuntimeError | ValueError) and re.search(words, str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def check_counts(minimum: int = 1, /, **values: object) -> None:

@@ -11,24 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from marl_wm_envs.core.errors import ConfigError, DivergenceError
-from marl_wm_envs.core.files import checksum
+from marl_wm_envs.core.errors import ConfigError, DivergenceError, is_out_of_memory
+from marl_wm_envs.core.files import writing
 from marl_wm_envs.core.progress import counted
-from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import own_streams
+from marl_wm_envs.runs.identity import code_identity, fingerprint
+from marl_wm_envs.runs.identity import digest as digest
 from marl_wm_envs.runs.parts import Part, RandomStreams
-from marl_wm_envs.runs.run import CHECKPOINTS, METRICS, Row, Run, checkpoint_path, differences, note_stage
+from marl_wm_envs.runs.run import (
+    BOARDS,
+    CHECKPOINTS,
+    METRICS,
+    Row,
+    Run,
+    check_same_run,
+    checkpoint_path,
+    note_stage,
+    of_an_earlier_release,
+)
 
 KIND = "marl-wm-envs training state"
 METRICS_EVERY = 100
-
-
-def digest(data: Episodes | nn.Module) -> str:
-    """Tells a resumed run whether it has the same logs, or the same model."""
-    if isinstance(data, nn.Module):
-        return checksum("", {name: tensor.cpu().numpy() for name, tensor in data.state_dict().items()})[:16]
-    return checksum(json.dumps(data.spec.to_dict()), data.arrays())[:16]
+REVISION = 2  # of training itself. A loop that another began would end as neither would have.
 
 
 def means(recent: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
@@ -50,6 +55,7 @@ class Journal:
         total: Turns of the loop.
         on_save: Called at each checkpoint.
         evaluate: Gives the number that `Run.evaluate` has for the learner as it is now.
+        start: Networks that have learned before, so that their present weights are an input too.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Journal:
         device: torch.device,
         on_save: Callable[[], None] = lambda: None,
         evaluate: Callable[[], float] | None = None,
+        start: Part | None = None,
     ) -> None:
         self.run, self.stage, self.total, self.device = run, stage, total, device
         self.settings = json.loads(json.dumps(settings, default=lambda number: number.item()))
@@ -70,7 +77,11 @@ class Journal:
         self.done, self.rows = 0, list[Row]()
         self._saved_at = -math.inf
         self._board: Any = None
+        self._new_evaluator = False
         if run is not None:
+            # By kind of device, since each draws other weights for the layers that this loop has added.
+            self._start = {} if start is None else {device.type: fingerprint(start.state_dict())}
+            self._evaluator = code_identity(run.evaluate, scalars_only=True) if evaluate else None
             if checkpoint_path(run.folder, stage).exists():
                 self._restore(run)
             note_stage(run.folder, stage, self.settings, self.rows)
@@ -81,6 +92,8 @@ class Journal:
         with closing(self._board) if self._board else nullcontext():
             if self.done == 0 and not self.rows:
                 self.record(0, first)
+            elif self.evaluate and self._new_evaluator:
+                self._evaluate_again(self.evaluate)
             yield from counted(self.total, title, progress, self.done)
 
     def record(self, done: int, row: Row) -> None:
@@ -116,6 +129,7 @@ class Journal:
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         values = {key: value for key, value in state.items() if key not in tensors}
         header = {"settings": self.settings, "done": self.done, "rows": self.rows, "values": values}
+        header |= {"revision": REVISION, "start": self._start, "evaluator": self._evaluator}
         self.on_save()  # first, since a resumed run that finds its last checkpoint saves nothing more
         checkpoint.write(checkpoint_path(self.run.folder, self.stage), KIND, header, tensors)
         self._saved_at = time.monotonic()
@@ -127,20 +141,40 @@ class Journal:
             raise ConfigError(f"evaluate must give a finite number, such as evaluate(env, policy).mean, not {value!r}")
         return float(value)
 
+    def _evaluate_again(self, evaluate: Callable[[], float]) -> None:
+        """A finished loop has only its last policy to show. Another function's curve is kept under another name."""
+        assert self.run is not None
+        value = self._evaluation(evaluate)
+        self.rows = [{f"earlier_{k}" if k == "evaluation" else k: v for k, v in row.items()} for row in self.rows]
+        self.rows[-1]["evaluation"] = value
+        self.save()
+        note_stage(self.run.folder, self.stage, self.settings, self.rows)
+
     def _restore(self, run: Run) -> None:
         with checkpoint.reading(checkpoint_path(run.folder, self.stage), KIND) as (header, tensors):
+            if header.get("revision") != REVISION:
+                raise of_an_earlier_release(run.folder)
             state, settings = header["values"] | tensors, header["settings"]
-            self.done, self.rows = header["done"], header["rows"]
-        if changed := differences(settings, self.settings):
-            raise ConfigError(f"{run.folder} holds another run: {'; '.join(changed)}. Choose another folder")
+            self.done, self.rows, start = header["done"], header["rows"], self._start | header["start"]
+        check_same_run(run.folder, settings, self.settings)
+        if not self._start.items() <= start.items():
+            raise ConfigError(f"{run.folder} holds a run that started from other weights. Choose another folder")
+        self._start, self._new_evaluator = start, self.done == self.total and header["evaluator"] != self._evaluator
         for name, part in self.parts.items():
             prefix = f"{name}."
-            part.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
+            try:
+                part.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
+            except (KeyError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise ConfigError(
+                    f"{run.folder} holds another run: its {name} would not fit this one's. Choose another folder"
+                ) from error
         self._saved_at = time.monotonic()
 
     def _log(self, run: Run, row: Row) -> None:
         self.rows.append({"stage": self.stage, **row})
-        with (run.folder / METRICS).open("a", encoding="utf-8") as file:
+        with writing(run.folder / METRICS), (run.folder / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.rows[-1]) + "\n")
         self._show(self.rows[-1])
 
@@ -150,7 +184,7 @@ class Journal:
         from torch.utils.tensorboard import SummaryWriter
 
         # Written anew, so that it shows no turn twice and none that a kill undid.
-        for old in (folder := self.run.folder / "tensorboard" / self.stage).glob("events.out.tfevents.*"):
+        for old in (folder := self.run.folder / BOARDS / self.stage).glob("events.out.tfevents.*"):
             old.unlink()
         self._board = SummaryWriter(str(folder), flush_secs=10)
         for row in self.rows:

@@ -9,13 +9,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
+from marl_wm_envs.core.errors import ConfigError, FileFormatError, check_counts, check_range
 from marl_wm_envs.core.extras import installed_version, require
 from marl_wm_envs.core.files import PathLike, read_json, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.runs.plots import draw_metrics
 
 MANIFEST, METRICS, PLOT, CHECKPOINTS, LOCK = "run.json", "metrics.jsonl", "metrics.png", "checkpoints", ".lock"
+BOARDS = "tensorboard"
 LAST_AGENT = f"{CHECKPOINTS}/agent.safetensors"
 PACKAGES = ("marl-wm-envs", "torch", "numpy", "pettingzoo", "gymnasium")
 
@@ -56,8 +57,15 @@ class Run:
     def metrics(self) -> list[Row]:
         """The lines of metrics.jsonl so far. Each has its `stage`, and its `update` or `step`."""
         path = self.folder / METRICS
-        # A kill can leave the last line unfinished.
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        # A kill or a full disk can leave the last line unfinished.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            rows = [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise FileFormatError(f"{path} is damaged: {error}") from error
+        if not all(isinstance(row, dict) and "stage" in row for row in rows):
+            raise FileFormatError(f"{path} has lines that no run wrote")
+        return rows
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -92,10 +100,12 @@ def opened(given: Run | PathLike | None) -> Iterator[Run | None]:
     with locked(run.folder):
         if not (run.folder / MANIFEST).exists() and (run.folder / METRICS).exists():
             raise ConfigError(f"{run.folder} holds another program's {METRICS}: choose another folder")
+        read_manifest(run.folder)
         for leftover in (run.folder / CHECKPOINTS).glob(".*.partial"):
             leftover.unlink()
         yield run
-        draw_metrics(run.metrics, run.folder / PLOT)
+        if rows := run.metrics:
+            draw_metrics(rows, run.folder / PLOT)
 
 
 def versions() -> dict[str, str | None]:
@@ -106,24 +116,52 @@ def checkpoint_path(folder: Path, stage: str) -> Path:
     return folder / CHECKPOINTS / f"{stage}.resume.safetensors"
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Its `stages`, each with its settings, and the `versions` that have worked on them."""
+    if not (folder / MANIFEST).exists():
+        return {"versions": [], "stages": {}}
+    match manifest := read_json(folder / MANIFEST):
+        case {"versions": list(), "stages": dict(stages)} if all(isinstance(s, dict) for s in stages.values()):
+            return manifest
+    raise ConfigError(f"{folder} holds another program's {MANIFEST}: choose another folder")
+
+
+def write_record(folder: Path, manifest: dict[str, Any], rows: Sequence[Row]) -> None:
+    """The manifest, and the metrics in the order of its stages."""
+    known = manifest["versions"] + [versions()] * (versions() not in manifest["versions"])
+    write_text(folder / MANIFEST, json.dumps(manifest | {"versions": known}, indent=1) + "\n")
+    places = {stage: place for place, stage in enumerate(manifest["stages"])}
+    ordered = sorted(rows, key=lambda row: places.get(row["stage"], -1))
+    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in ordered))
+
+
 def note_stage(folder: Path, stage: str, settings: Mapping[str, Any], rows: Sequence[Row]) -> None:
     """Enter a stage in the manifest, and cut its metrics back to `rows`, those that its checkpoint knows of."""
-    manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {"versions": [], "stages": {}}
+    manifest, logged = read_manifest(folder), Run(folder).metrics
+    others = [row for row in logged if row["stage"] != stage]
+    if not rows and any(row["stage"] == stage and len(row.keys() - {"evaluation"}) > 2 for row in logged):
+        # The checkpoints have been cleared away, so these losses are all that is left of that run.
+        check_same_run(folder, manifest["stages"].get(stage, {}), settings)
     manifest["stages"][stage] = settings
-    manifest["versions"] += [] if versions() in manifest["versions"] else [versions()]
-    write_text(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
-    order = list(manifest["stages"])
-    kept = [*(row for row in Run(folder).metrics if row["stage"] != stage), *rows]
-    kept.sort(key=lambda row: order.index(row["stage"]))
-    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in kept))
+    write_record(folder, manifest, [*others, *rows])
 
 
-def forget(folder: Path) -> None:
-    """Remove the record and the checkpoints of a run, and nothing else in its folder."""
-    if (folder / MANIFEST).exists():
-        resumes = (folder / CHECKPOINTS).glob("*.resume.safetensors")
-        for path in (*resumes, *(folder / name for name in (LAST_AGENT, METRICS, PLOT, MANIFEST))):
-            path.unlink(missing_ok=True)
+def files_of_stage(folder: Path, stage: str) -> list[Path]:
+    return [checkpoint_path(folder, stage), *(folder / BOARDS / stage).glob("events.out.tfevents.*")]
+
+
+def check_same_run(
+    folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], advice: str = "Choose another folder"
+) -> None:
+    if changed := differences(old, new):
+        raise ConfigError(f"{folder} holds another run: {'; '.join(changed[:3])}. {advice}")
+
+
+def of_an_earlier_release(folder: Path, advice: str = "Choose another folder") -> ConfigError:
+    return ConfigError(
+        f"{folder} holds a run of an earlier release, which this one cannot go on with. "
+        f"Its models and agents still load. {advice}"
+    )
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:

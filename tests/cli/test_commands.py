@@ -1,15 +1,20 @@
 """The `marl-wm` command, on budgets too small to learn. benchmarks/ measures what it learns."""
 
 import json
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from folders import contents
 from marl_wm_agents import BC, CQL, load_agent
 from marl_wm_agents.cli import main
+from marl_wm_agents.cli.messages import explain
 from marl_wm_envs import Dataset, WorldModel, evaluate, make, record
 from marl_wm_envs.core.policy import NoisyPolicy
 from marl_wm_envs.streams.named import STREAMS
@@ -153,3 +158,36 @@ def test_bad_input_is_one_line_and_leaves_no_folder(line, cause, made, capsys):
     assert run(line.format(made=made)) == 1
     assert cause in capsys.readouterr().err
     assert not list(Path().glob("runs/*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"record cn/2 --episodes {10**15}", "out of memory"),
+        (f"train {{made}}/data.h5 --method bc --bc.batch-size {10**15}", "out of memory"),
+        (f"train {{made}}/data.h5 --method bc --bc.width {2**60}", "out of memory"),
+        (f"fit {{made}}/data.h5 --seed {2**64}", "--seed is too large"),
+    ],
+)
+def test_what_cannot_fit_is_one_line(line, cause, made, capsys):
+    assert run(line.format(made=made)) == 1
+    assert (last := capsys.readouterr().err.splitlines()[-1]).startswith("marl-wm: ") and cause in last
+
+
+def test_a_full_gpu_is_one_line_but_a_fault_in_code_keeps_its_traceback():
+    full = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the documentation")
+    assert explain(full).startswith("out of memory (CUDA out of memory. Tried to allocate 2.00 GiB.)")
+    assert explain(RuntimeError("shapes cannot be multiplied")) is None
+
+
+@pytest.mark.parametrize("line", ["record cn/2 --episodes 20", "train out/data.h5 --method bc --updates 1"])
+def test_a_full_disk_is_one_line_and_leaves_the_old_files(line, made, capsys):
+    resource = pytest.importorskip("resource")
+    before, limits = contents(shutil.copytree(made, "out")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        status = run(f"{line} --out out --overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and before.items() <= contents("out").items()
+    assert re.match("marl-wm: cannot write .*out.*: File too large", capsys.readouterr().err.splitlines()[-1])

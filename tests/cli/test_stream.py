@@ -59,6 +59,28 @@ def test_comad_against_a_baseline_and_then_on_a_further_task(capsys):
     assert run("train later.h5 --agent comad/agent.safetensors --method comad --comad.width 16") == 1
 
 
+@pytest.mark.parametrize(
+    ("method", "tasks"),
+    [("cql", "cn/3 cn/2"), ("bc", "cn/2 cn/3"), ("bc", "cn/2 mamujoco/reacher-2x1"), ("owl", "cn/2 cn/3")],
+)
+def test_evaluate_plays_a_streams_agent_in_each_task_as_the_stream_did(method, tasks):
+    if "mamujoco" in tasks:  # whose Box makes the other task's actions one too
+        pytest.importorskip("gymnasium_robotics")
+    logs = [f"{index}.h5" for index, _ in enumerate(tasks.split())]
+    for task, path in zip(tasks.split(), logs, strict=True):
+        record(make(task), None, 2, seed=0).save(path)
+    flags = f"--data {' '.join(logs)} --reference-returns {'0 1 ' * len(logs)} --evaluation-episodes 2"
+    assert run(f"stream {tasks} {flags} --updates 2 --evaluations 1 --method {method} --out out") == 0
+    Path("out/agent.safetensors").rename("moved")
+    agents = ["moved", "out/checkpoints/agent.safetensors"]
+    for task, score in zip(tasks.split(), summary("out")["scores"][-1], strict=True):
+        for agent in agents:
+            assert run(f"evaluate {agent} --task {task} --episodes 2 --seed 1000000 --out score --overwrite") == 0
+            assert 100 * summary("score")["real_return"] == pytest.approx(score)
+    assert run(f"record {task} --agent moved --noise 0.1 --episodes 1") == 0
+    assert run("evaluate moved --task cn/4") == 1
+
+
 def test_a_method_from_the_working_folder_on_a_named_stream(capsys):
     assert run(f"stream lbf-hidden {BRIEF} --method my_methods:Still --seed 3 --out out") == 0
     assert capsys.readouterr().out.count("seed 3 updates 2") == 5
@@ -79,6 +101,7 @@ def test_it_fits_models_and_measures_in_them():
         ("lbf --method comad2", "unknown method"),
         ("lbf --method my_methods:Moving", "cannot import"),
         ("lbf --method pathlib:Path", "lacks learn"),
+        ("lbf --method zipfile:ZipFile", "at most a seed and a device"),
         ("lbf --method owl --comad.skills 2", "do not apply"),
         ("lbf --comad.skills 0", "skills"),
         ("lbf --data one.h5", "one file for each of the 5"),

@@ -16,8 +16,11 @@ import numpy as np
 import pytest
 import torch
 
+from folders import contents
 from marl_wm_agents import load_agent
 from marl_wm_agents.cli import main
+from marl_wm_agents.cli.commands import Evaluate
+from marl_wm_agents.cli.sweep import trials
 from marl_wm_agents.cli.sweep.launchers import local_slots
 from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean, mean
 from marl_wm_agents.cli.sweep.trials import carry_out
@@ -33,6 +36,14 @@ SMALL = (
 LONG = f"sweep --tasks grid-cn/2 --methods bc {SMALL} --bc.updates 500"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds workers through /proc")
 
+EDITED = """
+class Mine:
+    def learn(self, dataset, updates):
+        self.action = {}
+
+    def policy(self, task):
+        return lambda observations, infos: dict.fromkeys(observations, 0)
+"""
 # Put before every Python process of the cluster. It notes each address beyond loopback, and lets nothing go there.
 GUARD = """
 import os, sys
@@ -135,7 +146,74 @@ def test_a_sweep_tabulates_final_agents_skips_finished_runs_and_can_grow(capsys)
     assert "quality was 'medium' and is now 'poor'" in capsys.readouterr().err
     assert run_in_this_process(f"{line} --tasks cn/2 --seeds 0 --methods bc --quality poor --overwrite") == 0
     assert summary("out/cn-2/seed-0/data")["quality"] == "poor"
-    assert not Path("out/cn-2/seed-0/cql-model/final/summary.json").exists()
+    assert Path("out/cn-2/seed-0/cql-model/final/summary.json").exists()  # kept, but never pooled with the new
+    assert run(f"{line} --tasks cn/2 --seeds 0 --methods bc cql-model --quality poor") == 1
+    assert "model holds another run: data was" in capsys.readouterr().err
+
+
+ON_OWN_LOGS = f"sweep --tasks grid-cn/2 --methods bc {SMALL} --bc.updates 2 --out out"
+
+
+def save_logs(path, episodes):
+    record(make("grid-cn/2"), None, episodes, seed=0).save(path)
+
+
+def test_a_sweep_knows_its_logs_by_their_content(capsys):
+    save_logs("first.h5", 4)
+    assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0 --data first.h5") == 0
+    Path("first.h5").rename("moved.h5")
+    assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0 --data moved.h5") == 0
+    assert "1 runs, of which 1 are finished" in capsys.readouterr().out
+    save_logs("moved.h5", 5)
+    before = contents("out")
+    assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0 1 --data moved.h5") == 1
+    assert "data was" in capsys.readouterr().err and contents("out") == before
+
+
+def test_logs_that_are_replaced_during_a_sweep_are_not_pooled(monkeypatch):
+    def replacing(order):
+        save_logs("logs.h5", next(sizes))
+        return trials.carry_out(order)
+
+    sizes = iter((4, 5))
+    save_logs("logs.h5", 4)
+    monkeypatch.setitem(globals(), "carry_out", replacing)
+    assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0 1 --data logs.h5") == 1
+    assert summary()["rows"][0]["seeds"] == [1] and "data was" in summary()["failed"][0]["cause"]
+
+
+def test_a_sweep_replaces_the_earlier_one_only_when_all_runs_have_finished(monkeypatch, capsys):
+    def fails_for_seed_1(job, out):
+        if job.seed % 2:
+            raise MemoryError
+        return compute(job, out)
+
+    line, compute = f"{ON_OWN_LOGS} --seeds 0 1", Evaluate.compute
+    assert run_in_this_process(line) == 0
+    before = contents("out")
+    with monkeypatch.context() as patched:
+        patched.setattr(Evaluate, "compute", fails_for_seed_1)
+        assert run_in_this_process(f"{line} --quality poor --overwrite") == 1
+    assert before.items() <= contents("out").items() and "FAILED: out of memory" in capsys.readouterr().out
+    assert run_in_this_process(f"{line} --quality poor --overwrite") == 0
+    assert "of which 1 are finished" in capsys.readouterr().out and contents("out").keys() == before.keys()
+    assert summary("out/grid-cn-2/seed-1/data")["quality"] == "poor"
+    assert run("train --config out/grid-cn-2/seed-1/bc/run.toml --out again") == 0
+    assert Run("again").metrics == Run("out/grid-cn-2/seed-1/bc").metrics
+    assert run(f"{line} --quality poor") == 0 and "of which 2 are finished" in capsys.readouterr().out
+
+
+def test_a_run_that_failed_starts_afresh_once_mended_and_an_edited_method_is_another(monkeypatch, capsys):
+    def sweep(action):
+        Path("edited.py").write_text(EDITED.format(action))
+        sys.modules.pop("edited", None)
+        return run_in_this_process(line)
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    line = "sweep --streams grid-cn/2 --methods edited:Mine --seeds 0 --episodes 2 --evaluation-episodes 1 --out out"
+    assert (sweep("1 / 0"), sweep("0"), sweep("0  # stay"), sweep("1")) == (1, 0, 0, 1)
+    assert "method.code was" in capsys.readouterr().err
 
 
 def test_a_failed_run_is_reported_and_the_others_finish(capsys):

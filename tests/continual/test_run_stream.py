@@ -12,8 +12,9 @@ import torch
 from fitted import barely_fitted, logs
 from marl_wm_agents import BC, COMAD, BCConfig, COMADConfig, StreamResult, load_agent, run_stream
 from marl_wm_agents.streaming.scoring import Judge
-from marl_wm_envs import ConfigError, DataError, FileFormatError, Layout, Run, Slot, TaskStream, make, record
-from signals import SMALL, along
+from marl_wm_agents.streaming.sources import recorded
+from marl_wm_envs import ConfigError, DataError, Dataset, FileFormatError, Layout, Run, Slot, TaskStream, make, record
+from signals import SMALL, Signal, along
 
 
 class Latest:
@@ -217,3 +218,54 @@ def test_another_runs_summary_is_neither_replaced_nor_taken_for_a_baseline(tmp_p
         run_stream(Latest(), **along(0), out=tmp_path)
     with pytest.raises(FileFormatError, match="not the summary of a run along a stream"):
         run_stream(Latest(), **along(0), baseline=tmp_path)
+
+
+class Constant(Saving):
+    def __init__(self, action, weights=None):
+        super().__init__()
+        self.action, self.weights = action, torch.rand(3) if weights is None else weights
+
+    def learn(self, dataset, updates):
+        self.weights = self.weights + 1
+        super().learn(dataset, updates)
+
+
+def test_a_learners_settings_are_inputs_but_unseeded_weights_do_not_stop_it_from_resuming(tmp_path):
+    (stopped := Constant(0)).fails_at = 2
+    with pytest.raises(KeyboardInterrupt):
+        run_stream(stopped, **along(0, 1), out=tmp_path)
+    with pytest.raises(ConfigError, match=r"self\.action was 0 and is now 1"):
+        run_stream(Constant(1), **along(0, 1), out=tmp_path)
+    result = run_stream(resumed := Constant(0, torch.zeros(3)), **along(0, 1), out=tmp_path)
+    assert resumed.calls == 1
+    for same in (resumed, Constant(0, torch.zeros(3))):
+        assert run_stream(same, **along(0, 1), out=tmp_path) == result
+    with pytest.raises(ConfigError, match=r"self\.weights was"):
+        run_stream(Constant(0, torch.ones(3)), **along(0, 1), out=tmp_path)
+
+
+def test_the_tasks_are_inputs_whatever_their_names(tmp_path):
+    class Stingy(Signal):
+        def advance(self, actions):
+            return dict.fromkeys(self.names, 0.0), self.names
+
+    result = run_stream(Saving(), **along(0), out=tmp_path)
+    assert run_stream(Saving(), **along(0) | {"stream": [lambda: Signal()]}, out=tmp_path) == result
+    with pytest.raises(ConfigError, match=r"task\.0 was"):
+        run_stream(Saving(), **along(0) | {"stream": [Stingy]}, out=tmp_path)
+
+
+def test_a_baseline_on_other_logs_with_the_same_returns_is_refused():
+    baseline, (data,) = run_stream(Latest(), **along(0)), along(0)["datasets"]
+    with pytest.raises(ConfigError, match=r"logs\.0 was"):
+        run_stream(Latest(), **along(0) | {"datasets": [replace(data, actions=1 - data.actions)]}, baseline=baseline)
+
+
+def test_a_stream_leaves_another_agent_and_other_recordings_alone(tmp_path):
+    (tmp_path / "agent.safetensors").write_text("mine")
+    with pytest.raises(ConfigError, match=r"agent\.safetensors of another run"):
+        run_stream(Latest(), **along(0), out=tmp_path)
+    (wanted,), (path,) = recorded("grid-cn/2", "expert", 2, tmp_path, False), tmp_path.glob("*.h5")
+    replace(wanted, spec=replace(wanted.spec, simulator_version="0")).save(path)
+    assert recorded("grid-cn/2", "expert", 2, tmp_path, False)[0].spec == wanted.spec
+    assert Dataset.load(path).spec.simulator_version == "0"

@@ -1,3 +1,5 @@
+import errno
+
 import numpy as np
 import pytest
 
@@ -39,3 +41,12 @@ def test_a_checksum_covers_header_names_types_shapes_and_values_but_not_order():
     variants = [{"a": zeros}, {"b": zeros}, {"a": zeros.view(np.float32)}, {"a": zeros.reshape(2, 2)}, {"a": zeros + 1}]
     assert len({files.checksum(header, arrays) for header in "xy" for arrays in variants}) == 10
     assert files.checksum("", {"a": zeros, "b": zeros}) == files.checksum("", {"b": zeros, "a": zeros})
+
+
+def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path):
+    files.write_text(target := tmp_path / "file", "old")
+    with pytest.raises(OSError) as raised, files.atomic_path(target) as scratch:
+        scratch.write_text("ne")
+        raise OSError(errno.ENOSPC, "a library's long story")
+    assert (raised.value.errno, raised.value.filename) == (errno.ENOSPC, str(target))
+    assert target.read_text() == "old" and list(tmp_path.iterdir()) == [target]

@@ -1,6 +1,7 @@
 """Training that is stopped goes on from its folder, and ends as if it had not been."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,9 +12,12 @@ import pytest
 import torch
 
 from fitted import barely_fitted, logs, tiny
-from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, load_agent
+from folders import contents
+from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, MultiTask, OMIGAConfig, load_agent
 from marl_wm_envs import ConfigError, DivergenceError, FileFormatError, Run, WorldModel, scripted_policy
+from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.optimiser import Adam
+from marl_wm_envs.runs.journal import KIND
 from marl_wm_envs.runs.run import locked
 from toys import Corridor, Mixed
 
@@ -141,6 +145,71 @@ def test_other_rewards_or_another_model_make_another_run(tmp_path):
     ):
         with pytest.raises(ConfigError, match=cause):
             CQL(CQLConfig(**SMALL, rollout_episodes=2)).learn(other, 1, model=source, run=tmp_path)
+
+
+def test_an_agents_starting_weights_are_an_input(tmp_path):
+    bc(None, 2).learn(logs("corridor", 9), 1, run=tmp_path)
+    before, edited = contents(tmp_path), bc(None, 2)
+    next(edited._networks.parameters()).data += 1
+    for other, cause in ((bc(None, 2, episodes=9), "earlier_learning was"), (edited, "from other weights")):
+        with pytest.raises(ConfigError, match=cause):
+            other.learn(logs("corridor", 9), 1, run=tmp_path)
+    assert contents(tmp_path) == before
+    bc(None, 2).save(tmp_path / "start")
+    assert load_agent(tmp_path / "start").learn(logs("corridor", 9), 1, run=tmp_path).updates_done == 3
+
+
+def test_the_logs_that_a_learner_foresees_are_an_input(tmp_path, unfused):
+    def learn(other):
+        agent = MultiTask(OMIGAConfig(**SMALL)).foresee([logs("corridor", 9), logs("corridor", other)])
+        agent.learn(logs("corridor", 9), 1, run=tmp_path)
+
+    learn(30), learn(30)
+    with pytest.raises(ConfigError, match="foreseen_data was"):
+        learn(10)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda header, tensors: header.pop("revision"), "an earlier release"),
+        (lambda header, tensors: tensors.update({name: t[None] for name, t in tensors.items()}), "would not fit"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_resumed_is_refused_and_kept(edit, cause, tmp_path):
+    bc(tmp_path, 2)
+    with checkpoint.reading(path := tmp_path / "checkpoints/BC.resume.safetensors", KIND) as (header, tensors):
+        edit(header, tensors)
+    checkpoint.write(path, KIND, header, tensors)
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=cause):
+        bc(tmp_path, 2)
+    assert contents(tmp_path) == before
+
+
+def test_metrics_outlast_their_checkpoints(tmp_path):
+    bc(run := Run(tmp_path), 2)
+    rows = run.metrics
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ConfigError, match="seed was 0"):
+        bc(run, 2, seed=1)
+    assert run.metrics == rows and bc(run, 2).updates_done == 2
+
+
+def test_another_functions_curve_does_not_pass_for_this_ones(tmp_path):
+    def curves(value):
+        bc(run := Run(tmp_path, evaluate=lambda policy: value), 2)
+        return [(row.get("earlier_evaluation"), row.get("evaluation")) for row in run.metrics]
+
+    assert curves(1) == curves(1) == [(None, 1), (None, 1)]
+    assert curves(2) == curves(2) == [(1, None), (1, 2)]
+
+
+@pytest.mark.parametrize("theirs", ['{"lr": 1}', "[]"])
+def test_another_programs_manifest_is_refused(theirs, tmp_path):
+    (tmp_path / "run.json").write_text(theirs)
+    with pytest.raises(ConfigError, match="another program's"):
+        bc(tmp_path, 2)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from textwrap import fill
 from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
-from marl_wm_agents import OMIGA, load_agent
-from marl_wm_agents.checks import check_same_task
+from marl_wm_agents import load_agent
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.settings import FLAT
+from marl_wm_agents.streaming.saved_agents import policy_for
 from marl_wm_envs import (
     ConfigError,
     Dataset,
@@ -119,10 +119,13 @@ class Fit(TrainingJob):
 
     writes = (MODEL,)
 
+    def read_logs(self) -> list[Dataset]:
+        return [Dataset.load(self.data, self.task)]
+
     def compute(self, out: Path) -> Summary:
         config = WorldModelConfig(**asdict(self.model))
-        data, run = Dataset.load(self.data, self.task), self.run_in(out)
-        self.begin(out)
+        (data,), run = self.read_logs(), self.run_in(out)
+        self.begin(out, [data])
         WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run).save(out / MODEL)
         return describe(data) | {"config": asdict(config)}
 
@@ -146,8 +149,8 @@ class Report(Job):
         model = WorldModel.load(self.model, self.device)
         policy = _agent_for(model.spec, self.agent, self.device) if self.agent else None
         with Console(stderr=True).status("Checking the model"):
-            trust = report(model, Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
-        self.begin(out)
+            trust = report(model, data := Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
+        self.begin(out, [data])
         trust.save(out)
         Console().print(trust)
         return {name: value for name, value in trust.to_dict().items() if name != "example_episode"}
@@ -175,7 +178,7 @@ class Evaluate(Job):
             model = WorldModel.load(self.model, self.device)
             with Console(stderr=True).status("Evaluating"):
                 rollout = model.rollout(
-                    None, _playing(agent, model.spec, "the model"), None, self.episodes, seed=self.seed
+                    None, policy_for(agent, self.agent, model.spec, "the model"), None, self.episodes, seed=self.seed
                 )
             played = Evaluation(rollout.returns, rollout.lengths)
         else:
@@ -183,7 +186,11 @@ class Evaluate(Job):
                 raise ConfigError(f"the agent's task, {agent.spec.name}, is not built in: pass --model or --task")
             with closing(make(self.task or agent.spec.name)) as env:
                 played = evaluate(
-                    env, _playing(agent, env.task_spec, "the task"), self.episodes, self.seed, progress=True
+                    env,
+                    policy_for(agent, self.agent, env.task_spec, "the task"),
+                    self.episodes,
+                    self.seed,
+                    progress=True,
                 )
         self.begin(out)
         return {
@@ -205,12 +212,4 @@ def describe(data: Dataset) -> Summary:
 
 
 def _agent_for(spec: TaskSpec, path: Path, device: str | None) -> BatchPolicy:
-    return _playing(load_agent(path, device), spec, "the task")
-
-
-def _playing(agent: BatchPolicy, spec: TaskSpec, what: str) -> BatchPolicy:
-    """An agent that has learned several tasks plays as it last learned this one."""
-    if isinstance(agent, OMIGA):
-        agent = agent.policy({known.name: task for task, known in enumerate(agent.tasks)}.get(spec.name))
-    check_same_task(agent.spec, "the agent", spec, what)
-    return agent
+    return policy_for(load_agent(path, device), path, spec, "the task")

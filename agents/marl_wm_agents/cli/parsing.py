@@ -12,11 +12,12 @@ import tyro
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.demo import Demo
 from marl_wm_agents.cli.flags import ModelFlags
-from marl_wm_agents.cli.settings import blank, read_toml, with_settings
+from marl_wm_agents.cli.messages import explain
+from marl_wm_agents.cli.settings import blank, expanded, read_toml, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.sweep.command import Sweep
 from marl_wm_agents.cli.train import Train
-from marl_wm_envs import MarlWmError, WorldModelConfig
+from marl_wm_envs import WorldModelConfig
 
 KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
@@ -47,14 +48,16 @@ def _config_path(arguments: list[str]) -> Path | None:
     """Read ahead of the other flags, because the file may give what the command line must otherwise have."""
     words = [word for argument in arguments for word in argument.split("=", int(argument.startswith("--config=")))]
     given = [value for flag, value in pairwise(words) if flag == "--config"]
-    return Path(given[-1]).expanduser() if given else None
+    return expanded(Path(given[-1])) if given else None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parse(sys.argv[1:] if arguments is None else list(arguments)).run()
-    except (MarlWmError, OSError) as error:
-        print(f"marl-wm: {error}", file=sys.stderr)
+    except Exception as error:
+        if (line := explain(error)) is None:
+            raise
+        print(f"marl-wm: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

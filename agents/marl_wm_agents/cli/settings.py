@@ -1,5 +1,6 @@
 """A command's flags as a TOML table, and back. Keys are the flags' names, and dotted flags are tables."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
@@ -45,6 +46,20 @@ def settings_of(command: Any) -> Settings:
     return settings
 
 
+def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:
+    """TOML, torch and NumPy all stop at 64 bits."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            check_numbers(value, f"{prefix}{key}.")
+        elif any(isinstance(n, int) and abs(n) >= 2**63 for n in (value if isinstance(value, list) else [value])):
+            raise ConfigError(f"--{prefix}{key.replace('_', '-')} is too large: the limit is {2**63 - 1:,}")
+
+
+def expanded(path: Path) -> Path:
+    """As in a shell, `~name` stays as it is where there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
 def blank(kind: type[Command]) -> Command:
     """A command with its defaults. What has none is left for a file or the command line to give."""
     required = (f.name for f in fields(kind) if f.default is MISSING and f.default_factory is MISSING)  # type: ignore[arg-type]
@@ -75,7 +90,7 @@ def with_settings(command: Any, settings: Mapping[str, Any], source: object, pre
 
 
 def _plain(value: Any) -> Any:
-    return str(value.resolve()) if isinstance(value, Path) else value
+    return os.path.realpath(value) if isinstance(value, Path) else value
 
 
 def _hint(command: Any, name: str, names: list[str]) -> str:
@@ -95,7 +110,7 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
             raise ConfigError(f"{where} must be one of {', '.join(get_args(kind))}, not {value!r}")
         return value
     if kind is Path and isinstance(value, str) and value.isprintable():
-        return Path(value).expanduser()
+        return expanded(Path(value))
     if kind is int and isinstance(value, float) and value.is_integer():  # as in 5e5
         return int(value)
     if type(value) is kind or (kind is float and type(value) is int):

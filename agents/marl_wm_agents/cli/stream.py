@@ -1,7 +1,10 @@
 """The command that takes a learner along a stream."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +13,23 @@ from tyro.conf import Positional
 from marl_wm_agents.cli.commands import MODEL
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.cli.settings import Settings, expanded
 from marl_wm_agents.continual.growing import key_of
 from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
-from marl_wm_agents.streaming.loop import EVALUATIONS, PLOT, RECORDINGS, blank_result, global_seed, run_stream
-from marl_wm_agents.streaming.progress import forget_stream
-from marl_wm_agents.streaming.result import StreamResult
+from marl_wm_agents.streaming.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
+from marl_wm_agents.streaming.progress import FOLDER
+from marl_wm_agents.streaming.result import PLOT, StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.runs.journal import digest
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.runs.identity import code_identity, digest
+from marl_wm_envs.runs.run import LAST_AGENT, locked
 from marl_wm_envs.tasks.behaviours import Quality
 
 TABLES = ("comad", "omiga", "cql", "bc")
+code_of = cache(code_identity)  # as it was imported, before a run has changed any variable of its module
 
 
 def table_of(method: str) -> str | None:
@@ -73,6 +78,24 @@ class Stream(TrainingJob):
     def writes(self) -> tuple[str, ...]:  # type: ignore[override]
         return (AGENT, PLOT) if table_of(self.method) else (PLOT,)
 
+    @property
+    def owns(self) -> tuple[str, ...]:
+        return (*self.writes, FOLDER, *[LAST_AGENT] * bool(table_of(self.method)))
+
+    @property
+    def _stream(self) -> sources.Stream:
+        return self.tasks[0] if len(self.tasks) == 1 else self.tasks
+
+    def read_logs(self, kept: Path | None = None) -> list[Dataset]:
+        """Recordings that are missing are made, in `kept` or else in --recordings."""
+        if not self.data:
+            return sources.recorded(self._stream, self.quality, self.episodes, kept or self.recordings, progress=True)
+        with closing(sources.open_stream(self._stream, native=True)) as tasks:
+            return [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
+
+    def inputs(self, logs: Sequence[str]) -> Settings:
+        return super().inputs(logs) | ({} if table_of(self.method) else {"method": code_of(find_method(self.method))})
+
     def new_learner(self) -> Any:
         """Checks the flags, and reads no file."""
         check_counts(evaluations=self.evaluations, evaluation_episodes=self.evaluation_episodes)
@@ -88,17 +111,20 @@ class Stream(TrainingJob):
         if self.data and self.episodes is not None:
             raise ConfigError("--episodes is for recording, which --data replaces")
         config = [] if own is None else [kind.config_type(**asdict(getattr(self, own)))]
+        options = offered(kind, seed=self.seed, device=str(pick_device(self.device)))
+        try:
+            signature(kind).bind(*config, **options)
+        except TypeError as error:
+            raise ConfigError(f"--method {self.method} is given at most a seed and a device: {error}") from None
+        code_of(kind)
         with global_seed(self.seed):
-            check_learner(
-                learner := kind(*config, **offered(kind, seed=self.seed, device=str(pick_device(self.device))))
-            )
+            check_learner(learner := kind(*config, **options))
         return learner
 
     def compute(self, out: Path) -> Summary:
         learner, config = self.new_learner(), WorldModelConfig(**asdict(self.model))
-        stream = self.tasks[0] if len(self.tasks) == 1 else self.tasks
         baseline = None if self.baseline is None else StreamResult.load(self.baseline)
-        kept = self.recordings or out / RECORDINGS
+        stream, kept = self._stream, self.recordings or (expanded(self.out) if self.out else out) / RECORDINGS
         models = [WorldModel.load(path, self.device) for path in self.models]
         references = [self.reference_returns[k : k + 2] for k in range(0, len(self.reference_returns), 2)] or None
         # run_stream checks all this again, but by then the folder has been taken over.
@@ -111,12 +137,13 @@ class Stream(TrainingJob):
                 sources.check_models(tasks, models)
             if models or self.fit_models:
                 sources.check_learns_in_models(tasks, learner)
-            own = [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
-            datasets = own or sources.recorded(stream, self.quality, self.episodes, kept, progress=True)
+            datasets = self.read_logs(kept)
             sources.joined(tasks, datasets)
             if baseline is not None:
-                replace(planned, data=sources.hashes(datasets))._check_comparable(baseline)
-        self.begin(out)
+                replace(planned, data=sources.hashes(datasets), logs=sources.contents(datasets))._check_comparable(
+                    baseline
+                )
+        self.begin(out, datasets)
         if self.fit_models:
             models = [self._fitted(data, config, kept) for data in datasets]
         result = run_stream(
@@ -136,14 +163,9 @@ class Stream(TrainingJob):
         settings = {"config": asdict(learner.config)} if table_of(self.method) else {}
         return result.summary() | {
             "method": method_name(self.method),
-            "quality": None if own else self.quality,
+            "quality": None if self.data else self.quality,
             **settings,
         }
-
-    def begin(self, out: Path) -> None:
-        super().begin(out)
-        if self.overwrite:
-            forget_stream(out)
 
     def _fitted(self, data: Dataset, config: WorldModelConfig, kept: Path) -> WorldModel:
         folder = kept / f"model-{digest(data)}-{key_of(self.seed, *asdict(config).items())}"

@@ -53,9 +53,12 @@ class Train(TrainingJob):
     def writes(self) -> tuple[str, ...]:  # type: ignore[override]
         return (AGENT, FIGURE) if self.method == "solar" else (AGENT,)
 
+    def read_logs(self) -> list[Dataset]:
+        return [Dataset.load(self.data, self.task)] if self.data else []
+
     def compute(self, out: Path) -> Summary:
         agent = self.new_agent() if self.agent is None else self._saved_agent(self.agent)
-        data = Dataset.load(self.data, self.task) if self.data else None
+        data = logs[0] if (logs := self.read_logs()) else None
         model = WorldModel.load(self.model, self.device) if self.model else None
         if data and model:
             check_same_task(data.spec, "the dataset", model.spec, "the model")
@@ -63,7 +66,7 @@ class Train(TrainingJob):
             source = data or model
             spec = source.spec if source else opened.enter_context(closing(make(str(self.task)))).task_spec
             run = self._run(out, spec, opened)
-            self.begin(out)
+            self.begin(out, logs)
             if isinstance(agent, MAPPO):
                 agent.learn(model or spec.name, progress=True, run=run)
                 summary: Summary = {"task": spec.name, "steps": agent.steps_done}

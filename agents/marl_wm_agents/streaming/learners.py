@@ -81,7 +81,7 @@ def find_method(text: str) -> Any:
         sys.path.append(os.getcwd())
     try:
         found = resolve_name(text)
-    except (ValueError, ImportError, AttributeError) as error:
+    except (ValueError, ImportError, AttributeError, SyntaxError) as error:
         raise ConfigError(f"cannot import the method {text!r}, which should read module:Class: {error}") from error
     if not callable(found):
         raise ConfigError(f"the method {text!r} is a {type(found).__name__}, not a class")

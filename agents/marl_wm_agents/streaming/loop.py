@@ -12,21 +12,23 @@ import numpy as np
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_agents.streaming import sources
+from marl_wm_agents.streaming.identity import task_identities
 from marl_wm_agents.streaming.learners import Learner, check_learner, offered
-from marl_wm_agents.streaming.progress import FOLDER, Progress
-from marl_wm_agents.streaming.result import StreamResult, Table
+from marl_wm_agents.streaming.progress import Progress, check_free
+from marl_wm_agents.streaming.result import PLOT, StreamResult, Table
+from marl_wm_agents.streaming.saved_agents import save_with_stream
 from marl_wm_agents.streaming.scoring import Judge, references_of
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import pick_device, seeded
-from marl_wm_envs.runs.journal import digest
+from marl_wm_envs.runs.identity import digest
 from marl_wm_envs.runs.run import Run, locked
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
-PLOT, RECORDINGS = "stream.png", "data"
+RECORDINGS = "data"
 UPDATES, EVALUATIONS = 1000, 5
 
 
@@ -80,12 +82,11 @@ def run_stream(
             sources.check_learns_in_models(tasks, learner)
         if folder is not None:
             stack.enter_context(locked(folder))
-            if (folder / SUMMARY).exists() and not (folder / FOLDER).exists():
-                raise ConfigError(f"{folder} holds the {SUMMARY} of another run: choose another folder")
+            check_free(folder)
         if datasets is None:
             datasets = sources.recorded(stream, quality, None, folder and folder / RECORDINGS, progress)
         adapted = sources.joined(tasks, datasets)
-        fresh.data = sources.hashes(datasets)
+        fresh.data, fresh.logs = sources.hashes(datasets), sources.contents(datasets)
         if baseline is not None:
             fresh._check_comparable(baseline)
         places = (
@@ -93,7 +94,11 @@ def run_stream(
         )
         judges = [Judge(place, fresh.reference_returns, episodes, fresh.seed) for place in places]
 
-        inputs = {"logs": list(map(digest, adapted)), "models": list(map(identity_of, models or ()))} if run else {}
+        inputs: dict[str, Any] = {}
+        if run is not None:
+            inputs = {"logs": list(map(digest, adapted)), "models": list(map(identity_of, models or ()))}
+            with global_seed(fresh.seed):
+                inputs["task"] = task_identities(tasks)
         with global_seed(fresh.seed):
             record = Progress(folder, fresh, learner, inputs)
             if isinstance(learner, Agent):
@@ -111,7 +116,7 @@ def run_stream(
             result.forward_transfer = result.forward_transfer_over(baseline)
         if folder is not None:
             if isinstance(learner, Agent):
-                learner.save(folder / AGENT)
+                save_with_stream(learner, tasks, folder / AGENT)
             result.draw(folder / PLOT)
             write_text(folder / SUMMARY, json.dumps(result.summary(), indent=1) + "\n")
     return result

@@ -13,6 +13,8 @@ from marl_wm_envs.runs import plots
 from marl_wm_envs.runs.run import differences
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 
+PLOT = "stream.png"
+
 Table = list[list[float | None]]
 
 
@@ -42,6 +44,8 @@ class StreamResult:
     """Which of the learner's heads each task used."""
     forward_transfer: float | None = None
     """Against the baseline that `run_stream` was given."""
+    logs: dict[str, str] = field(default_factory=dict)
+    """A hash of all that each task's logs hold, by its index and whether they were given padded."""
 
     @property
     def performance(self) -> float:
@@ -54,6 +58,8 @@ class StreamResult:
     def _check_comparable(self, baseline: "StreamResult") -> None:
         names = "tasks", "updates", "data", "reference_returns"
         theirs, ours = ({name: getattr(run, name) for name in names} for run in (baseline, self))
+        for known, run in ((theirs, baseline), (ours, self)):
+            known["logs"] = {key: run.logs[key] for key in self.logs if key in baseline.logs}
         if changed := differences(theirs, ours):
             raise ConfigError(f"the baseline is of another experiment: {'; '.join(changed)}")
         if baseline.evaluations % self.evaluations:
@@ -81,14 +87,15 @@ class StreamResult:
     def load(cls, path: PathLike) -> "StreamResult":
         """From a finished run's folder, or from its summary.json."""
         file = Path(path).expanduser()
-        file = file / SUMMARY if file.is_dir() else file
+        if file.is_dir():  # a later command in that folder has put the stream's name before its summary
+            file = aside if (aside := file / f"stream.{SUMMARY}").exists() else file / SUMMARY
         return cls.from_summary(read_json(file), str(file))
 
     @classmethod
     def from_summary(cls, summary: Any, source: str = "this") -> "StreamResult":
         """The inverse of `summary`. An error names `source`."""
         try:
-            result = cls(**{part.name: summary[part.name] for part in fields(cls)})
+            result = cls(**{part.name: summary[part.name] for part in fields(cls) if part.name in summary})
             if np.array(result.scores, float).shape != (result.evaluations * len(result.tasks), len(result.tasks)):
                 raise ValueError("its scores do not fit its tasks")
         except (KeyError, TypeError, ValueError) as error:

@@ -13,12 +13,13 @@ from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import checksum
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.recording import record
 from marl_wm_envs.runs.run import locked
 from marl_wm_envs.streams.named import ALIASES, STREAMS
 from marl_wm_envs.streams.padding import is_padded
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import Quality, behaviour_policy
-from marl_wm_envs.tasks.registry import find
+from marl_wm_envs.tasks.registry import find, make, task_spec
 from marl_wm_envs.world_model.env import WorldModelEnv
 from marl_wm_envs.world_model.model import WorldModel
 
@@ -64,17 +65,26 @@ def recorded(
         if folder is None:
             return native.datasets(quality, episodes=episodes, progress=progress)
         plan = native._recording_plan(episodes)
-        names = [
-            f"{t.replace('/', '-')}-{quality}-{n}-{seed}.h5"
-            for t, n, seed in zip(plan.tasks, plan.episodes, plan.seeds, strict=True)
-        ]
         with locked(folder, wait=True):
-            if not all((folder / name).exists() for name in names):
-                for name, data in zip(
-                    names, native.datasets(quality, episodes=episodes, progress=progress), strict=True
-                ):
-                    data.save(folder / name)
-        return [Dataset.load(folder / name) for name in names]
+            return [
+                _kept_recording(folder, task, quality, count, seed, progress)
+                for task, count, seed in zip(plan.tasks, plan.episodes, plan.seeds, strict=True)
+            ]
+
+
+def _kept_recording(folder: Path, task: str, quality: Quality, episodes: int, seed: int, progress: bool) -> Dataset:
+    """A file of that name with other logs, such as another version of the simulator's, is passed over and kept."""
+    policy, spec = behaviour_policy(task, quality), task_spec(task)
+    stem = f"{task.replace('/', '-')}-{quality}-{episodes}-{seed}"
+    wanted, number = (spec.name, spec.simulator_version, episodes, *policy.provenance.values()), 1
+    while (path := folder / f"{stem}{f'-{number}' * (number > 1)}.h5").exists():
+        data, number = Dataset.load(path), number + 1
+        noted = map(data.metadata.get, policy.provenance)
+        if (data.spec.name, data.spec.simulator_version, data.n_episodes, *noted) == wanted:
+            return data
+    with closing(make(task)) as env:
+        record(env, policy, episodes, seed, progress=progress).save(path)
+    return Dataset.load(path)
 
 
 def loaded(path: Path, spec: TaskSpec) -> Dataset:
@@ -100,6 +110,13 @@ def check_count(stream: TaskStream, given: object, name: str, kind: type) -> Non
 def hashes(datasets: Sequence[Dataset]) -> list[str]:
     """The same for padded logs as for their task's own."""
     return [checksum("", {"returns": data.returns.round(3), "lengths": data.lengths})[:16] for data in datasets]
+
+
+def contents(datasets: Sequence[Dataset]) -> dict[str, str]:
+    """These tell more logs apart than `hashes`, but padded logs compare only with padded ones."""
+    return {
+        f"{task}{' padded' * is_padded(data)}": checksum("", data.arrays())[:16] for task, data in enumerate(datasets)
+    }
 
 
 def joined(stream: TaskStream, datasets: Sequence[Dataset]) -> list[Dataset]:

@@ -10,12 +10,14 @@ import tyro
 from rich.console import Console
 
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, ModelFlags, OMIGAFlags, SOLARFlags
-from marl_wm_agents.cli.job import FLAGS, Command, clear
-from marl_wm_agents.cli.settings import read_toml
+from marl_wm_agents.cli.folders import FLAGS, latest_command
+from marl_wm_agents.cli.job import Command
+from marl_wm_agents.cli.replacing import Replacement, check_room_for, staging_folder
 from marl_wm_agents.cli.sweep import launchers, results, stream_results
 from marl_wm_agents.cli.sweep.planning import stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
 from marl_wm_agents.conventions import SUMMARY
+from marl_wm_agents.streaming.loop import RECORDINGS
 from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text
@@ -24,6 +26,7 @@ from marl_wm_envs.runs.run import locked, versions
 from marl_wm_envs.tasks.behaviours import Quality
 
 TABLE, CURVES = "table.md", "curves.png"
+OWN_FILES = FLAGS, SUMMARY, TABLE, CURVES
 
 
 @dataclass(kw_only=True)
@@ -76,7 +79,27 @@ class Sweep(Command):
     comad: COMADFlags = field(default_factory=COMADFlags)
 
     def work(self, out: Path) -> None:
-        trials = self._plan(out.resolve())
+        check_room_for(out / name for name in OWN_FILES)
+        home, folder = out.resolve(), out
+        trials = in_place = self._plan(home, home)
+        written = [*(out / name for name in OWN_FILES), *(folder for trial in trials for _, folder in trial.steps)]
+        if self.overwrite and any(path.exists() for path in written):
+            folder = staging_folder(out, self.name)
+            trials = [trial._replace(is_staged=True) for trial in self._plan(staging_folder(home, self.name), home)]
+        failed = self._run_all(folder, trials)
+        self._conclude(folder, trials, failed)
+        if failed:
+            kept = " The earlier results stay until all have finished." * (folder != out)
+            raise MarlWmError(
+                f"{len(failed)} of {len(trials)} runs failed, and the table lacks them.{kept} "
+                f"The same command with --out {out} tries them again. See {failed[0]['log']}"
+            )
+        if folder != out:
+            self._replace(home, in_place)
+        print(f"Wrote {TABLE}, {CURVES} and {SUMMARY} in {out}")
+
+    def _run_all(self, out: Path, trials: list[Trial]) -> list[dict[str, Any]]:
+        """Gives those that failed."""
         with ExitStack() as stack:
             if self.ray:
                 stack.callback((ray := launchers.join_cluster(self.ray)).shutdown)
@@ -89,15 +112,24 @@ class Sweep(Command):
                 endings = launchers.run_on_ray(ray, todo, self.gpu_share * has_gpus, self.retries)
             else:
                 endings = launchers.run_locally(todo, slots, self.gpu_share, self.retries)
-            failed = []
+            causes = {}
             for count, (trial, cause) in enumerate(stack.enter_context(closing(endings)), 1):
                 print(f"{count}/{len(todo)} {trial}: {'finished' if cause is None else f'FAILED: {cause}'}", flush=True)
-                if cause is not None:
-                    where = {"task": trial.task, "method": trial.method, "seed": trial.seed}
-                    failed.append(where | {"cause": cause, "log": str(trial.folder / LOG)})
-        self._conclude(out, trials, failed)
+                causes[str(trial)] = cause
+        failed, hashes = [], dict[object, list[str]]()
+        for trial in trials if todo else ():
+            if (cause := causes.get(str(trial))) is None:
+                try:
+                    trial.is_finished(hashes)  # the logs may have been replaced meanwhile
+                    continue
+                except MarlWmError as error:
+                    print(f"{trial}: FAILED: {(cause := str(error))}", flush=True)
+            where = {"task": trial.task, "method": trial.method, "seed": trial.seed}
+            failed.append(where | {"cause": cause, "log": str(trial.folder / LOG)})
+        return failed
 
-    def _plan(self, out: Path) -> list[Trial]:
+    def _plan(self, out: Path, home: Path) -> list[Trial]:
+        """The trials in `out`. A stream's recordings are only ever added to, and so go straight to `home`."""
         check_counts(0, retries=self.retries, seeds=min(self.seeds, default=0))
         check_counts(evaluations=self.evaluations, final_episodes=self.final_episodes)
         check_counts(**{name: n for name in ("workers", "episodes") if (n := getattr(self, name)) is not None})
@@ -108,34 +140,34 @@ class Sweep(Command):
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
         WorldModelConfig(**asdict(self.model))
-        trials = stream_trials(self, out) if self.streams else task_trials(self, out)
+        trials = stream_trials(self, out, home / RECORDINGS) if self.streams else task_trials(self, out)
         if missing := [path for path in self.data if not path.exists()]:
             raise ConfigError(f"{missing[0]} does not exist")
         return trials
 
     def _begin(self, out: Path, trials: list[Trial]) -> list[Trial]:
         """Take the folder over, and give the trials that are not finished."""
-        if self.overwrite:
-            # Unlisted methods go too: they learned from logs and a model that are about to be replaced.
-            for flags in {path for trial in trials for path in trial.folder.parent.rglob(FLAGS)}:
-                with locked(flags.parent):
-                    clear(flags.parent)
-        else:
-            taken = [name for name in (FLAGS, SUMMARY, TABLE, CURVES) if (out / name).exists()]
-            if taken and not (FLAGS in taken and "methods" in read_toml(out / FLAGS)):
-                raise ConfigError(f"{out} holds {', '.join(taken)} of no sweep: choose another --out, or --overwrite")
-            for job, folder in (step for trial in trials for step in trial.steps):
-                if (folder / FLAGS).exists():
-                    job.check_same_flags(folder)
+        taken = [name for name in OWN_FILES if (out / name).exists()]
+        if taken and latest_command(out) != self.name and not (out / f"{self.name}.{FLAGS}").exists():
+            raise ConfigError(f"{out} holds {', '.join(taken)} of no sweep: choose another --out, or --overwrite")
+        todo, hashes = [], dict[object, list[str]]()
+        for trial in trials:
+            try:
+                if trial.is_finished(hashes):
+                    continue
+            except MarlWmError:
+                if not trial.is_staged:
+                    raise
+            todo.append(trial)
         self.write_flags(out)
-        todo = [trial for trial in trials if not trial.result.exists()]
         for trial in todo:
             trial.folder.mkdir(parents=True, exist_ok=True)
             (trial.folder / ERROR).unlink(missing_ok=True)
         return todo
 
     def _conclude(self, out: Path, trials: list[Trial], failed: list[dict[str, Any]]) -> None:
-        finished = sorted((trial for trial in trials if trial.result.exists()), key=lambda trial: trial.task)
+        lacking = {(row["task"], row["method"], row["seed"]) for row in failed}
+        finished = sorted((t for t in trials if (t.task, t.method, t.seed) not in lacking), key=lambda t: t.task)
         measured = stream_results if self.streams else results
         rows = measured.rows_of(trials, finished)
         write_text(out / SUMMARY, json.dumps({"rows": rows, "failed": failed, "versions": versions()}, indent=1) + "\n")
@@ -145,11 +177,16 @@ class Sweep(Command):
         print(f"\n{text}")
         if finished:
             measured.draw_curves(finished, out / CURVES)
-            print(f"Wrote {TABLE}, {CURVES} and {SUMMARY} in {out}")
         else:
             (out / CURVES).unlink(missing_ok=True)
-        if failed:
-            raise MarlWmError(
-                f"{len(failed)} of {len(trials)} runs failed, and the table lacks them. "
-                f"The same command with --out {out} tries them again. See {failed[0]['log']}"
-            )
+
+    def _replace(self, out: Path, trials: list[Trial]) -> None:
+        """Move the staged sweep to where `trials` have their folders."""
+        replacement = Replacement(out, self.name)
+        replacement.add(self.name, out, replacement.staged.glob("*"))
+        # A folder within another comes later, so that its own flags win.
+        for folder, job in {folder: job for trial in trials for job, folder in trial.steps}.items():
+            with locked(folder):
+                replacement.add(job.name, folder, (replacement.staged / folder.relative_to(out)).rglob("*"), [ERROR])
+            write_text(replacement.new_file(folder / FLAGS), job.flags_text)
+        replacement.commit()

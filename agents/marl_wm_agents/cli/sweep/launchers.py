@@ -47,7 +47,8 @@ def run_locally(trials: Sequence[Trial], slots: Sequence[str | None], gpu_share:
                 if process.returncode == 0:
                     yield trial, None
                 elif process.returncode == FAILED:
-                    yield trial, (trial.folder / ERROR).read_text(encoding="utf-8")
+                    cause = trial.folder / ERROR
+                    yield trial, cause.read_text("utf-8") if cause.exists() else f"cannot write in {trial.folder}"
                 elif (lost := losses[str(trial)] + 1) > retries:
                     yield trial, f"lost {lost} times, last with exit status {process.returncode}"
                 else:

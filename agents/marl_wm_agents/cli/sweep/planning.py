@@ -14,7 +14,6 @@ from marl_wm_agents.cli.sweep.trials import Trial
 from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.streaming.learners import method_name
-from marl_wm_agents.streaming.loop import RECORDINGS
 from marl_wm_agents.streaming.sources import open_stream
 from marl_wm_envs import ConfigError, behaviour_policy, make
 
@@ -54,7 +53,7 @@ def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
     ]
 
 
-def stream_trials(sweep: "Sweep", out: Path) -> list[Trial]:
+def stream_trials(sweep: "Sweep", out: Path, recordings: Path) -> list[Trial]:
     """All runs on a stream share its recordings."""
     methods = [method_name(method) for method in sweep.methods or USUAL_ON_STREAMS]
     _check_size(sweep.streams, methods, sweep.seeds)
@@ -75,9 +74,7 @@ def stream_trials(sweep: "Sweep", out: Path) -> list[Trial]:
         flags = {name: getattr(sweep, name) for name in (*shared, *filter(None, [table_of(method)]))}
         for name in sweep.streams:
             for seed in sweep.seeds:
-                job = Stream(
-                    tasks=(name,), method=method, recordings=out / RECORDINGS, **flags, **_training(sweep, seed)
-                )
+                job = Stream(tasks=(name,), method=method, recordings=recordings, **flags, **_training(sweep, seed))
                 folder = out / _folder_name(name) / f"seed-{seed}" / _folder_name(method)
                 trials.append(Trial(name, method, seed, [(job, folder)]))
         replace(job, device="cpu").new_learner()

@@ -2,21 +2,27 @@
 
 import json
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record
-from marl_wm_agents.cli.job import FLAGS, Job
+from marl_wm_agents.cli.folders import FLAGS, file_of
+from marl_wm_agents.cli.job import Job
+from marl_wm_agents.cli.messages import explain
+from marl_wm_agents.cli.replacing import finish_replacing, staging_folder
 from marl_wm_agents.cli.settings import blank, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import SUMMARY
-from marl_wm_envs.core.errors import MarlWmError
+from marl_wm_envs.core.errors import ConfigError, MarlWmError
 from marl_wm_envs.core.files import write_text
+from marl_wm_envs.runs.identity import digest
 from marl_wm_envs.runs.run import locked
 
 JOBS: dict[str, type[Job]] = {"record": Record, "fit": Fit, "train": Train, "evaluate": Evaluate, "stream": Stream}
@@ -30,6 +36,8 @@ class Trial(NamedTuple):
     seed: int
     steps: list[tuple[Job, Path]]
     """Each with its folder. The methods of one task and seed share the first: the logs and the model."""
+    is_staged: bool = False
+    """Whether it is part of an --overwrite that has not replaced anything yet."""
 
     @property
     def folder(self) -> Path:
@@ -38,12 +46,35 @@ class Trial(NamedTuple):
 
     @property
     def result(self) -> Path:
-        return self.steps[-1][1] / SUMMARY
+        job, folder = self.steps[-1]
+        return file_of(folder, job.name, SUMMARY)
+
+    def is_finished(self, hashes: dict[object, list[str]]) -> bool:
+        """Raises if a step's folder holds another run. `hashes` keeps those of logs from one trial to the next."""
+
+        def logs(job: Job) -> list[str]:
+            if (key := (self.task, getattr(job, "data", None))) not in hashes:
+                hashes[key] = _hashes(job)
+            return hashes[key]
+
+        finished = True
+        for job, folder in self.steps:
+            try:
+                # What an earlier step has yet to write is checked by the worker.
+                _check_same_run(job, folder, partial(logs, job) if finished else None)
+            except MarlWmError:
+                is_given_up = (self.folder / ERROR).exists() or staging_folder(folder, job.name).exists()
+                if job.is_finished(folder) or not is_given_up:
+                    raise
+            finished &= job.is_finished(folder)
+        return finished
 
     def order(self, gpu_share: float) -> str:
         """All that a worker needs, as JSON."""
         steps = [(job.name, job.settings, str(folder)) for job, folder in self.steps]
-        return json.dumps({"folder": str(self.folder), "steps": steps, "gpu_share": gpu_share})
+        return json.dumps(
+            {"folder": str(self.folder), "steps": steps, "gpu_share": gpu_share, "is_staged": self.is_staged}
+        )
 
     def __str__(self) -> str:
         return f"{self.task}, {self.method}, seed {self.seed}"
@@ -60,17 +91,37 @@ def carry_out(text: str) -> str | None:
             if order["gpu_share"]:
                 torch.cuda.set_per_process_memory_fraction(order["gpu_share"])
             for name, settings, out in order["steps"]:
-                _finish(replace(with_settings(blank(JOBS[name]), settings, "the sweep"), out=Path(out)), Path(out))
+                job = replace(with_settings(blank(JOBS[name]), settings, "the sweep"), out=Path(out))
+                _finish(job, Path(out), order["is_staged"])
         except Exception as error:
-            traceback.print_exc()
-            cause = str(error) if isinstance(error, MarlWmError) else repr(error)
-            write_text(folder / ERROR, cause)
+            cause = explain(error) or repr(error)
+            with suppress(OSError):  # a full disk
+                write_text(folder / ERROR, cause)
+                traceback.print_exception(error)
             return cause
     return None
 
 
-def _finish(job: Job, out: Path) -> None:
+def _finish(job: Job, out: Path, is_staged: bool) -> None:
     with locked(out, wait=True):  # while another method's worker makes the same logs or model
-        if not (out / SUMMARY).exists():
-            # With no flags there, what the folder holds is left from a sweep that --overwrite replaced.
-            replace(job, overwrite=not (out / FLAGS).exists()).run()
+        finish_replacing(out)
+        try:
+            _check_same_run(job, out, partial(_hashes, job))
+        except ConfigError:
+            if job.is_finished(out) and not is_staged:
+                raise
+            replace(job, overwrite=True).run()
+        if not job.is_finished(out):
+            replace(job, overwrite=not file_of(out, job.name, FLAGS).exists()).run()
+
+
+def _check_same_run(job: Job, out: Path, logs: Callable[[], list[str]] | None) -> None:
+    if job.has_results(out):
+        job.check_same_flags(out)
+        if logs is not None:
+            with suppress(FileNotFoundError):  # an earlier step's file, which has been cleared away to make room
+                job.check_same_inputs(out, logs)
+
+
+def _hashes(job: Job) -> list[str]:
+    return list(map(digest, job.read_logs()))
