@@ -1,6 +1,8 @@
 """What all of our ParallelEnvs share."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -14,6 +16,37 @@ Observations = dict[str, Any]
 Infos = dict[str, dict[str, Any]]
 UNCERTAINTY, TASK_INDEX = "uncertainty", "task_index"  # keys of the infos
 StepResult = tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]
+Result = TypeVar("Result")
+
+# Where wrappers, conversions, our views and a stream keep what they play.
+INNER = ("env", "aec_env", "par_env", "_env", "_team", "_view")
+_UNSHAPED = ContextVar("unshaped", default=False)
+
+
+def unshaped(call: Callable[..., Result], *args: Any, **options: Any) -> Result:
+    """Call an environment's `reset` or `step` with all shaping idle, however deep it lies.
+
+    No switch is set, so none needs putting back, and copies that train in other threads notice nothing.
+    """
+    token = _UNSHAPED.set(True)
+    try:
+        return call(*args, **options)
+    finally:
+        _UNSHAPED.reset(token)
+
+
+def is_unshaped() -> bool:
+    return _UNSHAPED.get()
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env` and all that it wraps, outermost first. Below a stream comes its present task."""
+    passed = set()
+    while env is not None and id(env) not in passed:
+        passed.add(id(env))
+        yield env
+        own = getattr(env, "__dict__", {})
+        env = next((own[name] for name in INNER if hasattr(own.get(name), "reset")), None)
 
 
 def holder_of_training(env: Any) -> Any:

@@ -1,13 +1,17 @@
 """Plays a policy in any ParallelEnv."""
 
+import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.env import SpecEnv, StepResult, unshaped
 from marl_wm_envs.core.errors import ConfigError, DataError, SimulatorVersionWarning, check_counts
+from marl_wm_envs.core.legality import check_legal
 from marl_wm_envs.core.policy import Policy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
@@ -74,6 +78,28 @@ def ask(policy: Policy, env: ParallelEnv, observations: dict[str, Any], infos: d
     return policy({agent: observations[agent] for agent in agents}, {agent: infos.get(agent, {}) for agent in agents})
 
 
+def raw_step(env: ParallelEnv, actions: dict[str, Any], where: str) -> StepResult:
+    """A step with the task's own rewards."""
+    result = unshaped(env.step, actions)
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise DataError(f"{where}: step() must give observations, rewards, terminations, truncations and infos")
+    for name, part in zip(("observations", "rewards", "terminations", "truncations", "infos"), result, strict=True):
+        if type(part) is not dict and not isinstance(part, Mapping):
+            raise DataError(f"{where}: the {name} must be a dict by agent, not {type(part).__name__}")
+    return result
+
+
+def reward_of(agent: str, rewards: Mapping[str, Any], where: str, largest: float = sys.float_info.max) -> float:
+    given = rewards.get(agent, 0.0)
+    try:
+        reward = float(given) if isinstance(given, float) else np.asarray(given, np.float64).item()
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{where}: the reward of {agent} is not one number: {given!r}") from error
+    if not abs(reward) <= largest:
+        raise DataError(f"{where}: rewards hold NaN or an infinite value: that of {agent} is {given}")
+    return reward
+
+
 def evaluate(
     env: ParallelEnv,
     policy: Policy,
@@ -83,7 +109,10 @@ def evaluate(
     max_steps: int | None = None,
     progress: bool = False,
 ) -> Evaluation:
-    """Play `episodes` episodes. The team's reward at a step is the mean over the agents that acted."""
+    """Play `episodes` episodes. The team's reward at a step is the mean over the agents that acted.
+
+    The rewards are the task's own, and shaping wrappers are left as they were. A bad action raises ActionError.
+    """
     check_parallel(env)
     check_policy(policy)
     warn_of_another_version(env, policy)
@@ -91,16 +120,17 @@ def evaluate(
     seeds = episode_seeds(seed, episodes)
     returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
     for episode in counted(episodes, "Evaluating", progress):
-        observations, infos = env.reset(seed=seeds[episode][0])
+        observations, infos = unshaped(env.reset, seed=seeds[episode][0])
         reset_policy(policy, seeds[episode][1])
         acting = list(env.agents)
         while acting and lengths[episode] != max_steps:
             if max_steps is None:
                 check_episode_ends(episode, lengths[episode])
-            observations, rewards, terminated, truncated, infos = env.step(ask(policy, env, observations, infos))
-            returns[episode] += np.mean([rewards.get(agent, 0.0) for agent in acting])
-            if not np.isfinite(returns[episode]):
-                raise DataError(f"episode {episode}, step {lengths[episode]}: rewards hold NaN or an infinite value")
+            actions, where = ask(policy, env, observations, infos), f"episode {episode}, step {lengths[episode]}"
+            if not isinstance(env, SpecEnv):  # ours check for themselves
+                check_legal(env, actions, acting, observations, infos, where)
+            observations, rewards, terminated, truncated, infos = raw_step(env, actions, where)
+            returns[episode] += np.mean([reward_of(agent, rewards, where) for agent in acting])
             lengths[episode] += 1
             acting = live_agents(env, terminated, truncated)
     return Evaluation(returns, lengths)

@@ -9,7 +9,8 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.errors import DataError, check_counts
+from marl_wm_envs.core.env import unshaped
+from marl_wm_envs.core.errors import DataError, MarlWmError, check_counts
 from marl_wm_envs.core.evaluation import (
     ask,
     check_episode_ends,
@@ -17,16 +18,23 @@ from marl_wm_envs.core.evaluation import (
     check_policy,
     check_same_spaces,
     live_agents,
+    raw_step,
+    reward_of,
     warn_of_another_version,
 )
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.policy import Policy, RandomPolicy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
+from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spaces import flatten
-from marl_wm_envs.core.spec import TaskSpec, check_horizon
+from marl_wm_envs.core.spec import TaskSpec, check_horizon, joined_state_space
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.observed_spaces import holding, with_floats
 
-Log = defaultdict[str, list[Any]]
+Log = dict[str, np.ndarray]
+"""The arrays of a Dataset, and `shown` [frames, agents]: whose observations count."""
+
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def record(
@@ -41,6 +49,9 @@ def record(
 ) -> Dataset:
     """Play `policy`, or legal random actions, and keep everything. `max_steps` truncates episodes.
 
+    The rewards are the task's own, also through shaping. Whatever exception stops the play has the finished episodes
+    as its `dataset`, or None if there are none.
+
     >>> from marl_wm_envs import make
     >>> record(make("cn/2"), episodes=3).n_transitions
     75
@@ -48,92 +59,157 @@ def record(
     check_parallel(env)
     check_counts(episodes=episodes)
     check_horizon(max_steps=max_steps)
-    seeds = episode_seeds(seed, episodes)
-    env.reset(seed=seeds[0][0])
-    spec, has_state, knows_horizon = describe(env)
-    spec = replace(spec, layout=layout or spec.layout)
-    policy = RandomPolicy(spec) if policy is None else policy
-    check_policy(policy)
-    warn_of_another_version(env, policy)
-
-    parts: Log = defaultdict(list)
-    for episode in counted(episodes, "Recording", progress):
-        for name, rows in _play(env, policy, spec, has_state, episode, seeds[episode], max_steps).items():
-            parts[name].append(np.array(rows))
-    arrays = {name: np.concatenate(rows) for name, rows in parts.items()}
-
-    limit = min(spec.horizon, max_steps or spec.horizon) if knows_horizon else 1
-    if max_steps and not knows_horizon and not arrays["truncated"].any():
-        limit = max_steps  # the logs show no limit of the environment's own
-    spec = replace(
-        spec,
-        horizon=max(limit, int(arrays["lengths"].max())),
-        state_is_observations=np.array_equal(arrays["states"], spec.join(arrays["observations"])),
-    )
-    return Dataset(spec, metadata=dict(getattr(policy, "provenance", {})), blocks=np.arange(episodes), **arrays)
+    seeds, recorder = episode_seeds(seed, episodes), None
+    try:
+        unshaped(env.reset, seed=seeds[0][0])
+        recorder = Recorder(env, policy, layout, max_steps)
+        warn_of_another_version(env, recorder.policy)
+        for episode in counted(episodes, "Recording", progress):
+            recorder.play(*seeds[episode])
+    except BaseException as error:
+        error.__dict__["dataset"] = recorder.dataset() if recorder and recorder.finished else None
+        if recorder and not isinstance(error, MarlWmError):
+            error.add_note(f"The recording stopped at {recorder.where}.")
+        if recorder and recorder.finished:
+            error.add_note(f"This exception's `dataset` holds the finished episodes: {len(recorder.finished)}.")
+        raise
+    return recorder.dataset()
 
 
-def _play(
-    env: ParallelEnv,
-    policy: Policy,
-    spec: TaskSpec,
-    has_state: bool,
-    episode: int,
-    seeds: list[int],
-    max_steps: int | None,
-) -> Log:
-    log: Log = defaultdict(list)
+class Recorder:
+    """Checks each step as it comes, so that what it has finished always makes a Dataset. `env` has been reset."""
 
-    def log_frame(present: list[str]) -> None:
+    def __init__(self, env: ParallelEnv, policy: Policy | None, layout: Layout | None, max_steps: int | None) -> None:
+        spec, self._has_state, self._knows_horizon = describe(env)
+        self.policy = RandomPolicy(spec) if policy is None else policy
+        check_policy(self.policy)
+        self._env, self._max_steps, self._step = env, max_steps, 0
+        self._spec = replace(spec, layout=layout or spec.layout, double_precision=True)
+        self._own_double = getattr(getattr(env, "task_spec", None), "double_precision", False)
+        self._declares_state = self._has_state and hasattr(env, "state_space")
+        self.finished: list[Log] = []
+
+    @property
+    def where(self) -> str:
+        return f"episode {len(self.finished)}, step {self._step}"
+
+    def play(self, seed: int, policy_seed: int) -> None:
+        env, spec, self._step = self._env, self._spec, 0
+        log = defaultdict[str, list[Any]](list)
+        observations, infos = unshaped(env.reset, seed=seed)
+        check_same_spaces(env, spec)
+        reset_policy(self.policy, policy_seed)
+        if not (live := list(env.agents)):
+            raise DataError(f"episode {len(self.finished)}: no agent is alive after reset()")
+        self._log_frame(log, observations, infos, live, [])
+        while live:
+            if self._max_steps is None:
+                check_episode_ends(len(self.finished), self._step)
+            acting, where = live, self.where
+            actions = ask(self.policy, env, observations, infos)
+            log["actions"].append(pack_actions(spec, _in_double(actions), log["alive"][-1], log["masks"][-1], where))
+            observations, rewards, terminated, truncated, infos = raw_step(env, actions, where)
+            log["rewards"].append([reward_of(a, rewards, where, LARGEST) if a in acting else 0.0 for a in spec.agents])
+            self._step += 1
+            live = [] if self._step == self._max_steps else live_agents(env, terminated, truncated)
+            cut = [agent for agent in acting if not terminated.get(agent) and agent not in live]
+            log["terminated"].append(self._among([agent for agent in acting if terminated.get(agent)]))
+            log["truncated"].append(self._among(cut))
+            if not live and any(agent not in observations for agent in cut):
+                observations = {}  # a learner would bootstrap from the zeros of the one that is missing
+            self._log_frame(log, observations, infos, live, acting)
+        log["alive"][-1] = log["truncated"][-1]
+        log["lengths"].append(self._step)
+        log["has_final"].append(log["shown"][-1].any())
+        self.finished.append({name: _compact(np.array(rows)) for name, rows in log.items()})
+
+    def dataset(self) -> Dataset:
+        arrays = {name: np.concatenate([log[name] for log in self.finished]) for name in self.finished[0]}
+        spec, max_steps = self._fitted_spec(arrays, arrays.pop("shown")), self._max_steps
+        limit = min(spec.horizon, max_steps or spec.horizon) if self._knows_horizon else 1
+        if max_steps and not self._knows_horizon and not arrays["truncated"][arrays["lengths"].cumsum() - 1].any():
+            limit = max_steps  # the logs show no limit of the environment's own
+        spec = replace(spec, horizon=max(limit, int(arrays["lengths"].max())))
+        metadata = dict(getattr(self.policy, "provenance", {}))
+        return Dataset(spec, metadata=metadata, blocks=np.arange(len(self.finished)), **arrays)
+
+    def _fitted_spec(self, arrays: Log, shown: np.ndarray) -> TaskSpec:
+        """With the precision and the bounds that the values call for."""
+        spec, observations, states = self._spec, arrays["observations"], arrays["states"]
+        wide_actions = arrays["actions"].dtype.kind == "f" and needs_double(arrays["actions"])
+        double = self._own_double or wide_actions or any(map(needs_double, [observations, states, arrays["rewards"]]))
+        dtype = np.float64 if double else np.float32
+        joined = np.array_equal(np.asarray(states, dtype), np.asarray(spec.join(observations), dtype))
+
+        def fitted(space: Any, values: np.ndarray, rows: np.ndarray) -> Any:
+            low, high = (
+                extreme(values, 0, initial=start, where=rows[:, None]).astype(dtype)
+                for extreme, start in ((np.min, np.inf), (np.max, -np.inf))
+            )
+            return holding(with_floats(space, dtype) if double else space, low, high)
+
+        declared = [spec.observation_spaces[agent] for agent in spec.agents]
+        seen = [fitted(space, observations[:, index], shown[:, index]) for index, space in enumerate(declared)]
+        if not self._has_state or (joined and spec.state_space == joined_state_space(declared, np.float64)):
+            state_space = joined_state_space(seen, dtype)
+        else:
+            state_space = spec.state_space if self._declares_state else with_floats(spec.state_space, dtype)
+        actions = {a: with_floats(s, dtype) if wide_actions else s for a, s in spec.action_spaces.items()}
+        return replace(
+            spec,
+            observation_spaces=dict(zip(spec.agents, seen, strict=True)),
+            action_spaces=actions,
+            state_space=fitted(state_space, states, shown.any(1)),
+            state_is_observations=joined,
+            double_precision=double,
+        )
+
+    def _log_frame(
+        self, log: dict[str, list[Any]], observations: dict[str, Any], infos: Any, live: list[str], acted: list[str]
+    ) -> None:
+        spec = self._spec
         try:
-            packed, masks = pack_observations(spec, observations, infos)
-            state = _state_of(env, spec) if has_state else spec.join(packed)
+            if strangers := [agent for agent in live if agent not in spec.agents]:
+                raise DataError(f"the live agents {strangers} are not among possible_agents")
             if blind := [agent for agent in live if agent not in observations]:
                 raise DataError(f"the live agents {blind} have no observation")
+            packed, masks = pack_observations(spec, observations, infos)
+            if not abs(packed).max() <= LARGEST:
+                index, column = np.argwhere(~(abs(packed) <= LARGEST))[0]
+                found = f"column {column} of {spec.agents[index]} is {packed[index, column]}"
+                raise DataError(f"observations hold NaN or an infinite value: {found}")
+            state = self._state() if self._has_state else spec.join(packed)
         except DataError as error:
-            raise DataError(f"episode {episode}, step {step}: {error}") from error
-        for name, value in (("observations", packed), ("masks", masks), ("states", state), ("alive", among(present))):
+            raise DataError(f"{self.where}: {error}") from error
+        shown = self._among([agent for agent in (*live, *acted) if agent in observations])
+        frame = {"observations": packed, "masks": masks, "states": state, "alive": self._among(live), "shown": shown}
+        for name, value in frame.items():
             log[name].append(value)
 
-    def among(agents: list[str]) -> np.ndarray:
-        return np.array([agent in agents for agent in spec.agents])
+    def _state(self) -> np.ndarray:
+        given, space = self._env.state(), self._spec.state_space
+        try:
+            state = flatten(space, given, np.float64)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise DataError(f"the state does not fit its space {space}: {error}") from error
+        if not abs(state).max() <= LARGEST:
+            column = (abs(state) <= LARGEST).argmin()
+            raise DataError(f"states hold NaN or an infinite value: column {column} is {state[column]}")
+        return state
 
-    observations, infos = env.reset(seed=seeds[0])
-    check_same_spaces(env, spec)
-    reset_policy(policy, seeds[1])
-    live, step = list(env.agents), 0
-    if not live:
-        raise DataError(f"episode {episode}: no agent is alive after reset()")
-    log_frame(live)
-    while live:
-        if max_steps is None:
-            check_episode_ends(episode, step)
-        acting, where = live, f"episode {episode}, step {step}"
-        actions = ask(policy, env, observations, infos)
-        log["actions"].append(pack_actions(spec, actions, log["alive"][-1], log["masks"][-1], where))
-        observations, rewards, terminated, truncated, infos = env.step(actions)
-        step += 1
-        live = [] if step == max_steps else live_agents(env, terminated, truncated)
-        survivors = [agent for agent in acting if not terminated.get(agent)]
-        log["rewards"].append([_reward_of(agent, rewards, where) if agent in acting else 0.0 for agent in spec.agents])
-        log["terminated"].append(among(acting) & ~among(survivors))
-        log["truncated"].append(among([agent for agent in survivors if truncated.get(agent) or not live]))
-        log_frame(live or survivors)
-    log["lengths"].append(step)
-    log["has_final"].append(any(agent in observations for agent in acting))
-    return log
+    def _among(self, agents: list[str]) -> np.ndarray:
+        return np.array([agent in agents for agent in self._spec.agents])
 
 
-def _state_of(env: ParallelEnv, spec: TaskSpec) -> np.ndarray:
-    state = env.state()
-    try:
-        return flatten(spec.state_space, state)
-    except (ValueError, TypeError, KeyError, IndexError) as error:
-        raise DataError(f"the state does not fit its space {spec.state_space}: {error}") from error
+def _in_double(actions: Any) -> Any:
+    """Arrays of the spec's own type take the quick way through `pack_actions`."""
+    if type(actions) is not dict:
+        return actions
+    return {a: v.astype(float) if type(v) is np.ndarray and v.dtype == np.float32 else v for a, v in actions.items()}
 
 
-def _reward_of(agent: str, rewards: dict[str, Any], where: str) -> float:
-    try:
-        return np.asarray(rewards.get(agent, 0), np.float64).item()
-    except (ValueError, TypeError) as error:
-        raise DataError(f"{where}: the reward of {agent} is not one number: {rewards[agent]!r}") from error
+def _compact(array: np.ndarray) -> np.ndarray:
+    """In float32 where that loses nothing, which halves the memory of most recordings."""
+    if array.dtype != np.float64:
+        return array
+    return narrow if np.array_equal(narrow := array.astype(np.float32), array) else array

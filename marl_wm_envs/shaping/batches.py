@@ -1,8 +1,8 @@
 """Shapes logged transitions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from marl_wm_envs.core.doubt import Doubter, state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
+from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
 from marl_wm_envs.shaping.potential import Experience
-from marl_wm_envs.shaping.recipe import Recipe, potentials_of, reads_observations, refuse_throttle
+from marl_wm_envs.shaping.recipe import Mode, Recipe, potentials_of, reads_observations, refuse_throttle
 
 ROWS_AT_ONCE = 8192
 
@@ -68,6 +68,13 @@ def shape_dataset(data: Dataset, potential: Callable[[Any], Any], **options: Any
     return replace(data, rewards=rewards, metadata={**data.metadata, "shaped": recipe.mode})
 
 
+def is_shaped(metadata: Mapping[str, Any]) -> bool:
+    """Whether a Dataset, or one of those that it was joined from, came from `shape_dataset`."""
+    parts = metadata.get("parts")
+    within = isinstance(parts, list) and any(isinstance(part, Mapping) and is_shaped(part) for part in parts)
+    return within or metadata.get("shaped") in get_args(Mode)
+
+
 def logged_shares(data: Dataset, recipe: Recipe) -> np.ndarray:
     """The throttle of each frame, or in paper mode of each step."""
     rows = data.step_frames if recipe.mode == "paper" else np.arange(len(data.states)) - ~data.logged_frames
@@ -94,7 +101,7 @@ def logged_bonuses(data: Dataset, values: np.ndarray, recipe: Recipe) -> np.ndar
     now, kept = data.step_frames, logged_shares(data, recipe)
     if recipe.mode == "paper":
         return paper_bonus(values[..., now], values[..., now + 1], kept, recipe.gamma)[..., None]
-    valued = data.alive[now + 1] & (recipe.learner_bootstraps | ~data.truncated)
+    valued = keeps_potential(data.alive[now + 1], data.truncated & ~data.terminated, recipe.learner_bootstraps)
     if not recipe.learner_bootstraps:
         valued[data.first_steps + data.lengths - 1] = False
     valued, values = valued.any(1, keepdims=True) if recipe.central_critic else valued, (kept * values)[..., None]

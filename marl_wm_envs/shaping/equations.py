@@ -17,6 +17,15 @@ def invariant_bonus(before: Numbers, after: Numbers, ended: Numbers, gamma: floa
     return gamma * after * (1 - ended) - before
 
 
+def keeps_potential(alive: np.ndarray, truncated: np.ndarray, learner_bootstraps: bool) -> np.ndarray:
+    """Whose P' counts. One that is truncated before its team is not `alive` afterwards, but would have gone on.
+
+    >>> keeps_potential(np.array([True, False, False]), np.array([False, True, False]), True).tolist()
+    [True, True, False]
+    """
+    return alive | truncated if learner_bootstraps else alive & ~truncated
+
+
 def paper_bonus(before: Numbers, after: Numbers, factor: Numbers, gamma: float) -> Numbers:
     """Eq. 11 as printed. `factor` is the step's gate, weight and throttle, so the bonuses do not telescope.
 

@@ -12,7 +12,7 @@ from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.core.files import PathLike, check_version, existing_file, read_json, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.shaping.equations import gain_p_value
-from marl_wm_envs.shaping.ledger import Ledger
+from marl_wm_envs.shaping.ledger import RUN_STARTS, Ledger
 
 KIND, VERSION = "marl-wm-envs gate", 1
 SETTINGS = ("window", "patience", "alpha", "threshold", "hold", "lookback", "training_episodes", "resamples", "seed")
@@ -135,11 +135,11 @@ class PlateauGate:
         return self.update(model.rollout(None, policy, horizon=None, samples=episodes, seed=self.seed).returns)
 
     def restart(self) -> None:
-        """Close, and forget all returns."""
+        """Close, and forget all returns. One that is not shared can then serve a new stream from its first task."""
         with self._ledger.alone():
             verdict = self._verdict
-            self._ledger.clear()
-            self._verdict = Verdict(frozen=verdict.frozen, task=verdict.task)
+            self._ledger.restore([])
+            self._verdict = Verdict(frozen=verdict.frozen, task=verdict.task if self._ledger.path else None)
 
     def share(self, path: PathLike | None = None) -> Self:
         """From now on all copies of this gate are one, in any process. So are all gates that are given one `path`.
@@ -177,6 +177,7 @@ class PlateauGate:
         """Write its settings and its state as JSON."""
         settings = {name: getattr(self, name) for name in SETTINGS}
         content = {"format": KIND, "format_version": VERSION, "settings": settings, "state": self.state_dict()}
+        content["run_starts"] = [entry.decode() for entry in self._ledger.read(RUN_STARTS)]
         write_text(path, json.dumps(content, default=lambda number: number.item()) + "\n")
 
     @classmethod
@@ -187,6 +188,7 @@ class PlateauGate:
         try:
             check_version(path, content["format_version"], VERSION)
             (gate := cls(**content["settings"])).load_state_dict(content["state"])
+            gate._ledger.replace(RUN_STARTS, *map(str.encode, content.get("run_starts", [])))
         except (KeyError, TypeError, ConfigError) as error:
             raise FileFormatError(f"{path} is damaged: {error}") from error
         return gate
@@ -195,11 +197,14 @@ class PlateauGate:
         """Copies of a stream move on at different times. One that lags behind the gate is not shaped."""
         return (verdict := self._verdict).is_open and (verdict.frozen or verdict.task in (task, None))
 
-    def _enter(self, task: int) -> None:
-        """A wrapper's stream has moved to `task`. The first copy to get there restarts the gate."""
+    def _enter(self, task: int, left: int | None) -> None:
+        """A wrapper's stream has moved from `left` to `task`. The first copy to get there restarts the gate.
+
+        Only one that has kept up with the gate can take it back to an earlier task. Any other is merely late.
+        """
         with self._ledger.alone():
-            if not (verdict := self._verdict).frozen and verdict.task != task:
-                if verdict.task is not None:
+            if (present := self._verdict.task) is None or task > present or (task < present and left == present):
+                if present is not None or left is not None:
                     self.restart()
                 self._verdict = self._verdict._replace(task=task)
 

@@ -13,7 +13,7 @@ from marl_wm_envs.core.doubt import is_imagined
 from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
-from marl_wm_envs.shaping.recipe import INFO_KEYS, Recipe
+from marl_wm_envs.shaping.recipe import BONUS, INFO_KEYS, RAW_REWARD, Recipe, raw_and_bonus
 from marl_wm_envs.shaping.running import RunningEpisodes, View, as_array
 
 
@@ -44,10 +44,11 @@ class GymShaping(RunningEpisodes, gymnasium.Wrapper, RecordConstructorArgs):
         self._require_reset()
         observation, reward, terminated, truncated, info = self.env.step(action)
         view, flags = (_objects([observation]), info), np.array([[[terminated]], [[truncated]]], bool)
-        notes = self._advance(np.ones(1, bool), view, [action], np.array([[float(reward)]]), flags)
-        raw, bonus, is_open, _ = values = [note.item() for note in notes]
-        info = info | dict(zip(INFO_KEYS, values, strict=True))
-        return observation, raw + bonus if is_open else reward, terminated, truncated, info
+        raw, earlier = raw_and_bonus(reward, info)
+        notes = self._advance(np.ones(1, bool), view, [action], np.array([[raw]]), flags)
+        _, bonus, is_open, kept = (note.item() for note in notes)
+        info = info | dict(zip(INFO_KEYS, (raw, earlier + bonus, is_open, kept), strict=True))
+        return observation, float(reward) + bonus if is_open else reward, terminated, truncated, info
 
 
 class VectorShaping(RunningEpisodes, VectorWrapper):
@@ -91,12 +92,14 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
         view = after = self._viewed(observations, info)
         if same_step := self._autoreset == AutoresetMode.SAME_STEP and over.any():
             after = self._final(view, info, over)
-        raw, bonuses, *rest = self._advance(~self._resetting, after, actions, paid, np.array(flags, bool))
+        raw, earlier = _raw_and_bonuses(paid, info, over & same_step)
+        raw, bonuses, *rest = self._advance(~self._resetting, after, actions, raw, np.array(flags, bool))
         self._begin(over if same_step else self._resetting, view)
         self._resetting = over & (self._autoreset == AutoresetMode.NEXT_STEP)
 
-        shaped = np.where(rest[0][:, None] > 0, raw + bonuses, raw) if bonuses.any() else None
-        notes = [_like(note, rewards) for note in (raw.reshape(rewards.shape), bonuses.reshape(rewards.shape), *rest)]
+        shaped = np.where(rest[0][:, None] > 0, paid + bonuses, paid) if bonuses.any() else None
+        parts = (part.reshape(rewards.shape) for part in (raw, earlier + bonuses))
+        notes = [_like(note, rewards) for note in (*parts, *rest)]
         rewards = rewards if shaped is None else _like(shaped.reshape(rewards.shape), rewards)
         return observations, rewards, terminated, truncated, info | dict(zip(INFO_KEYS, notes, strict=True))
 
@@ -120,6 +123,17 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
             {UNCERTAINTY: np.where(over, final[UNCERTAINTY], info.get(UNCERTAINTY, 0))} if UNCERTAINTY in final else {}
         )
         return observations, info | doubts
+
+
+def _raw_and_bonuses(paid: np.ndarray, info: dict[str, Any], restarted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both as `paid` [envs, agents]. Of the `restarted` [envs], Gymnasium has moved the step's info to `final_info`."""
+    raw, bonuses = paid.copy(), np.zeros(paid.shape)
+    for source, rows in ((info, np.ones_like(restarted)), (info.get("final_info", {}), restarted)):
+        if all(key in source for key in INFO_KEYS):
+            rows = rows & source.get(f"_{BONUS}", True)
+            raw = np.where(rows[:, None], as_array(source[RAW_REWARD]).reshape(paid.shape), raw)
+            bonuses = np.where(rows[:, None], as_array(source[BONUS]).reshape(paid.shape), bonuses)
+    return raw, bonuses
 
 
 def _objects(items: list[Any]) -> np.ndarray:

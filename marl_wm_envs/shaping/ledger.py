@@ -1,6 +1,8 @@
 """What a gate knows, kept where copies in other processes can reach it."""
 
 import atexit
+import hashlib
+import json
 import os
 import shutil
 import sqlite3
@@ -15,6 +17,7 @@ from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
 
 Entry = tuple[str, bytes]
+RUN_STARTS = "run starts"
 
 
 class Ledger:
@@ -40,8 +43,24 @@ class Ledger:
         newest = "SELECT rowid FROM ledger WHERE key = ?1 ORDER BY rowid DESC LIMIT ?2"
         self._ask(f"DELETE FROM ledger WHERE key = ?1 AND rowid NOT IN ({newest})", key, count)
 
-    def clear(self) -> None:
-        self._ask("DELETE FROM ledger")
+    def content(self) -> list[Entry]:
+        """All but the starts of runs, in an order that does not depend on how it came about."""
+        return self._ask("SELECT key, value FROM ledger WHERE key != ? ORDER BY key, rowid", RUN_STARTS)
+
+    def restore(self, content: list[Entry]) -> None:
+        with self.alone():
+            self._ask("DELETE FROM ledger WHERE key != ?", RUN_STARTS)
+            self._connection.executemany("INSERT INTO ledger VALUES (?, ?)", content)
+
+    def start_of(self, run: str) -> str:
+        """A hash of what it held when `run` first asked. A run changes a gate, and is resumed with the changed one."""
+        with self.alone():
+            starts = dict(map(json.loads, self.read(RUN_STARTS)))
+            if run not in starts:
+                content = b"".join(key.encode() + value for key, value in self.content())
+                starts[run] = hashlib.sha256(content).hexdigest()[:16]
+                self.append(RUN_STARTS, json.dumps([run, starts[run]]).encode())
+        return starts[run]
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -58,7 +77,7 @@ class Ledger:
     def share(self, path: PathLike | None) -> None:
         """Move to a file, or join the ledger that it holds. With no `path`, the file lasts as long as this process."""
         if path is None and self.path is None:
-            atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="marl-wm-gate-"), ignore_errors=True)
+            atexit.register(_remove, folder := tempfile.mkdtemp(prefix="marl-wm-gate-"), os.getpid())
             path = Path(folder, "gate.sqlite")
         if path is not None:
             (target := Path(path).expanduser().absolute()).parent.mkdir(parents=True, exist_ok=True)
@@ -97,3 +116,8 @@ class Ledger:
         """Where the file has gone, the copy goes on alone from the moment at which it was made."""
         path, entries = state
         self._open(path if path is not None and path.exists() else None, entries)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked process inherits the call
+        shutil.rmtree(folder, ignore_errors=True)

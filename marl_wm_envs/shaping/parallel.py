@@ -1,8 +1,9 @@
 """Shapes a PettingZoo ParallelEnv."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -10,16 +11,27 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
-from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.describing import describe, is_supported, with_seen_precision
 from marl_wm_envs.core.doubt import Doubter, is_imagined, state_uncertainty
-from marl_wm_envs.core.env import TASK_INDEX, UNCERTAINTY, Infos, Observations, StepResult, pass_on_training
+from marl_wm_envs.core.env import (
+    TASK_INDEX,
+    UNCERTAINTY,
+    Infos,
+    Observations,
+    StepResult,
+    is_unshaped,
+    layers,
+    pass_on_training,
+)
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
 from marl_wm_envs.core.evaluation import check_parallel, live_agents
 from marl_wm_envs.core.lineage import Lineage
-from marl_wm_envs.core.spaces import flat_size, flatten
+from marl_wm_envs.core.precision import are_large
+from marl_wm_envs.core.spaces import flat_size, flatten, is_wide
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.gate import PlateauGate
+from marl_wm_envs.shaping.ledger import Ledger
 from marl_wm_envs.shaping.recipe import (
     BONUS,
     GATE,
@@ -28,8 +40,10 @@ from marl_wm_envs.shaping.recipe import (
     Mode,
     Recipe,
     potential_of,
+    raw_and_bonus,
     reads_observations,
     refuse_throttle,
+    team_raw_reward,
 )
 
 
@@ -37,7 +51,8 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
     """Adds gamma P' - P to each agent's reward, where P = gate * weight * throttle * potential(state).
 
     Each info gains `raw_reward`, `bonus`, `gate` and `throttle`. A new `potential` or `weight` takes effect at the
-    next reset. In invariant mode, so does a verdict of the gate.
+    next reset. In invariant mode, so does a verdict of the gate. `evaluate` and `record` get raw rewards through it,
+    and move neither its gate nor a stream within it.
 
     Args:
         env: Any ParallelEnv. If it has no `state()`, the state is its observations joined.
@@ -84,7 +99,9 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         self._described: tuple[object, TaskSpec] | None = None
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
+        self._stream = next((layer for layer in layers(env) if hasattr(type(layer), "set_task")), None)
         self._lineage = Lineage()
+        self._gives_large = False  # whatever its spaces declare
 
     @property
     def training(self) -> bool:
@@ -103,34 +120,45 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
             return self.env.state_space
         if self._has_state and self._seen:
             return self._spec.state_space
-        return joined_state_space([self.observation_space(agent) for agent in self.possible_agents])
+        seen = [self.observation_space(agent) for agent in self.possible_agents]
+        return joined_state_space(seen, self._joined_dtype)
 
     def state(self) -> Any:
         if self._has_state and self._seen:
             return self.env.state()
         if self._seen is None:
             raise ResetNeededError("state() was called before reset()")
+        return self._joined().astype(self._joined_dtype)
+
+    def _joined(self) -> np.ndarray:
+        assert self._seen is not None
         seen, shapes = self._seen[0], {agent: self.observation_space(agent) for agent in self.possible_agents}
         return np.concatenate(
-            [flatten(s, seen[a]) if a in seen else np.zeros(flat_size(s), np.float32) for a, s in shapes.items()]
+            [flatten(s, seen[a], np.float64) if a in seen else np.zeros(flat_size(s)) for a, s in shapes.items()]
         )
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         self._acting = []
-        self._seen = observations, infos = self.env.reset(seed=self._lineage.seed_for(seed), options=options)
-        acting, self._counted, self._return = list(self.env.agents), self._training, 0.0
+        if evaluated := is_unshaped():
+            with self._stream_held():
+                self._seen = observations, infos = self.env.reset(seed=seed, options=options)
+        else:
+            self._seen = observations, infos = self.env.reset(seed=self._lineage.seed_for(seed), options=options)
+        acting, self._counted, self._return = list(self.env.agents), self._training and not evaluated, 0.0
         try:
             self._has_state = self.env.state() is not None
         except (NotImplementedError, AttributeError):
             self._has_state = False
         self._index = next((int(info[TASK_INDEX]) for info in infos.values() if TASK_INDEX in info), None)
-        if self._training and self.gate is not None and self._index is not None and self._index != self._task:
-            self.gate._enter(self._index)
-            self._task = self._index
-        self._begin()
-        self._phi, self._weight, self._open = self.potential, self.weight, self._training and self._is_open(self._index)
-        # Also behind a closed gate, so that a fault shows now and not hours later.
-        self._value, kept = self._measure(acting) if self.mode == "invariant" else (self._potential_now(), 1.0)
+        self._gives_large |= not self._has_state and self._sees_large()
+        self._open, self._value, kept = False, 0.0, 1.0
+        if not evaluated:
+            self._feeds = self._feeds_gate(self.env)
+            if self._training and self.gate and self._index not in (None, self._task) and not self.gate.frozen:
+                self.gate._enter(cast(int, self._index), self._task)
+                self._task = self._index
+            self._begin()
+            kept = self._fix_episode(acting, self._training and self._is_open(self._index))
         self._acting, notes = acting, {RAW_REWARD: 0.0, BONUS: 0.0, GATE: float(self._open), THROTTLE: kept}
         return observations, {agent: {**infos.get(agent, {}), **notes} for agent in observations}
 
@@ -143,7 +171,8 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         paper = self.mode == "paper"
         is_open = self._counted and (self._is_open(self._index) if paper else self._open)
         watched = self._moment(acting) if paper and is_open and self.throttle and self.model else None
-        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        with self._stream_held() if is_unshaped() else nullcontext():
+            observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._seen = observations, infos
         survivors = [agent for agent in acting if not terminated.get(agent)]
         self._acting = live = live_agents(self.env, terminated, truncated)
@@ -163,15 +192,49 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
             for agent in acting:
                 ended = not valued if self.central_critic else agent not in valued
                 bonuses[agent] = invariant_bonus(before, self._value, ended, self.gamma)
-        if self._counted:
-            self._note(sum([float(rewards.get(agent, 0.0)) for agent in acting]) / len(acting), bool(survivors))
 
         noted, gate = {}, float(is_open)
         for agent in {**infos, **rewards}:
-            raw, bonus = float(rewards.get(agent, 0.0)), bonuses.get(agent, 0.0)
-            noted[agent] = {**infos.get(agent, {}), RAW_REWARD: raw, BONUS: bonus, GATE: gate, THROTTLE: kept}
+            raw, earlier = raw_and_bonus(rewards.get(agent, 0.0), info := infos.get(agent, {}))
+            bonus = earlier + bonuses.get(agent, 0.0)
+            noted[agent] = {**info, RAW_REWARD: raw, BONUS: bonus, GATE: gate, THROTTLE: kept}
+        if self._counted:
+            self._note(team_raw_reward(acting, rewards, infos), bool(survivors))
         shaped = {**rewards, **{agent: float(rewards.get(agent, 0.0)) + bonus for agent, bonus in bonuses.items()}}
         return observations, shaped, terminated, truncated, noted
+
+    @contextmanager
+    def _stream_held(self) -> Iterator[None]:
+        """An evaluation that spent a task's steps would bring on the next task, which restarts the gate."""
+        if self._stream is None or not getattr(self._stream, "training", False):
+            yield
+            return
+        self._stream.training = False
+        try:
+            yield
+        finally:
+            self._stream.training = True
+
+    def _fix_episode(self, acting: list[str], is_open: bool) -> float:
+        """Settles the potential, the weight and the gate for the episode that begins. Gives the throttle."""
+        self._phi, self._weight, self._open = self.potential, self.weight, is_open
+        # Also behind a closed gate, so that a fault shows now and not hours later.
+        self._value, kept = self._measure(acting) if self.mode == "invariant" else (self._potential_now(), 1.0)
+        return kept
+
+    def _episode_state(self) -> dict[str, Any]:
+        """What the running episode took from the gate at its reset, as data that JSON can hold."""
+        return {"open": bool(self._open), "task": self._task}
+
+    def _resume_episode(self, state: dict[str, Any]) -> None:
+        """Call it right after the reset that replays that episode."""
+        self._task = state["task"]
+        self._fix_episode(self._acting, state["open"])
+
+    @property
+    def _shared(self) -> Ledger | None:
+        """All that it has learned, and that its copies see too."""
+        return None if self.gate is None else self.gate._ledger
 
     def _begin(self) -> None:
         """Called at a reset, before the potential and the weight are fixed for the episode."""
@@ -179,21 +242,36 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
     def _note(self, reward: float, survived: bool) -> None:
         """Called after each step of a training episode, with the team's raw reward."""
         self._return += reward
-        if not self._acting and self.gate is not None:
+        if not self._acting and self.gate is not None and self._feeds:
             self.gate._note_episode(self._return, self._index)
 
     @property
     def _spec(self) -> TaskSpec:
         """Only what reads arrays asks for it, so that a plain potential works with any spaces."""
         if self._described is None or self._described[0] != self._index:
-            spec, has_state, _ = describe(self.env)
-            self._check_model_fits(spec)
+            assert self._seen is not None
+            spec, has_state, _ = describe(self.env, any_actions=True)
+            spec = with_seen_precision(spec, self._seen[0], self.env.state() if has_state else None)
+            self._check_model_fits(spec, self._reads_actions)
             self._described = self._index, spec if has_state else replace(spec, state_is_observations=True)
         return self._described[1]
 
+    @property
+    def _reads_actions(self) -> bool:
+        return all(is_supported(self.action_space(agent)) for agent in self.possible_agents)
+
+    @property
+    def _joined_dtype(self) -> type:
+        wide = self._gives_large or any(is_wide(self.observation_space(agent)) for agent in self.possible_agents)
+        return np.float64 if wide else np.float32
+
+    def _sees_large(self) -> bool:
+        joined = self._joined()
+        return are_large(joined) and not np.array_equal(joined, joined.astype(np.float32))
+
     def _vector(self, with_observations: bool) -> np.ndarray:
         assert self._seen is not None
-        state = flatten(self._spec.state_space, self.state())
+        state = flatten(self._spec.state_space, self.state() if self._has_state else self._joined(), self._spec.dtype)
         if not with_observations:
             return state
         return np.concatenate([state, self._spec.join(pack_observations(self._spec, *self._seen)[0])])
@@ -214,10 +292,14 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         """State, observations, masks and who is alive, as a batch of one."""
         assert self._seen is not None
         observations, masks = pack_observations(self._spec, *self._seen)
+        if self.model is not None and self.model.spec.action_counts != self._spec.action_counts:
+            masks = self.model.spec.full_masks  # it knows the actions in another form
         present = np.array([[agent in alive for agent in self._spec.agents]])
         return self._vector(False)[None], observations[None], masks[None], present
 
     def _step_doubt(self, infos: Infos, watched: Any, actions: dict[str, Any]) -> float:
+        if self.model is not None and not self._reads_actions:
+            return float(state_uncertainty(self.model, *watched)[0])
         if self.model is not None:
             joint = pack_actions(self._spec, actions, watched[3][0], watched[2][0], "shaping")
             return float(self.model.uncertainty(*watched, joint[None])[0])  # type: ignore[call-arg]

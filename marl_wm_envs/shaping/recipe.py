@@ -1,15 +1,16 @@
 """What every kind of shaping is given, and the checked numbers that it gets from that."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from marl_wm_envs.core.doubt import Doubter
+from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
-from marl_wm_envs.core.spec import check_shapes
+from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.potential import Potential
 
@@ -59,15 +60,42 @@ class Recipe:
             )
         return kept
 
-    def _check_model_fits(self, spec: Any) -> None:
+    def _check_model_fits(self, spec: TaskSpec, compare_actions: bool = True) -> None:
         if self.model is not None:
-            check_shapes(self.model.spec, "the model", spec)
+            check_fits(self.model.spec, "the model", spec, compare_actions)
+
+    def _feeds_gate(self, inner: Any) -> bool:
+        """Where a wrapper within `inner` has the same gate, each episode would count twice."""
+        wrappers = [layer for layer in layers(inner) if isinstance(layer, Recipe)]
+        return self.gate is None or all(wrapper.gate is not self.gate for wrapper in wrappers)
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers copy an environment to play many at once, and mean one gate."""
         if self.gate is not None:
             self.gate.share()
         return self.__dict__
+
+
+def check_fits(source: TaskSpec, name: str, spec: TaskSpec, compare_actions: bool) -> None:
+    """Logs hold actions such as MultiDiscrete in some other form, which says nothing of whether they fit."""
+    if not compare_actions and source.n_agents == spec.n_agents:
+        actions = {agent: source.action_spaces[other] for agent, other in zip(spec.agents, source.agents, strict=True)}
+        spec = replace(spec, action_spaces=actions, layout=None)
+    check_shapes(source, name, spec)
+
+
+def raw_and_bonus(reward: Any, info: Mapping[str, Any]) -> tuple[float, float]:
+    """The task's own reward, and what shaping has added to it so far."""
+    # A stream fills all four keys with zeros in a task that is not shaped.
+    if RAW_REWARD in info and BONUS in info and (info.get(GATE) or info.get(THROTTLE)):
+        return float(info[RAW_REWARD]), float(info[BONUS])
+    return float(reward), 0.0
+
+
+def team_raw_reward(acting: Sequence[str], rewards: Mapping[str, Any], infos: Mapping[str, Any]) -> float:
+    """The mean over those who acted. A stream's dummy is paid as the team is, but its info tells of no bonus."""
+    real = [agent for agent in acting if infos.get(agent, {}).get("dummy") is not True] or acting
+    return sum([raw_and_bonus(rewards.get(agent, 0.0), infos.get(agent, {}))[0] for agent in real]) / len(real)
 
 
 def refuse_throttle(what: str) -> NoReturn:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
+from marl_wm_envs.core.describing import is_supported
 from marl_wm_envs.core.doubt import state_uncertainty
-from marl_wm_envs.core.env import UNCERTAINTY
+from marl_wm_envs.core.env import UNCERTAINTY, is_unshaped
 from marl_wm_envs.core.errors import ResetNeededError
-from marl_wm_envs.core.spaces import MASK_KEY, flatten
+from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
+from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
 from marl_wm_envs.shaping.potential import joined
 from marl_wm_envs.shaping.recipe import Recipe, potentials_of, reads_observations, refuse_throttle
 
@@ -21,12 +22,17 @@ View = tuple[Any, dict[str, Any]]
 class RunningEpisodes(Recipe):
     """The shaping of a batch of episodes, each of which may be at another step."""
 
+    env: Any
+
     def _prepare(self, count: int, team_spec: Any, own_model: Any, seen: Space, action: Space) -> None:
         self.training = True
         """While false, rewards are raw and the gate hears nothing."""
         self._team_spec, self._watcher = team_spec, self.model or own_model
+        self._reads_actions, self._feeds = team_spec is not None or is_supported(action), self._feeds_gate(self.env)
         if self.model is not None:
-            self._check_model_fits(team_spec or TaskSpec(["agent"], {"agent": seen}, {"agent": action}, seen, 1))
+            actions = {"agent": action if self._reads_actions else unbounded(1)}
+            spec = team_spec or TaskSpec(["agent"], {"agent": seen}, actions, seen, 1)
+            self._check_model_fits(spec, self._reads_actions)
         if self.throttle is not None and self._watcher is None and self.mode == "invariant":
             refuse_throttle("this environment")
         self._phis = np.full(count, None)
@@ -37,7 +43,9 @@ class RunningEpisodes(Recipe):
     def _begin(self, rows: np.ndarray, view: View) -> np.ndarray:
         """New episodes in `rows` [episodes]. Gives their throttles."""
         self._view, kept = view, np.ones(len(rows))
-        if rows.any():
+        if is_unshaped():
+            self._open[rows] = self._counted[rows] = False
+        elif rows.any():
             self._phis[rows], self._weights[rows], self._returns[rows] = [self.potential], self.weight, 0
             self._open[rows], self._counted[rows] = self.training and self._is_open(), self.training
             self._values[rows], kept[rows] = self._measure(rows, view)
@@ -46,7 +54,7 @@ class RunningEpisodes(Recipe):
     def _advance(
         self, going: np.ndarray, view: View, actions: Any, rewards: np.ndarray, flags: np.ndarray
     ) -> list[np.ndarray]:
-        """The four infos of a step of the episodes `going`. `rewards` are [episodes, agents], `flags` two of those."""
+        """The four infos of a step of the episodes `going`. Raw `rewards` are [episodes, agents], `flags` two such."""
         assert self._view is not None
         (terminated, truncated), paper = flags, self.mode == "paper"
         acting, alive = going[:, None] & self._alive(self._view), ~terminated & self._alive(view)
@@ -60,12 +68,12 @@ class RunningEpisodes(Recipe):
                 kept[is_open] = self._throttled(self._step_doubts(is_open, view[1], actions))
             bonuses = paper_bonus(before, self._values, self._weights * kept, self.gamma)[:, None]
         else:
-            valued = alive & (self.learner_bootstraps | ~truncated)
+            valued = keeps_potential(alive, truncated & ~terminated, self.learner_bootstraps)
             valued = valued.any(1, keepdims=True) if self.central_critic else valued
             bonuses = invariant_bonus(before[:, None], self._values[:, None], ~valued, self.gamma)
 
         self._returns += (rewards * acting).sum(1) / acting.sum(1).clip(1)
-        if self.gate is not None:
+        if self.gate is not None and self._feeds:
             for total in self._returns[going & self._counted & ~(alive & ~truncated).any(1)]:
                 self.gate._note_episode(total, None)
         self._view = view
@@ -97,12 +105,14 @@ class RunningEpisodes(Recipe):
         if self._team_spec is not None:
             return info["state"][rows], observations[rows], info[MASK_KEY][rows] > 0, alive[rows]
         spec = self._watcher.spec
-        flat = np.array([flatten(spec.state_space, observation) for observation in observations[rows]])
+        flat = np.array([flatten(spec.state_space, observation, spec.dtype) for observation in observations[rows]])
         return flat, flat[:, None], np.repeat(spec.full_masks[None], len(flat), 0), alive[rows]
 
     def _step_doubts(self, rows: np.ndarray, info: dict[str, Any], actions: Any) -> np.ndarray:
         if self.model is not None:
             assert self._view is not None
+            if not self._reads_actions:
+                return state_uncertainty(self.model, *self._moment(self._view, rows))
             joint = as_array(actions)[rows].reshape(-1, *self.model.spec.action_shape)
             return self.model.uncertainty(*self._moment(self._view, rows), joint)  # type: ignore[call-arg]
         if UNCERTAINTY not in info:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from base64 import b64decode, b64encode
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +11,19 @@ from pettingzoo import ParallelEnv
 from safetensors.numpy import load, save
 
 from marl_wm_envs.core.doubt import Doubter, is_imagined
+from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.layout import Layout
-from marl_wm_envs.core.spec import TaskSpec, check_shapes
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.shaping.batches import is_shaped
 from marl_wm_envs.shaping.cooperative import CooperativePotential, has_places, layout_reads_observations
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.learned import LearnedPotential
 from marl_wm_envs.shaping.ledger import Ledger
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.shaping.potential import Experience, Potential
+from marl_wm_envs.shaping.recipe import check_fits
 from marl_wm_envs.shaping.throttles import ExponentialThrottle
 
 CHECKPOINT_EPISODES = 32
@@ -43,7 +47,7 @@ class SolarShaping(PotentialShaping):
         env: Any ParallelEnv.
         gamma: The learner's discount.
         model: A WorldModel of `env`, for the throttle. A wrapped WorldModelEnv needs none.
-        data: Logs of `env`.
+        data: Logs of `env`, with its own rewards.
         layout: For an environment that brings none.
         strength: The potential's range, as a share of the range of the discounted returns.
         options: `gate`, `throttle`, `mode`, `learner_bootstraps` and `central_critic`, as for PotentialShaping.
@@ -69,6 +73,8 @@ class SolarShaping(PotentialShaping):
             raise ConfigError(f"SolarShaping takes no {' or '.join(sorted(unknown))}: see PotentialShaping")
         if data is not None and not isinstance(data, Dataset):
             raise ConfigError(f"data must be a Dataset, not a {type(data).__name__}: see Dataset.load")
+        if data is not None and is_shaped(data.metadata):
+            raise DataError("data holds the shaped rewards of shape_dataset: pass the logs that it was made from")
         if layout is not None and not isinstance(layout, Layout):
             raise ConfigError(f"layout must be a Layout, not a {type(layout).__name__}")
         throttled = model is not None or is_imagined(env)
@@ -82,13 +88,14 @@ class SolarShaping(PotentialShaping):
             warnings.warn(message, stacklevel=2)
         self.strength, self._layout, self._logged = strength, layout, None if data is None else data.spec
         self._ledger = Ledger() if self.gate is None else self.gate._ledger
-        self._loaded: object = None
+        self._loaded: tuple[int | None, list[bytes]] | None = None
+        self._depth = sum(isinstance(layer, SolarShaping) for layer in layers(env))  # nested ones may share a gate
         self._own_spec: tuple[TaskSpec, TaskSpec]  # the environment's, and the same with the given Layout
         if data is not None:
             known = getattr(env, "task_spec", data.spec)
             fitting = known.layout if known.describe_shapes() == data.spec.describe_shapes() else None
             spec = replace(data.spec, layout=layout or data.spec.layout or fitting)
-            self._adopt(spec, self._fitted(spec, Experience.of(data, _reads_observations(spec)), 3 * REFIT_UPDATES))
+            self._adopt(spec, self._fitted(spec, Experience.to_fit(data, _reads_observations(spec)), 3 * REFIT_UPDATES))
 
     def _fitted(self, spec: TaskSpec, experience: Experience, updates: int) -> dict[str, np.ndarray]:
         if not has_places(spec):
@@ -106,49 +113,78 @@ class SolarShaping(PotentialShaping):
 
     def _begin(self) -> None:
         if self._logged is not None:
-            check_shapes(self._logged, "the data", self._spec)
+            check_fits(self._logged, "the data", self._spec, self._reads_actions)
             return
         if self._loaded is None or self._own_spec[0] is not self._spec:
             self._own_spec = self._spec, replace(self._spec, layout=self._layout or self._spec.layout)
-        spec = self._own_spec[1]
-        if (found := (self._index, self._ledger.read(self._key("potential")))) != self._loaded:
-            self.potential, self._loaded = nothing, found
-            if found[1]:
-                self._adopt(spec, load(found[1][0]))
-        self._with_observations = _reads_observations(spec)
+        self._load(self._ledger.read(self._key("potential")))
+        self._with_observations = _reads_observations(self._own_spec[1])
         self._vectors, self._rewards = [self._vector(self._with_observations)], list[float]()
+
+    def _load(self, stored: list[bytes]) -> None:
+        if (self._index, stored) != self._loaded:
+            self.potential, self._loaded = nothing, (self._index, stored)
+            if stored:
+                self._adopt(self._own_spec[1], load(stored[0]))
+
+    def _episode_state(self) -> dict[str, Any]:
+        stored = self._loaded[1] if self._loaded else []
+        return super()._episode_state() | {"potential": [b64encode(entry).decode() for entry in stored]}
+
+    def _resume_episode(self, state: dict[str, Any]) -> None:
+        if self._logged is None:
+            self._load(list(map(b64decode, state["potential"])))
+        super()._resume_episode(state)
+
+    @property
+    def _shared(self) -> Ledger:
+        return self._ledger
 
     def _note(self, reward: float, survived: bool) -> None:
         if self._logged is None:
             self._vectors.append(self._vector(self._with_observations))
             self._rewards.append(reward)
-            if not self._acting and (self.gate is None or self.gate._counts(self._index)):
+            if not self._acting:
                 self._learn(survived)
         super()._note(reward, survived)
 
     def _learn(self, survived: bool) -> None:
         """Keep the episode where all copies see it. Whichever finds a fit due makes it for them all."""
         final = np.arange(len(self._vectors)) == len(self._rewards)
-        rows = np.column_stack([self._vectors, [*self._rewards, 0.0], final, final & (not survived)]).astype(np.float32)
+        rows = np.column_stack([self._vectors, [*self._rewards, 0.0], final, final & (not survived)])
         if not np.isfinite(rows).all():
             raise DataError("the episode's states or rewards hold NaN or an infinite value")
         ledger, episodes = self._ledger, self._key("episodes")
         with ledger.alone():
-            count, numbers = json.loads((ledger.read(self._key("counts")) or [b"[0, 0]"])[0])
+            if self.gate is not None and not self.gate._counts(self._index):
+                return
+            count, numbers, fitted = self._counts()
             count, numbers = count + 1, numbers + rows.size
-            ledger.replace(self._key("counts"), json.dumps([count, numbers]).encode())
+            ledger.replace(self._key("counts"), json.dumps([count, numbers, fitted]).encode())
             ledger.append(episodes, rows.tobytes())
             if count % FIRST_FIT == 0:
                 ledger.keep_last(episodes, max(2, min(MOST_EPISODES, MOST_NUMBERS * count // numbers)))
         if count % REFIT_EVERY == 0 or (FIRST_FIT <= count < REFIT_EVERY and count.bit_count() == 1):
             if not (kept := ledger.read(episodes)):  # another copy has just moved on to the next task
                 return
-            rows = np.frombuffer(b"".join(kept), np.float32).reshape(-1, rows.shape[1])
-            experience = Experience(rows[:, :-3], rows[:, -3].astype(float), rows[:, -2] > 0, rows[:, -1] > 0)
-            ledger.replace(self._key("potential"), save(self._fitted(self._own_spec[1], experience, REFIT_UPDATES)))
+            spec, rows = self._own_spec[1], np.frombuffer(b"".join(kept)).reshape(-1, rows.shape[1])
+            experience = Experience(rows[:, :-3].astype(spec.dtype), rows[:, -3], rows[:, -2] > 0, rows[:, -1] > 0)
+            self._publish(self._fitted(spec, experience, REFIT_UPDATES), count)
+
+    def _publish(self, arrays: dict[str, np.ndarray], episodes: int) -> None:
+        """While this copy was fitting, another may have finished a later fit, or restarted the gate."""
+        with self._ledger.alone():
+            count, numbers, fitted = self._counts()
+            if fitted < episodes <= count:
+                self._ledger.replace(self._key("potential"), save(arrays))
+                self._ledger.replace(self._key("counts"), json.dumps([count, numbers, episodes]).encode())
+
+    def _counts(self) -> list[int]:
+        """The episodes seen, the numbers in them, and the episodes that had been seen at the last fit."""
+        return json.loads((self._ledger.read(self._key("counts")) or [b"[0, 0, 0]"])[0])
 
     def _key(self, name: str) -> str:
-        return f"{name} of task {self._index}"
+        return f"{name} of task {self._index} at depth {self._depth}"
 
     def __getstate__(self) -> dict[str, Any]:
         self._ledger.share(None)

@@ -9,27 +9,29 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 
 INPUT_LIMIT = 10.0
+UNITS = ("mean", "scale", "action_units")  # which keep their precision
 
 
-def action_units(spec: TaskSpec) -> tuple[np.ndarray, np.ndarray]:
-    """Centres and half-widths [agents, widest action]. A network's -1 and 1 are a bounded Box's ends."""
+def action_units(spec: TaskSpec) -> np.ndarray:
+    """Centres and half-widths [2, agents, widest action]. A network's -1 and 1 are a bounded Box's ends."""
     bounded = np.isfinite(spec.action_bounds).all(0)
     low, high = np.where(bounded, spec.action_bounds, np.array([-1, 1])[:, None, None])
-    return (high + low) / 2, np.maximum((high - low) / 2, 1e-12)
+    return np.array([high / 2 + low / 2, np.maximum(high / 2 - low / 2, 1e-12)])
 
 
 class NetworkPolicy(BatchPolicy):
     """Each agent samples from a ReLU network of its observation and of which agent it is.
 
     `arrays` has `mean` and `scale` [features], `weight_<k>` and `bias_<k>` for each layer, and `log_std`
-    [agents, width]. The first layer's bias is [agents, units].
+    [agents, width]. The first layer's bias is [agents, units]. It may have its own `action_units`.
     """
 
     def __init__(self, spec: TaskSpec, arrays: Mapping[str, np.ndarray], greedy: bool = False) -> None:
         super().__init__(spec)
-        self.arrays = {name: np.array(array, np.float32) for name, array in arrays.items()}
+        self.arrays = {name: np.array(array, None if name in UNITS else np.float32) for name, array in arrays.items()}
         self.greedy, self._layers = greedy, next(k for k in count() if f"weight_{k}" not in arrays)
-        self._discrete, self._units = np.array(spec.action_counts)[:, None] > 0, action_units(spec)
+        self._discrete = np.array(spec.action_counts)[:, None] > 0
+        self._units = self.arrays.get("action_units", action_units(spec))
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         return self.decode(self.sample(observations, masks))
@@ -38,6 +40,7 @@ class NetworkPolicy(BatchPolicy):
         """[batch, agents, width]: one-hot for a discrete agent, and unclipped in the network's units for a Box."""
         arrays = self.arrays
         outputs = np.clip((observations - arrays["mean"]) * arrays["scale"], -INPUT_LIMIT, INPUT_LIMIT)
+        outputs = outputs.astype(np.float32, copy=False)
         for layer in range(self._layers):
             rows = (np.maximum(outputs, 0) if layer else outputs).reshape(-1, outputs.shape[-1])
             outputs = (rows @ arrays[f"weight_{layer}"]).reshape(*outputs.shape[:2], -1) + arrays[f"bias_{layer}"]

@@ -15,7 +15,8 @@ from marl_wm_agents.agent import KIND
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import MAPPOConfig
 from marl_wm_agents.journals import agent_journal
-from marl_wm_agents.mappo.arena import Imagined, Playground, open_arena
+from marl_wm_agents.mappo.arena import Playground, open_arena
+from marl_wm_agents.mappo.identity import identity
 from marl_wm_agents.mappo.networks import Networks
 from marl_wm_agents.mappo.training import Training
 from marl_wm_envs.core.errors import ConfigError, check_counts
@@ -23,12 +24,11 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn import checkpoint
-from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
 from marl_wm_envs.runs.journal import all_finite
 from marl_wm_envs.runs.parts import Attributes
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
-from marl_wm_envs.world_model.model import identity_of
 
 
 class MAPPO(TeamPolicy):
@@ -47,7 +47,7 @@ class MAPPO(TeamPolicy):
         self.config, self.seed, self.device = config or MAPPOConfig(), int(seed), pick_device(device)
         self.steps_done = 0
         self.metrics: list[dict[str, float | None]] = []
-        """One dict for each round: `step`, the losses, and the mean `return` of the episodes that finished, if any."""
+        """For each round: `step`, the losses, and the mean raw `return` of the episodes that finished, if any."""
         self._acting: NetworkPolicy | None = None
         self.reset(self.seed)
 
@@ -64,6 +64,11 @@ class MAPPO(TeamPolicy):
         if self._acting is None:
             raise ConfigError("this MAPPO agent has not learned yet: call learn(env) first")
         return self._acting
+
+    @property
+    def _stage(self) -> str:
+        """The name of the next call to `learn` in a run's folder."""
+        return f"{self.algorithm}-from-{self.steps_done}" if self.steps_done else self.algorithm
 
     def learn(
         self,
@@ -94,19 +99,20 @@ class MAPPO(TeamPolicy):
         with closing(arena), opened(run) as folder, seeded(seeds[0], self.device), torch.enable_grad():
             if teacher is not None:
                 check_same_task(teacher.spec, "the teacher", arena.spec, "the environment")
+            settings: dict[str, Any] = {"steps": steps}
+            if folder is not None:
+                with own_streams(self.device):
+                    settings["played"] = identity(folder, self._stage, arena, teacher)
+            if teacher is not None:
                 teacher.reset(seeds[1])
             if self._acting is None:
                 self._adopt(arena.spec, Networks(arena.spec, self.config.width).to(self.device))
-                self._networks.seen.absorb(torch.tensor(arena.now.observations[arena.now.alive], device=self.device))
-                self._adopt(arena.spec, self._networks)
             check_same_task(arena.spec, "the environment", self.spec, "this agent")
 
             training, before = Training(self.config, self._networks, arena, teacher, seeds[2]), self.steps_done
             per_round = self.config.rollout_steps * len(arena.now.alive)
             rounds = math.ceil(steps / per_round)
             parts = {"agent": Attributes(self, "steps_done", "metrics"), **training.parts}
-            settings = {"steps": steps, "task": arena.spec.name, "teacher": teacher and dict(teacher.provenance)}
-            settings["model"] = identity_of(arena.model) if folder and isinstance(arena, Imagined) else None
             journal = agent_journal(self, folder, before, settings, rounds, parts)
             self._adopt(self.spec, self._networks)
             for done in journal.turns({"step": before}, "Training MAPPO", progress):
@@ -146,7 +152,7 @@ class MAPPO(TeamPolicy):
         agent.steps_done, agent.metrics = header["steps_done"], header["metrics"]
         spec = TaskSpec.from_dict(header["spec"])
         networks = Networks(spec, agent.config.width)
-        networks.load_state_dict(tensors)
+        networks.load_state_dict(networks.upgraded(spec, tensors))
         agent._adopt(spec, networks)
         return agent
 

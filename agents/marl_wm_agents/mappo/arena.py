@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -10,13 +11,15 @@ import numpy as np
 import torch
 from pettingzoo import ParallelEnv
 
+from marl_wm_agents.mappo.wrappers import resume_ledgers, resume_shaped_episode, shaping_state, stream_of
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
-from marl_wm_envs.core.describing import describe
+from marl_wm_envs.core.describing import describe, with_seen_precision
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.runs.parts import State
+from marl_wm_envs.shaping.recipe import raw_and_bonus, team_raw_reward
 from marl_wm_envs.tasks.registry import make
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv, episodes_of, resume_episodes
@@ -41,6 +44,8 @@ class Turn(NamedTuple):
     over: np.ndarray
     after: Sight
     """Before any restart. Nobody is alive if the task ended. After a time limit they are, so that values bootstrap."""
+    raw_rewards: np.ndarray
+    """The team's, without any shaping."""
 
 
 class Arena(Protocol):
@@ -64,59 +69,70 @@ def open_arena(env: Playground, episodes: int, seed: int) -> Arena:
     if isinstance(env, str):
         return Copies([make(env) for _ in range(episodes)], seed)
     if callable(env):
-        return Copies([env() for _ in range(episodes)], seed)
+        return Copies([env() for _ in range(episodes)], seed, env)
     check_parallel(env)
-    return Copies([deepcopy(env) for _ in range(episodes)], seed)
+    return Copies([deepcopy(env) for _ in range(episodes)], seed, partial(deepcopy, env))
 
 
 class Copies:
-    """ParallelEnvs, stepped one after another."""
+    """ParallelEnvs, stepped one after another. `make` gives a further one, unless their name says all about them."""
 
-    def __init__(self, envs: list[ParallelEnv], seed: int) -> None:
+    def __init__(self, envs: list[ParallelEnv], seed: int, make: Callable[[], ParallelEnv] | None = None) -> None:
         check_parallel(envs[0])
         if len(set(map(id, envs))) < len(envs):
             raise ConfigError("the factory gave the same environment twice: it must make a new one on each call")
-        self._envs, self._rng = envs, np.random.default_rng(seed)
+        self.envs, self.make, self._rng = envs, make, np.random.default_rng(seed)
+        self._streams = list(map(stream_of, envs))
+        self._positions: list[State | None] = [None] * len(envs)  # of the streams, before each running episode
         self._seeds = [0] * len(envs)
         self._taken: list[list[np.ndarray]] = [[] for _ in envs]  # the actions of each running episode
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            envs[0].reset(seed=seed)
-            self.spec, self._has_state, _ = describe(envs[0])
+            observations = envs[0].reset(seed=seed)[0]
+            spec, self._has_state, _ = describe(envs[0])
+            self.spec = with_seen_precision(spec, observations, envs[0].state() if self._has_state else None)
             self.now = _stacked([self._restart(index) for index in range(len(envs))])
             on_failure.pop_all()
 
     def step(self, actions: np.ndarray) -> Turn:
-        rewards, over, after, now = np.zeros(len(actions)), np.zeros(len(actions), bool), [], []
+        rewards, over, after, now = np.zeros((2, len(actions))), np.zeros(len(actions), bool), [], []
         for index, joint in enumerate(actions):
-            rewards[index], over[index], sight = self._advance(index, joint, self.now.alive[index])
+            before = Sight(*(part[index] for part in self.now))
+            rewards[:, index], over[index], sight = self._advance(index, joint, before)
             after.append(sight)
             now.append(self._restart(index) if over[index] else sight)
         self.now = _stacked(now)
-        if not (np.isfinite(rewards).all() and np.isfinite(self.now.observations).all()):
-            raise DataError(f"{self.spec.name} gave a reward or an observation that is NaN or infinite")
-        return Turn(rewards, over, _stacked(after) if over.any() else self.now)
+        turn = Turn(rewards[0], over, _stacked(after) if over.any() else self.now, rewards[1])
+        if not all(np.isfinite(part).all() for part in (rewards, self.now.observations, self.now.states)):
+            raise DataError(f"{self.spec.name} gave a reward, an observation or a state that is NaN or infinite")
+        return turn
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             env.close()
 
     def state_dict(self) -> State:
         """An environment can be stored only by pickling it, so this keeps what replays each running episode."""
         actions: np.ndarray = np.array([joint for taken in self._taken for joint in taken], self.spec.action_dtype)
         episodes = {"seeds": self._seeds, "lengths": list(map(len, self._taken)), "actions": torch.from_numpy(actions)}
-        return episodes | {"rng": self._rng.bit_generator.state}
+        return (
+            episodes | {"rng": self._rng.bit_generator.state, "positions": self._positions} | shaping_state(self.envs)
+        )
 
     def load_state_dict(self, state: State) -> None:
         now, actions = [], iter(state["actions"].numpy())
         for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
+            if (stream := self._streams[index]) is not None and stream.training:
+                stream.load_state_dict(state["positions"][index])
             sight, over = self._restart(index, seed), False
+            resume_shaped_episode(self.envs[index], state, index)
             for joint in islice(actions, length):
                 # An environment that a seed does not fix may go another way, and then plays on from there.
                 if not over and self._allows(sight, joint):
-                    _, over, sight = self._advance(index, joint, sight.alive)
+                    _, over, sight = self._advance(index, joint, sight)
             now.append(self._restart(index) if over else sight)
         self.now, self._rng.bit_generator.state = _stacked(now), state["rng"]
+        resume_ledgers(self.envs, state)
 
     def _allows(self, sight: Sight, joint: np.ndarray) -> bool:
         try:
@@ -125,18 +141,30 @@ class Copies:
             return False
         return True
 
-    def _advance(self, index: int, actions: np.ndarray, alive: np.ndarray) -> tuple[float, bool, Sight]:
-        """The team's reward, whether the episode is over, and what follows."""
-        env, joint = self._envs[index], unpack_actions(self.spec, actions, alive)
+    def _advance(self, index: int, actions: np.ndarray, before: Sight) -> tuple[tuple[float, float], bool, Sight]:
+        """The team's reward with shaping and without, whether the episode is over, and what follows."""
+        env, joint = self.envs[index], unpack_actions(self.spec, actions, before.alive)
         self._taken[index].append(actions)
         observations, paid, terminated, truncated, infos = env.step(joint)
         live = live_agents(env, terminated, truncated)
         survivors = [agent for agent in joint if not terminated.get(agent)]
         reward = sum(paid.get(agent, 0.0) for agent in joint) / len(joint)
-        return reward, not live, self._see(env, observations, infos, live or survivors)
+        bonuses = {a: raw_and_bonus(0, infos.get(a, {}))[1] for a in joint if infos.get(a, {}).get("dummy") is not True}
+        if len(set(bonuses.values())) > 1:  # one that leaves gives its potential back, but the team's goes on
+            staying = max(bonuses, key=lambda agent: (agent in live, agent in survivors))
+            reward += bonuses[staying] - sum(bonuses.values()) / len(bonuses)
+        sight = self._see(env, observations, infos, live or survivors)
+        if not self._has_state and (unseen := sight.alive & [a not in observations for a in self.spec.agents]).any():
+            # The critic bootstraps from this, so zeros must not stand in for a last observation that was withheld.
+            sight = sight._replace(
+                states=self.spec.join(np.where(unseen[:, None], before.observations, sight.observations))
+            )
+        return (reward, team_raw_reward(list(joint), paid, infos)), not live, sight
 
     def _restart(self, index: int, seed: int | None = None) -> Sight:
-        env, self._taken[index] = self._envs[index], []
+        env, self._taken[index] = self.envs[index], []
+        if (stream := self._streams[index]) is not None:
+            self._positions[index] = stream.state_dict()
         self._seeds[index] = int(self._rng.integers(2**31)) if seed is None else seed
         observations, infos = env.reset(seed=self._seeds[index])
         check_same_spaces(env, self.spec)
@@ -144,7 +172,8 @@ class Copies:
 
     def _see(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> Sight:
         packed, masks = pack_observations(self.spec, observations, infos)
-        state = flatten(self.spec.state_space, env.state()) if self._has_state else self.spec.join(packed)
+        spec = self.spec
+        state = flatten(spec.state_space, env.state(), spec.dtype) if self._has_state else spec.join(packed)
         return Sight(packed, masks, state, np.array([agent in alive for agent in self.spec.agents]))
 
 
@@ -152,25 +181,27 @@ class Imagined:
     """A world model, which steps all episodes at once."""
 
     def __init__(self, env: VectorWorldModelEnv, seed: int) -> None:
-        self._env, self.spec, self.model = env, env.task_spec, env.model
+        self.env, self.spec = env, env.task_spec
         self.now = _sight(*env.reset(seed=seed))
 
     def step(self, actions: np.ndarray) -> Turn:
-        observations, rewards, _, _, info = self._env.step(actions)
+        observations, rewards, _, truncated, info = self.env.step(actions)
         if "final_info" not in info:
             raise ConfigError("MAPPO needs a VectorWorldModelEnv with autoreset_mode='same-step'")
         acted, self.now = self.now.alive, _sight(observations, info)
-        team = (_array(rewards) * acted).sum(1) / acted.sum(1)
-        return Turn(team, _array(info["episode_over"]), _sight(info["final_obs"], info["final_info"]))
+        team, over = (_array(rewards) * acted).sum(1, dtype=float) / acted.sum(1), _array(info["episode_over"])
+        after = _sight(info["final_obs"], info["final_info"])
+        # One that is truncated as the others terminate has left, but would have gone on.
+        return Turn(team, over, after._replace(alive=after.alive | (_array(truncated) & over[:, None])), team)
 
     def close(self) -> None:
         pass
 
     def state_dict(self) -> State:
-        return episodes_of(self._env)
+        return episodes_of(self.env)
 
     def load_state_dict(self, state: State) -> None:
-        self.now = _sight(*resume_episodes(self._env, state))
+        self.now = _sight(*resume_episodes(self.env, state))
 
 
 def _array(values: Any) -> np.ndarray:

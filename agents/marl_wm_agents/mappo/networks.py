@@ -1,44 +1,19 @@
 """MAPPO's shared actor and central critic."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.actors import ILLEGAL
 from marl_wm_agents.equations import gaussian_log_density
+from marl_wm_agents.mappo.scales import Moments, RewardLimits
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.nn.actions import ActionEncoder
-from marl_wm_envs.tasks.network_policy import INPUT_LIMIT
+from marl_wm_envs.tasks.network_policy import action_units
 
 FIRST_LOG_STD = -0.5
-
-
-class Moments(nn.Module):
-    """The running mean and variance of all rows seen."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        for name, start in {"count": 0.0, "mean": [0.0] * features, "variance": [1.0] * features}.items():
-            self.register_buffer(name, torch.tensor(start))
-
-    def absorb(self, rows: Tensor) -> None:
-        """`rows` [count, features]"""
-        self.count += len(rows)
-        share, shift = len(rows) / self.count, rows.mean(0) - self.mean
-        self.variance.lerp_(rows.var(0, correction=0) + (1 - share) * shift.square(), share)
-        self.mean += share * shift
-
-    @property
-    def scale(self) -> Tensor:
-        """A feature that has not varied yet may do so later, so it stays as it is."""
-        return torch.where(self.variance > 1e-10, self.variance.rsqrt(), 1)
-
-    def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.scale).clamp(-INPUT_LIMIT, INPUT_LIMIT)
+VAST = 1e30  # such a bound stands in for infinity
 
 
 def _layers(inputs: int, width: int, outputs: int, last_gain: float) -> nn.Sequential:
@@ -49,18 +24,41 @@ def _layers(inputs: int, width: int, outputs: int, last_gain: float) -> nn.Seque
     return nn.Sequential(linear[0], nn.ReLU(), linear[1], nn.ReLU(), linear[2])
 
 
+def _action_units(spec: TaskSpec) -> np.ndarray:
+    """As `action_units`. A Box with one bound starts at that bound, wherever it lies."""
+    low, high = np.where(abs(spec.action_bounds) < VAST, spec.action_bounds.astype(float), np.nan)
+    centres = np.nan_to_num(np.fmin(low, high) / 2 + np.fmax(low, high) / 2)
+    return np.array([centres, np.where(high > low, (high - low) / 2, 1)])
+
+
 class Networks(nn.Module):
     box: Tensor
+    action_units: Tensor
 
     def __init__(self, spec: TaskSpec, width: int) -> None:
         super().__init__()
-        features, codes = max(spec.observation_sizes), ActionEncoder(spec)
+        counts, sizes = np.array(spec.action_counts), np.array(spec.action_sizes)
+        features, outputs = max(spec.observation_sizes), int(np.where(counts, counts, sizes).max())
         self.seen, self.states, self.returns = Moments(features), Moments(spec.state_size + spec.n_agents), Moments(1)
-        self.actor = _layers(features, width, codes.width, 0.01)
+        self.reward_limits = RewardLimits()
+        self.actor = _layers(features, width, outputs, 0.01)
         self.identities = nn.Parameter(0.1 * torch.randn(spec.n_agents, width))
-        self.log_std = nn.Parameter(torch.full((spec.n_agents, codes.width), FIRST_LOG_STD))
+        self.log_std = nn.Parameter(torch.full((spec.n_agents, outputs), FIRST_LOG_STD))
         self.critic = _layers(spec.state_size + spec.n_agents, width, 1, 1.0)
-        self.register_buffer("box", codes.used & ~codes.discrete, persistent=False)
+        box = np.arange(outputs) < np.where(counts, 0, sizes)[:, None]
+        self.register_buffer("box", torch.from_numpy(box), persistent=False)
+        self.register_buffer("action_units", torch.from_numpy(_action_units(spec)))
+
+    def upgraded(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Stored tensors, with those that format 1 lacks."""
+        found = dict(tensors)
+        if "action_units" not in found:
+            found["action_units"] = torch.from_numpy(action_units(spec))
+            found |= self.reward_limits.state_dict(prefix="reward_limits.")
+            for name in ("seen", "states", "returns"):
+                buffers = Moments.from_format_1(*(found[f"{name}.{key}"] for key in ("count", "mean", "variance")))
+                found |= {f"{name}.{key}": buffer for key, buffer in buffers.items()}
+        return found
 
     def choices(self, observations: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, agents, ...] to discrete log-probabilities and Boxes' means, both [batch, agents, width]."""
@@ -84,6 +82,7 @@ class Networks(nn.Module):
     def actor_arrays(self) -> dict[str, np.ndarray]:
         """What a NetworkPolicy takes."""
         tensors = {"mean": self.seen.mean, "scale": self.seen.scale, "log_std": self.log_std}
+        tensors["action_units"] = self.action_units
         for index, layer in enumerate(module for module in self.actor if isinstance(module, nn.Linear)):
             tensors[f"weight_{index}"] = layer.weight.T.contiguous()
             tensors[f"bias_{index}"] = layer.bias if index else layer.bias + self.identities

@@ -10,6 +10,7 @@ from marl_wm_agents.config import MAPPOConfig
 from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
 from marl_wm_agents.mappo.arena import Arena, Sight
 from marl_wm_agents.mappo.networks import Networks
+from marl_wm_agents.mappo.scales import ROUNDING
 from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy
 from marl_wm_envs.nn.optimiser import Adam, rate_on
 from marl_wm_envs.runs.parts import Attributes, Part
@@ -50,25 +51,26 @@ class Training:
             self.parts[f"teacher_{depth}"] = Attributes(policy, "rng")
 
     def play(self, policy: NetworkPolicy) -> tuple[Played, list[float]]:
-        """Also gives the returns of the episodes that finished."""
+        """Also gives the raw returns of the episodes that finished."""
         rows, returns = [], []
         policy.rng = self.rng
         for _ in range(self.config.rollout_steps):
             now = self.arena.now
             samples = policy.sample(now.observations, now.masks)
             advice = policy.encode(self.teacher.act_batch(now.observations, now.masks)) if self.teacher else samples
-            rewards, over, after = self.arena.step(policy.decode(samples))
+            rewards, over, after, raw_rewards = self.arena.step(policy.decode(samples))
             ahead = _situations(after), after.alive.any(1)
             rows.append(
                 (now.observations, now.masks, now.alive, _situations(now), samples, advice, rewards, over, *ahead)
             )
-            self.running += rewards
+            self.running += raw_rewards
             returns += self.running[over].tolist()
             self.running[over] = 0
         columns = (
             torch.from_numpy(np.array(column)).to(self.networks.box.device) for column in zip(*rows, strict=True)
         )
-        return Played(*(column.float() if column.is_floating_point() else column for column in columns)), returns
+        played = Played(*columns)  # what has an origin keeps its precision until that is taken off
+        return played._replace(samples=played.samples.float(), advice=played.advice.float()), returns
 
     def improve(self, played: Played, remaining: float) -> dict[str, float]:
         """`remaining` falls from 1 to 0 over the call to `learn`, and the rate and the teacher's weight with it."""
@@ -102,19 +104,25 @@ class Training:
     def _advantages_and_targets(self, played: Played) -> tuple[Tensor, Tensor]:
         """Both [steps * episodes], in standard scores."""
         returns, config = self.networks.returns, self.config
-        # Until returns have varied, the critic's output is noise, which normalising would blow up into advice.
-        spread = (returns.count > 0) * returns.variance.sqrt()
+        rewards, were_wild = self.networks.reward_limits(played.rewards.double())
+        if were_wild or not returns.count:
+            # The critic's output is noise, which normalising would blow up into advice. All states then have the value
+            # of the mean reward, so that a reward's origin changes nothing.
+            lost = 1 - config.gamma * played.continues.double().mean()
+            returns.mean.copy_(rewards.mean() / lost if lost else 0 * lost)
+            returns.count.zero_(), returns.variance.zero_()
         values, next_values = (
-            returns.mean + spread * self.networks.standard_values(situations)
+            returns.mean + returns.variance.sqrt() * self.networks.standard_values(situations).double()
             for situations in (played.situations, played.next_situations)
         )
         advantages = generalised_advantages(
-            played.rewards, values, next_values * played.continues, played.over, config.gamma, config.trace
+            rewards, values, next_values * played.continues, played.over, config.gamma, config.trace
         ).flatten()
         targets = advantages + values.flatten()
-        returns.absorb(targets[:, None])
-        standard = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-12)
-        return standard, (targets - returns.mean) / (returns.variance.sqrt() + 1e-12)
+        returns.add(targets[:, None])
+        std = advantages.std(correction=0)
+        standard = torch.where(std > ROUNDING * targets.abs().max(), (advantages - advantages.mean()) / std, 0)
+        return standard.float(), ((targets - returns.mean) * returns.scale).float()
 
 
 def _nested(policy: BatchPolicy | None) -> list[BatchPolicy]:
