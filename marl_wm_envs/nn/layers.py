@@ -4,6 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+# Rows that a kernel takes at once. CUDA's attention puts the batch and the heads on grid axes of at most 65,535, and
+# pads each row to a size whose index overflows soon after.
+GPU_CHUNK = 2**14
+
 
 class EnsembleLinear(nn.Module):
     """One affine map per member, shared by all tokens."""
@@ -58,7 +62,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         members, tokens, batch, width = x.shape
-        # Rows of the batch count as further heads, which spares a copy.
-        parts = self.project(normalised(x)).view(members, tokens, batch * self.heads, 3, width // self.heads)
-        mixed = functional.scaled_dot_product_attention(*parts.transpose(1, 2).unbind(3))
-        return x + self.merge(mixed.transpose(1, 2).reshape(x.shape))
+        parts = self.project(normalised(x)).view(members, tokens, batch, self.heads, 3, width // self.heads)
+        rows = parts.permute(0, 2, 3, 1, 4, 5).flatten(0, 1)  # [members * batch, heads, tokens, 3, width of a head]
+        chunks = [functional.scaled_dot_product_attention(*chunk.unbind(3)) for chunk in rows.split(GPU_CHUNK)]
+        mixed = (torch.cat(chunks) if len(chunks) > 1 else chunks[0]).unflatten(0, (members, batch))
+        return x + self.merge(mixed.permute(0, 3, 1, 2, 4).reshape(x.shape))

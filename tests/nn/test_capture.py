@@ -1,7 +1,11 @@
 """What a CUDA graph needs of an update or a step, as far as a CPU can show it."""
 
+import gc
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,8 +20,8 @@ from marl_wm_agents.continual.course import Course
 from marl_wm_agents.cql_training import Training
 from marl_wm_envs import VectorWorldModelEnv, WorldModel
 from marl_wm_envs.core.policy import RandomPolicy
-from marl_wm_envs.nn import encoder
-from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs.nn import capture, encoder
+from marl_wm_envs.nn.capture import WARM_UP, Captured
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import imagination_of
 from marl_wm_envs.world_model.training import Batch, Fitting, Trainer
@@ -75,6 +79,43 @@ def replaying(captured, *inputs):
     return captured.tape.replay(captured.inputs, inputs, captured.outputs)
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    """Stands in for CUDA's streams and graphs, so that `Captured` itself runs. Gives the graphs that it makes."""
+    made, stream = [], SimpleNamespace(wait_stream=lambda other: None, synchronize=lambda: None)
+
+    class Graph(Tape):
+        def register_generator_state(self, generator):
+            pass
+
+        def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+            # A graph knows tensors by their memory.
+            args = tree_map_only(torch.nn.Parameter, torch.Tensor.detach, args) if self.by_address else args
+            return super().__torch_dispatch__(kernel, types, args, kwargs)
+
+        @torch.no_grad()
+        def replay(self):
+            if self.ran:  # unlike CUDA's, this capture has done the work once
+                for kernel, args, kwargs, result in self.kernels:
+                    for held, fresh in zip(tree_leaves(result), tree_leaves(kernel(*args, **kwargs)), strict=True):
+                        if not kernel.is_view and isinstance(held, torch.Tensor) and held is not fresh:
+                            held.copy_(fresh)
+            self.ran = True
+
+    @contextmanager
+    def capturing(graph, **_):
+        graph.ran, graph.collects, graph.by_address = False, gc.isenabled(), not torch.is_grad_enabled()
+        made.append(graph)
+        with graph:
+            yield
+
+    fakes = {"CUDAGraph": Graph, "graph": capturing, "device": nullcontext, "stream": nullcontext}
+    for name, fake in (fakes | dict.fromkeys(("Stream", "current_stream"), lambda: stream)).items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(capture, "captures", lambda device: True)
+    return made
+
+
 class OnlyMeta(TorchDispatchMode):
     """The meta device holds no values, so it stands in for one that the host cannot read."""
 
@@ -84,6 +125,17 @@ class OnlyMeta(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
         assert all(tensor.is_meta or not tensor.ndim for tensor in tensors), f"{kernel} has a tensor on the host"
         return result
+
+
+@contextmanager
+def reading_meta_as_ones():
+    """What comes before the updates may bring tensors to the host."""
+
+    def on_host(x):
+        return torch.ones(x.shape, dtype=x.dtype) if x.is_meta else x
+
+    with patch.multiple(torch.Tensor, cpu=on_host, __float__=lambda x: float(on_host(x).item())):
+        yield
 
 
 def fit(task):
@@ -126,6 +178,49 @@ def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monke
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("inside", [range(9), range(WARM_UP + 1), [WARM_UP], range(WARM_UP + 1, 9), range(0, 9, 2)])
+def test_a_graph_serves_calls_inside_and_outside_inference_mode(inside, graphs):
+    captured = Captured(lambda x: 2 * x + 1, torch.device("cpu"))
+    for call in range(9):
+        with torch.inference_mode(call in inside):
+            assert captured(torch.tensor([float(call)])).item() == 2 * call + 1
+    assert len(graphs) == 1
+
+
+def test_the_collector_rests_during_a_capture_even_one_that_fails(graphs):
+    captured = Captured(lambda x: x / (len(graphs) - 1) + 1 / (len(graphs) - 1), torch.device("cpu"))
+    for _ in range(WARM_UP):
+        captured(torch.ones(1))
+    with pytest.raises(ZeroDivisionError):
+        captured(torch.ones(1))
+    assert gc.isenabled() and not graphs[0].collects
+
+
+@torch.no_grad()
+def test_a_graph_follows_weights_that_are_changed_or_replaced(graphs):
+    layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    captured = Captured(layer, torch.device("cpu"))
+    for _ in range(WARM_UP + 1):
+        captured(x)
+    layer.weight.fill_(2)
+    assert (captured(x).item(), len(graphs)) == (2, 1)
+    layer.weight.data = 3 * x
+    assert (captured(x).item(), len(graphs)) == (3, 2)
+    layer.weight = torch.nn.Parameter(4 * x)
+    assert (captured(x).item(), captured(-x).item(), len(graphs)) == (4, -4, 3)
+
+
+@pytest.mark.parametrize("work", [fit, cql, bc, comad, imagine])
+def test_no_loop_of_ours_is_captured_twice(work, graphs, monkeypatch):
+    barely_fitted("corridor")
+    monkeypatch.setattr(capture, "WARM_UP", 1)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    stale, is_stale = [], capture._Graph.is_stale
+    monkeypatch.setattr(capture._Graph, "is_stale", lambda graph: stale.append(is_stale(graph)))
+    work("corridor")
+    assert stale and not any(stale)
+
+
 def test_a_replay_does_miss_what_python_changes():
     scale = iter([1.0, 2.0])
     captured = Captured(lambda x: x * next(scale), torch.device("cpu"))
@@ -137,7 +232,9 @@ def test_an_agents_update_stays_on_its_device(task):
     data, config = logs(task, 30), CQLConfig(**SMALL)
     networks = CQL(config, device="cpu").learn(data, 1)._networks.to("meta")
     actors = networks["actors"]
-    for training in (Training(config, actors, networks["critic"], data, None, 5), Cloning(config, actors, data, 5)):
+    with reading_meta_as_ones():
+        trainings = Training(config, actors, networks["critic"], data, None, 5), Cloning(config, actors, data, 5)
+    for training in trainings:
         with OnlyMeta():
             assert training(0, None)["actor_loss"].is_meta
 
@@ -151,7 +248,8 @@ def test_comads_update_stays_on_its_device(task):
     )
     agent._networks.to("meta")
     agent.device = torch.device("meta")
-    course = Course(agent._plan(data, {}), 5, None, None)
+    with reading_meta_as_ones():
+        course = Course(agent._plan(data, {}), 5, None, None)
     with OnlyMeta():
         assert course(0, None)["actor_loss"].is_meta
 

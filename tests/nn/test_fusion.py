@@ -1,6 +1,8 @@
 """Fused code gives what torch gives. Where it draws random numbers, both are handed the same ones."""
 
+import os
 import pickle
+import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -11,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fitted import barely_fitted, logs, tiny
@@ -19,6 +21,7 @@ from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
 from marl_wm_envs import WorldModel, WorldModelEnv
 from marl_wm_envs.nn.fusion import fused, graph, kernels
 from marl_wm_envs.nn.fusion.fused import Fused, FusedLoss
+from marl_wm_envs.nn.layers import SelfAttention
 from marl_wm_envs.world_model.imagination import Stepper
 
 aten = torch.ops.aten
@@ -41,6 +44,10 @@ def assert_same(function, *inputs, **tolerances):
     together = Fused(function)
     for rows in (inputs, tree_map(lambda tensor: tensor[-1:], inputs)):
         torch.testing.assert_close(together(*rows), function(*rows), equal_nan=True, **tolerances)
+
+
+def is_fused(function):
+    return any(filled.trace for filled in function._filled.values())
 
 
 @pytest.fixture
@@ -120,6 +127,7 @@ def check_step(task):
         with FixedNoise():
             ours, theirs = stepper.fused(*inputs, generator=generator), stepper.predict(*inputs, generator)
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert is_fused(stepper.fused)
 
 
 @every_task
@@ -186,33 +194,66 @@ def test_copies_of_an_environment_play_alike():
     assert play(deepcopy(env)) == played == play(pickle.loads(pickle.dumps(env)))
 
 
-class Offset(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.bias = torch.nn.Parameter(torch.zeros(3))
-
-    def forward(self, x):
-        return x + self.bias
-
-
-def test_copies_share_a_trace_unless_their_weights_can_change():
-    x, layer = torch.ones(1, 3), Offset()
-    fixed, live = Fused(layer), Fused(layer, layer.parameters())
-    early, _ = pickle.loads(pickle.dumps(fixed)), (fixed(x), live(x))
-    assert early._traced[0] is deepcopy(fixed)._traced[0] is fixed._traced[0]
-    for copy in (deepcopy(live), pickle.loads(pickle.dumps(live))):
-        copy.function.bias.data += 1
-        torch.testing.assert_close(copy(x), live(x) + 1)
-
-
-def test_without_a_compiler_torch_does_the_work_and_a_warning_says_so(compiler, monkeypatch):
+@pytest.mark.parametrize("command", ["no-such-compiler", "false", "true", "cc 'unclosed", "cc -Drun=other"])
+def test_without_a_compiler_torch_does_the_work_and_a_warning_says_so(command, compiler, monkeypatch):
     x = torch.randn(1200, 3)
-    compiler("no-such-compiler")
+    compiler(command)
     with pytest.warns(UserWarning, match="no working C compiler"):
         assert torch.equal(Fused(torch.exp)(x), x.exp())
     monkeypatch.setenv("MARL_WM_FUSION", "0")
     with warnings.catch_warnings(action="error"):
         assert torch.equal(Fused(torch.exp)(x), x.exp())
+
+
+def test_without_a_temporary_folder_torch_does_the_work(compiler, monkeypatch, tmp_path):
+    compiler("cc")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.warns(UserWarning, match="no temporary folder"):
+        assert Fused(torch.square)(torch.tensor([3.0])).item() == 9
+
+
+def test_a_compiler_that_rejects_march_native_and_a_library_that_cannot_be_deleted(compiler, monkeypatch, tmp_path):
+    def refuse(*_, **__):
+        raise PermissionError("in use")
+
+    (script := tmp_path / "old clang").write_text('#!/bin/sh\ncase "$*" in *-march=*) exit 1;; esac\nexec cc "$@" -O0')
+    script.chmod(0o755)
+    compiler(str(script))
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        patch.setattr(os, "unlink", refuse)
+        assert (function := Fused(torch.square))(torch.tensor([1.0, 2, 3])).tolist() == [1, 4, 9]
+    assert is_fused(function) and list(tmp_path.glob("*/kernels.so"))
+
+
+def test_any_failure_of_the_tracer_leaves_the_work_to_torch(monkeypatch):
+    monkeypatch.setattr(graph.Graph, "pruned", lambda *_: np.empty(2**60, np.int8))
+    with pytest.warns(UserWarning, match="Unable to allocate"):
+        assert Fused(torch.square)(torch.tensor([3.0])).item() == 9
+
+
+def test_double_precision_is_never_rounded():
+    origin, clock = torch.tensor([1.7e9 + 1], dtype=torch.float64), 1.7e9 + torch.arange(4.0, dtype=torch.float64)
+    since = Fused(lambda x: (x - 1.7e9).float())
+    assert since(clock.float()).tolist() == [0, 0, 0, 0] and is_fused(since)
+    assert since(clock).tolist() == [0, 1, 2, 3]
+    assert Fused(lambda x: x + origin)(torch.ones(1)).item() == 1.7e9 + 2
+    assert Fused(lambda x: x < origin)(torch.tensor([1.7e9])).item()
+    assert Fused(lambda x: (x.double() + 1e9 - 1e9).float())(torch.ones(1)).item() == 1
+
+
+def test_tracing_in_threads_leaves_torchs_switches_and_generator_alone():
+    def attend(x, generator):
+        seen.append(torch.backends.cuda.flash_sdp_enabled())
+        return layer(x.transpose(0, 1)[None])[0].transpose(0, 1) + 0 * torch.rand(x.shape, generator=generator)
+
+    layer, x, seen = SelfAttention(1, 8, 2), torch.randn(5, 3, 8), []
+    functions, state = [Fused(attend) for _ in range(3)], torch.get_rng_state()
+    with ThreadPoolExecutor(6) as callers:
+        results = list(callers.map(lambda function: function(x, generator=torch.Generator()), functions * 2))
+    assert seen == [True] * 3 and all(map(is_fused, functions))
+    assert torch.equal(torch.get_rng_state(), state) and not is_in_torch_dispatch_mode()
+    torch.testing.assert_close(results, [attend(x, torch.Generator()).detach()] * 6)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ import torch
 
 from marl_wm_envs import make, record
 from marl_wm_envs.core.entities import Entity, state_entities
+from marl_wm_envs.core.scaling import few_values, nearest, sentinel
+from marl_wm_envs.nn import layers
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Features, Token
 from marl_wm_envs.nn.geometry import Geometry
-from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear
+from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear, SelfAttention, normalised
 from marl_wm_envs.nn.optimiser import Optimiser, orthogonalised
 from marl_wm_envs.nn.tables import SparseLinear
-from marl_wm_envs.nn.values import few_values, nearest, sentinel
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,25 @@ def test_each_member_and_kind_has_its_own_map():
     torch.testing.assert_close(layer(x, torch.tensor([2, 0]))[1, 0], x[0, 0] @ layer.weight[1, 2])
     shared = EnsembleLinear(2, 4, 5)
     torch.testing.assert_close(shared(x)[1], x[0] @ shared.weight[1])
+
+
+def test_attention_reads_each_heads_query_key_and_value_from_neighbouring_columns(monkeypatch):
+    monkeypatch.setattr(layers, "GPU_CHUNK", 4)
+    layer, x = SelfAttention(2, 6, 2), torch.randn(2, 4, 5, 6)
+    heads = []
+    for columns in layer.project(normalised(x)).transpose(1, 2).split(9, -1):
+        query, key, value = columns.split(3, -1)
+        heads.append((query @ key.mT / 3**0.5).softmax(-1) @ value)
+    torch.testing.assert_close(layer(x), x + layer.merge(torch.cat(heads, -1).transpose(1, 2)))
+
+
+def test_attention_stays_within_cudas_grid(monkeypatch):
+    shapes = []
+    monkeypatch.setattr(
+        layers.functional, "scaled_dot_product_attention", lambda q, k, v: shapes.append(q.shape[:2]) or v
+    )
+    SelfAttention(5, 8, 4).to("meta")(torch.empty(5, 3, 100_000, 8, device="meta"))
+    assert sum(rows for rows, _ in shapes) == 500_000 and all(rows < 2**16 and heads == 4 for rows, heads in shapes)
 
 
 def test_sparse_linear():

@@ -26,8 +26,8 @@ class Op(IntEnum):
 MATRICES = (Op.LINEAR, Op.PRODUCT)
 
 
-class TooLargeError(Exception):
-    """The function is better left to torch."""
+class UnsuitableError(Exception):
+    """The function is better left to torch: it is too large, or it needs another precision than float32."""
 
 
 class Node(NamedTuple):
@@ -170,7 +170,7 @@ class Graph:
     def _spend(self, entries: int) -> None:
         self._entries += entries
         if self._entries > MOST_ENTRIES:
-            raise TooLargeError
+            raise UnsuitableError
 
 
 def _shortcuts(op: Op, a: Slots, b: Slots | None = None, c: Slots | None = None) -> list[tuple[np.ndarray, Slots]]:

@@ -191,3 +191,31 @@ void run(const int32_t *code, cell *cells, const float *weights, const float *in
     _mm_setcsr(modes);
 #endif
 }
+
+typedef uint32_t words __attribute__((vector_size(4 * WIDTH), aligned(1), may_alias));
+enum { CHAINS = 8 }; /* so that no product waits for the one before */
+
+/* Each step can be undone, so one changed word always shows. Several cancel out once in 2 ** 32 times at most. */
+INLINE words mixed(words sum, words next) {
+    sum = (sum ^ next) * 0x9e3779b1u;
+    return sum ^ sum >> 15;
+}
+
+/* Of `spans` [count, 2], which are addresses and lengths of memory. */
+uint64_t checksum(const uint64_t *spans, int64_t count) {
+    words sums[CHAINS] = {0};
+    uint64_t total = 0;
+    for (; count; count--, spans += 2) {
+        const unsigned char *at = (const unsigned char *)(uintptr_t)spans[0], *end = at + spans[1];
+        for (; end - at >= (int64_t)sizeof sums; at += sizeof sums)
+#pragma GCC unroll 8
+            for (int chain = 0; chain < CHAINS; chain++) sums[chain] = mixed(sums[chain], ((const words *)at)[chain]);
+        for (; end - at >= (int64_t)sizeof(words); at += sizeof(words)) sums[0] = mixed(sums[0], *(const words *)at);
+        words last = {0};
+        memcpy(&last, at, end - at);
+        sums[1] = mixed(sums[1], last);
+    }
+    for (int chain = 1; chain < CHAINS; chain++) sums[0] = mixed(mixed(sums[0], (words){0}), sums[chain]);
+    for (int lane = 0; lane < WIDTH; lane++) total = (total ^ sums[0][lane]) * 0x9e3779b97f4a7c15u, total ^= total >> 29;
+    return total;
+}

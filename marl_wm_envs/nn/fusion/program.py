@@ -3,7 +3,7 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,18 +19,31 @@ ROWS_FOR_A_THREAD = 64
 _Bytes: Any = ctypes.c_char * 0  # gives an array's address five times as fast as NumPy does
 
 
-class Program:
-    def __init__(self, plan: Plan, kernels: Kernels, pool: np.ndarray) -> None:
-        self.kernels, self.n_outputs, self.n_totals = kernels, len(plan.outputs), len(plan.totals)
+class Code(NamedTuple):
+    """What is kept of a Listing. It serves any values of the pool."""
+
+    kernels: Kernels
+    instructions: np.ndarray
+    shared: np.ndarray
+    panels: np.ndarray
+    n_cells: int
+
+    @classmethod
+    def of(cls, plan: Plan, kernels: Kernels) -> Self:
         listing = (ManyRows if kernels.lanes > 1 else OneRow)(plan, kernels)
-        self._code, self._shared, self._n_cells = listing.code(), listing.shared, listing.n_cells
-        self._panels = listing.weights().astype(np.intp)
+        return cls(kernels, listing.code(), listing.shared, listing.weights().astype(np.intp), listing.n_cells)
+
+
+class Program:
+    def __init__(self, plan: Plan, code: Code, pool: np.ndarray) -> None:
+        self.n_outputs, self.n_totals = len(plan.outputs), len(plan.totals)
+        self.kernels, self._code, self._shared, self._panels, self._n_cells = code
         self._weights = _aligned(len(self._panels))
         self._idle: list[np.ndarray] = []  # cells, one set for each thread that has run at once
         self.fill(pool)
 
     def fill(self, pool: np.ndarray) -> None:
-        """Take over the pool's present values."""
+        """Take over the pool's present values. No other thread may be running the program."""
         pool.take(self._panels, out=self._weights, mode="clip")
         self._shared_values = pool[self._shared, None]
         for cells in self._idle:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from marl_wm_envs.nn.fusion.graph import ONE, ZERO, Graph, Op, Slots
+from marl_wm_envs.nn.fusion.graph import ONE, ZERO, Graph, Op, Slots, UnsuitableError
 from marl_wm_envs.nn.fusion.rewrites import REWRITES
+from marl_wm_envs.nn.weights import storage_of
 
 # For each, the op and the order of its operands.
 MAPS = {
@@ -48,6 +50,20 @@ def _described(kernel: Any) -> tuple[str, bool]:
     return kernel.overloadpacket.__name__.removesuffix("_"), kernel.has_kernel_for_dispatch_key(COMPOSITE)
 
 
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    parts = (part for value in values for part in (value if isinstance(value, list | tuple) else (value,)))
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+class PlainAttention(TorchFunctionMode):
+    """Attention as products and a softmax. torch's own switch for that would reach all threads."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and not kwargs:
+            return torch._scaled_dot_product_attention_math(*args)[0]
+        return function(*args, **kwargs or {})
+
+
 class Tracer(TorchDispatchMode):
     """Keeps the slots of each storage that is no constant, so that views and changes in place need no rules."""
 
@@ -55,6 +71,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = graph
         self.noises: tuple[list[Slots], list[Slots]] = [], []
+        self.read: set[int] = set()  # the storage of each tensor that an operation was given
         self._storages: dict[int, tuple[Slots, Tensor]] = {}  # with a tensor, so that no other gets its address
 
     @classmethod
@@ -70,13 +87,15 @@ class Tracer(TorchDispatchMode):
     def assign(self, tensor: Tensor, slots: Slots) -> None:
         if not tensor.numel():
             return
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise UnsuitableError
         if not self._is_traced(tensor):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             if size == tensor.numel():
                 rest = np.zeros(size, np.int32)
             else:
                 rest = self.slots(tensor.detach().as_strided((size,), (1,), 0)).astype(np.int32)
-            self._storages[tensor.untyped_storage().data_ptr()] = rest, tensor
+            self._storages[storage_of(tensor)] = rest, tensor
         self._view(tensor)[...] = slots
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,10 +104,15 @@ class Tracer(TorchDispatchMode):
             with self:
                 return kernel._op_dk(COMPOSITE, *args, **kwargs)
         blind = kernel.is_view or name in (*BLIND, "_unsafe_view", "squeeze", "unsqueeze")
-        if blind or not (name in NOISES or self._any_traced((*args, *kwargs.values()))):
+        given = _tensors((*args, *kwargs.values()))
+        self.read.update(map(storage_of, given))
+        if blind or not (torch.Tag.nondeterministic_seeded in kernel.tags or self._any_traced(given)):
             return kernel(*args, **kwargs)
-        if name in NOISES:
-            result = kernel(*args, **kwargs)
+        if any(tensor.dtype == torch.float64 and tensor.ndim for tensor in given):
+            raise UnsuitableError
+        if name in NOISES and (len(args) == 1 or args[1:] == (0, 1)):
+            # Nothing is drawn, which leaves every generator as it was.
+            result = (given[0] if given else torch.empty(args[0], dtype=kwargs.get("dtype"), device="cpu")).fill_(0.5)
             self.noises[NOISES[name]].append(noise := self.graph.varying(result.numel()))
             found = [noise.reshape(result.shape)]
         else:
@@ -152,12 +176,12 @@ class Tracer(TorchDispatchMode):
         return np.expand_dims(result, dims) if keepdim else result
 
     def _is_traced(self, value: object) -> bool:
-        return isinstance(value, Tensor) and value.numel() > 0 and value.untyped_storage().data_ptr() in self._storages
+        return isinstance(value, Tensor) and value.numel() > 0 and storage_of(value) in self._storages
 
     def _any_traced(self, values: Sequence[Any]) -> bool:
-        return any(self._any_traced(x) if isinstance(x, list | tuple) else self._is_traced(x) for x in values)
+        return any(map(self._is_traced, _tensors(values)))
 
     def _view(self, tensor: Tensor) -> Slots:
-        slots, _ = self._storages[tensor.untyped_storage().data_ptr()]
+        slots, _ = self._storages[storage_of(tensor)]
         offset, *strides = (slots.itemsize * int(count) for count in (tensor.storage_offset(), *tensor.stride()))
         return np.ndarray(tensor.shape, slots.dtype, slots, offset, strides)
