@@ -8,6 +8,8 @@ import numpy as np
 MOST_VALUES = 32
 # The core of a column leaves out this share of it at each end, and a value this many of its spans beyond is far.
 TRIMMED, FAR = 0.02, 4.0
+# It leaves out this larger share where that makes it this many times narrower, as jumps to and from a code do.
+CLUSTER, APART = 0.2, 100.0
 ENOUGH_ROWS = 20_000
 # Columns of one feature are in different units if together they span this many times the range of one of them.
 UNLIKE = 16.0
@@ -60,10 +62,16 @@ def _core(examples: np.ndarray) -> tuple[float, float]:
     inner = ordered[(ordered > ordered[0]) & (ordered < ordered[-1])]
     if not len(inner):
         return ordered[0], ordered[-1]
-    trimmed = min(max(5, int(TRIMMED * len(ordered))), len(ordered) // 10)
-    low, high = max(ordered[trimmed], inner[0]), min(ordered[-1 - trimmed], inner[-1])
     middle = ordered[len(ordered) // 2]
     rounding = 0 if _is_whole(ordered) else 4 * _precision(examples) * abs(middle)
+    if (ordered == 0).any():  # beside a true zero, cos(pi / 2) is one too
+        rounding = max(rounding, 4 * np.finfo(np.float32).eps * min(1, abs(ordered).max()))
+    (low, high), (inner_low, inner_high) = (
+        (max(ordered[trimmed], inner[0]), min(ordered[-1 - trimmed], inner[-1]))
+        for trimmed in (min(max(5, int(TRIMMED * len(ordered))), len(ordered) // 10), int(CLUSTER * len(ordered)))
+    )
+    if rounding < inner_high - inner_low < (high - low) / APART:
+        return inner_low, inner_high
     if high - low > rounding:
         return low, high
     # Nearly all is one value, as in a sparse reward. The others then say what a usual distance from it is.
@@ -159,10 +167,10 @@ def nearest(values: np.ndarray, examples: np.ndarray) -> np.ndarray:
 
 def in_same_units(columns: Sequence[np.ndarray]) -> bool:
     """Whether `columns`, each [rows], to which a Layout gives one name, can share a scale."""
-    scales = [scale_of(_enough(column)) for column in columns if len(column) >= 100]
-    varying = [scale for scale in scales if scale.std]
-    if len(varying) < 2:
+    # A column that mostly rests on one value has not shown its range.
+    samples = [_enough(column) for column in columns if len(column) >= 100]
+    scales = [scale_of(sample) for sample in samples if (sample == np.median(sample)).mean() < 0.5]
+    if len(scales) < 2:
         return True
-    whole = max(scale.high for scale in varying) - min(scale.low for scale in varying)
-    # Some of a team may hardly move in short logs, so only its better half is asked.
-    return bool(whole <= UNLIKE * np.sort([scale.high - scale.low for scale in varying])[(len(varying) - 1) // 2])
+    whole = max(scale.high for scale in scales) - min(scale.low for scale in scales)
+    return all(whole <= UNLIKE * (scale.high - scale.low) for scale in scales)

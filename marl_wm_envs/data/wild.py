@@ -10,7 +10,7 @@ from marl_wm_envs.core.scaling import fences
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP, Episodes, ranges
 
 # Far values that stand more often than this are part of the task.
-FEW, LARGEST_SHARE, MOST_REWARDS = 5, 0.005, 20
+FEW, LARGEST_SHARE, MOST_REWARDS = 5, 0.01, 20
 GAP = 3.0  # times as far out as the value before it. The values of a heavy tail follow each other more closely.
 COINCIDENCE = 0.01
 LEAST_KEPT = 0.5  # of the steps
@@ -35,10 +35,9 @@ def wild_cells(data: Episodes) -> list[WildCells]:
     found = []
     for array, agent, column, rows, values in _columns(data):
         most = max(FEW, LARGEST_SHARE * len(rows))
-        for side in _isolated(values):
+        for side in _isolated(values, min(most, MOST_REWARDS) if array == "rewards" else most):
             cells = WildCells(array, agent, column, rows[side], values[side])
-            few = len(side) <= (min(most, MOST_REWARDS) if array == "rewards" else most)
-            if few and not _has_a_cause(data, cells):
+            if not _has_a_cause(data, cells):
                 found.append(cells)
     found.sort(key=lambda cells: len(cells.rows))
     while found and _untouched(data, found).mean() < LEAST_KEPT:
@@ -93,12 +92,12 @@ def _columns(data: Episodes) -> Iterator[tuple[str, str | None, int, np.ndarray,
         yield "states", None, column, rows, data.states[rows, column]
 
 
-def _isolated(values: np.ndarray) -> Iterator[np.ndarray]:
-    """For each side that has any, the indices of the far `values` [rows] that a gap parts from the others."""
+def _isolated(values: np.ndarray, most: float) -> Iterator[np.ndarray]:
+    """For each side that has any, the indices of at `most` far `values` [rows] that a gap parts from the others."""
     low, high = fences(values)
     for side in (-1, 1) if ((values < low) | (values > high)).any() else ():
         distances = side * (values.astype(float) - (low + high) / 2)
-        ordered = np.unique(np.append(distances[distances > 0], 0))
+        ordered = np.sort(distances)[-1 - int(most) :]
         if len(gaps := np.flatnonzero((ordered[1:] > (high - low) / 2) & (ordered[1:] > GAP * ordered[:-1]))):
             yield np.flatnonzero(distances > ordered[gaps[0]])
 

@@ -43,11 +43,12 @@ class EntityInputs(Tables):
         has_layout: bool,
         aims: Sequence[Mapping[int, float]] = (),
         open_ended: bool = False,
+        rounding: np.ndarray | None = None,
     ) -> Self:
         """Choose the scales from examples [rows, columns]. The encoder then takes columns of their dtype."""
         alike = has_layout and share_units(tokens, rows)
         return cls(
-            features=Features.fit(tokens, rows, alike, open_ended),
+            features=Features.fit(tokens, rows, alike, open_ended, rounding),
             geometry=Geometry.fit(entities, rows),
             aims=SparseLinear.of(aims),
             named=not alike,

@@ -36,14 +36,27 @@ class Features(Tables):
     limit: Tensor
 
     @classmethod
-    def fit(cls, tokens: Sequence[Token], rows: np.ndarray, alike: bool = True, open_ended: bool = False) -> Self:
+    def fit(
+        cls,
+        tokens: Sequence[Token],
+        rows: np.ndarray,
+        alike: bool = True,
+        open_ended: bool = False,
+        rounding: np.ndarray | None = None,
+    ) -> Self:
         """Choose the ramps from examples [rows, columns].
 
         Tokens of one kind share their scales only if `alike`. If `open_ended`, values that the examples lack stay
-        apart too.
+        apart too. `rounding` [columns] is what a column may be off by, such as the difference of two large numbers.
         """
         kinds = list(dict.fromkeys(token.kind for token in tokens))
-        choose = cache(lambda *columns: (_open_ramps if open_ended else _ramps)(rows[:, columns].ravel()))
+
+        @cache
+        def choose(*columns: int) -> Ramps:
+            examples = rows[:, columns].ravel()
+            slack = max(float(tolerance(examples)), 0 if rounding is None else rounding[list(columns)].max())
+            return (_open_ramps if open_ended else _ramps)(examples, slack)
+
         shared, places, entries = _columns_by_input(tokens), defaultdict[Hashable, dict[Hashable, int]](dict), []
         for index, (kind, inputs) in enumerate(tokens):
             for name, column in inputs.items():
@@ -89,25 +102,30 @@ def _columns_by_input(tokens: Sequence[Token]) -> dict[tuple[Hashable, Hashable]
     return shared
 
 
-def _open_ramps(examples: np.ndarray) -> Ramps:
-    ramps = _ramps(examples)
+def _open_ramps(examples: np.ndarray, slack: float) -> Ramps:
+    ramps = _ramps(examples, slack)
     if "score" in ramps:
         return ramps
     scale = scale_of(examples)
     return {"score": (float(scale.mean), 1 / (float(scale.high - scale.low) or 1), CLIP), **ramps}
 
 
-def _ramps(examples: np.ndarray) -> Ramps:
+def _ramps(examples: np.ndarray, slack: float) -> Ramps:
     """The inputs that one feature gives. A constant gives none."""
-    values, steps = few_values(examples), Ramps()
+    values, steps = few_values(examples, slack), Ramps()
     if values is not None and len(values) <= MOST_STEPS:
-        pairs = list(pairwise(values.tolist()))
-        if len(values) <= 2:
-            return dict(zip(["flag"], [((low + high) / 2, 2 / (high - low), 1.0) for low, high in pairs], strict=False))
-        steps = {rank: ((low + high) / 2, 1 / (high - low), 0.5) for rank, (low, high) in enumerate(pairs)}
+        for rank, (low, high) in enumerate(pairwise(values.tolist())):
+            if len(values) == 2:
+                return {"flag": ((low + high) / 2, 2 / (high - low), 1.0)}
+            steps[rank] = (low + high) / 2, 1 / (high - low), 0.5
+        if not steps:
+            return {}
     elif (special := sentinel(examples)) is not None:
-        gap = max(10 * float(tolerance(examples)), 2 * float(np.spacing(examples.dtype.type(abs(special)))))
+        gap = max(10 * slack, 2 * float(np.spacing(examples.dtype.type(abs(special)))))
         sides = {"below": special - gap, "above": special + gap}
         steps = {side: (at, 1 / gap, 0.5) for side, at in sides.items() if examples.min() < at < examples.max()}
     scale = scale_of(examples)
+    # The score cannot tell far values apart, such as the flows of a pump that mostly rests.
+    if len(np.unique(examples[(examples < scale.low) | (examples > scale.high)])) > 1:
+        steps["wide score"] = float(scale.mean), 2 / float(abs(examples - scale.mean).max()), CLIP
     return {"score": (float(scale.mean), 1 / (float(scale.std) or np.inf), CLIP), **steps}

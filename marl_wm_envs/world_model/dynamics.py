@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.stage import Stage
@@ -11,7 +13,9 @@ from marl_wm_envs.world_model.targets import Target, Targets
 from marl_wm_envs.world_model.transitions import Transitions, sampled
 
 
-def build_dynamics(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Stage | None:
+def build_dynamics(
+    columns: StepColumns, structure: Structure, steps: Transitions, rounding: np.ndarray, size: EncoderSize
+) -> Stage | None:
     """None if laws give the whole state."""
     spec, learned = columns.format.spec, structure.learned
     tokens, targets = [], []
@@ -35,6 +39,8 @@ def build_dynamics(columns: StepColumns, structure: Structure, steps: Transition
     if not targets:
         return None
     sample = steps.inputs[sampled(steps.logged)]
-    reads = EntityInputs.fit(tokens, columns.entities, sample, spec.layout is not None, columns.aim_sums())
+    reads = EntityInputs.fit(
+        tokens, columns.entities, sample, spec.layout is not None, columns.aim_sums(), rounding=rounding
+    )
     described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike=not reads.named)
     return Stage.ensemble(EntityEncoder(reads, size), described, size)

@@ -36,14 +36,15 @@ def fit_network(data: Dataset, training: np.ndarray, held_out: np.ndarray, train
     now = data.step_frames[training]
     agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
     steps, held = (Transitions.of(data, columns, agents_join, rows) for rows in (training, held_out))
-    structure = Structure.fit(columns, steps)
+    structure, slack = Structure.fit(columns, steps)
+    rounding = columns.rounding(slack)
 
-    if dynamics := build_dynamics(columns, structure, steps, size):
+    if dynamics := build_dynamics(columns, structure, steps, rounding, size):
         trainer.train("dynamics", dynamics, steps.next_frames, held.next_frames, untold=0.25)
     if readout := build_readout(columns, structure, steps, size):
         examples, checks = (readout_examples(columns, part) for part in (steps, held))
         trainer.train("observations", readout, examples, checks, READOUT_SHARE)
-    outcome, facts = build_outcome(columns, steps, size)
+    outcome, facts = build_outcome(columns, steps, rounding, size)
     examples, checks = (outcome_examples(part, facts.blind) for part in (steps, held))
     share = OUTCOME_SHARE if facts.causes is None else SIMPLE_OUTCOME_SHARE
     trainer.train("rewards", outcome, examples, checks, share)

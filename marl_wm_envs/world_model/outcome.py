@@ -42,7 +42,9 @@ def outcome_examples(steps: Transitions, blind: bool) -> Examples:
     return Examples(steps.inputs, outputs, valid & (steps.logged | blind)[:, None], told)
 
 
-def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -> tuple[Stage, OutcomeFacts]:
+def build_outcome(
+    columns: StepColumns, steps: Transitions, rounding: np.ndarray, size: EncoderSize
+) -> tuple[Stage, OutcomeFacts]:
     spec, entities, blind = columns.format.spec, columns.entities, _must_be_blind(steps)
     examples = outcome_examples(steps, blind)
     usable = examples.valid[:, ENDED]
@@ -54,7 +56,7 @@ def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -
         group: [column for token in tokens.values() for column in token.values()] for group, tokens in inputs.items()
     }
     outcomes = examples.outputs[usable, : None if agents_change else FIRST_AGENT + spec.n_agents]
-    causes = find_causes(steps.inputs[usable], groups, outcomes)
+    causes = find_causes(steps.inputs[usable], groups, outcomes, rounding)
     kept = list(groups) if causes is None else causes.groups
     tokens = [
         Token(entity.kind, {(g, name): c for g in kept for name, c in inputs[g].get(index, {}).items()})
@@ -81,7 +83,12 @@ def build_outcome(columns: StepColumns, steps: Transitions, size: EncoderSize) -
     paid = [rewards[acting] for rewards, acting in zip(steps.rewards.T, steps.acting.T, strict=True)]
     alike = spec.layout is not None and (shared or in_same_units(paid))
     reads = EntityInputs.fit(
-        tokens, placed(entities, frame, np.isin(frame, read)), steps.inputs[sampled(usable)], alike, aims
+        tokens,
+        placed(entities, frame, np.isin(frame, read)),
+        steps.inputs[sampled(usable)],
+        alike,
+        aims,
+        rounding=rounding,
     )
     # No step pays more than a logged one did. It may cost more.
     low, high = (

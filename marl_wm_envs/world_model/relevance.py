@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_wm_envs.core.scaling import few_values, nearest
+from marl_wm_envs.core.scaling import few_values, nearest, tolerance
 
 # Shares of the rows whose outcome is not the commonest one.
 TOLERATED_EXCEPTIONS = 0.005
@@ -18,17 +18,21 @@ class Causes(NamedTuple):
     certain: bool  # no logged row is an exception
 
 
-def find_causes(rows: np.ndarray, groups: Mapping[Hashable, Sequence[int]], outcomes: np.ndarray) -> Causes | None:
+def find_causes(
+    rows: np.ndarray, groups: Mapping[Hashable, Sequence[int]], outcomes: np.ndarray, rounding: np.ndarray | None = None
+) -> Causes | None:
     """Few-valued `groups` of columns of `rows` that fix `outcomes` [rows, outputs], none of which can be spared.
 
     Any table of distinct rows fixes anything, so the answer counts only if many of its rows were seen twice.
+    `rounding` [columns] is what each column of `rows` may be off by.
     """
-    rng = np.random.default_rng(0)
-    if (outcome_keys := _keys(outcomes, rng)) is None:
+    rng, rounding = np.random.default_rng(0), np.zeros(rows.shape[1]) if rounding is None else rounding
+    if (outcome_keys := _keys(outcomes, np.zeros(outcomes.shape[1]), rng)) is None:
         return None
     _, labels, counts = np.unique(outcome_keys, return_inverse=True, return_counts=True)
     unusual = labels != counts.argmax()
-    keys = {name: found for name, columns in groups.items() if (found := _keys(rows[:, columns], rng)) is not None}
+    hashed = {name: _keys(rows[:, columns], rounding[list(columns)], rng) for name, columns in groups.items()}
+    keys = {name: found for name, found in hashed.items() if found is not None}
 
     def cells(names: Sequence[Hashable]) -> np.ndarray:
         return np.unique(sum((keys[name] for name in names), np.zeros(len(rows), np.uint64)), return_inverse=True)[1]
@@ -51,11 +55,11 @@ def find_causes(rows: np.ndarray, groups: Mapping[Hashable, Sequence[int]], outc
     return Causes(kept, exceptions(kept) == 0)
 
 
-def _keys(table: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+def _keys(table: np.ndarray, rounding: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
     """A hash of each row of `table` [rows, columns], or None unless every column has few values."""
     keys = np.zeros(len(table), np.uint64)
-    for column in table.T:
-        if (values := few_values(column)) is None:
+    for column, least in zip(table.T, rounding, strict=True):
+        if (values := few_values(column, max(least, float(tolerance(column))))) is None:
             return None
         keys += rng.integers(2**64, size=len(values), dtype=np.uint64)[nearest(values, column)]
     return keys

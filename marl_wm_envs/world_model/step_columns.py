@@ -73,6 +73,12 @@ class StepColumns(nn.Module):
         """[columns, batch], from the result of `before` and the next frame [frame columns, batch]."""
         return torch.cat([before, after, after - before[: len(after)]])
 
+    def rounding(self, slack: np.ndarray) -> np.ndarray:
+        """[columns]: a change is rounded as coarsely as the frame's column itself, by `slack` [frame columns]."""
+        rounding = np.zeros(self.size)
+        rounding[self.frames[1:]] = rounding[self.change] = slack
+        return rounding
+
     def action_inputs(self, entity: int) -> dict[Hashable, int]:
         """What an entity's token is told about the actions that it took, and those that were aimed at it."""
         inputs: dict[Hashable, int] = {}

@@ -28,7 +28,8 @@ class Structure(Tables):
     spread: Tensor
 
     @classmethod
-    def fit(cls, columns: StepColumns, steps: Transitions) -> Self:
+    def fit(cls, columns: StepColumns, steps: Transitions) -> tuple[Self, np.ndarray]:
+        """Also gives the difference that counts as rounding, [frame columns]."""
         size, state_size, valid = columns.format.size, columns.format.spec.state_size, steps.valid
         before, after = steps.inputs[:, :size], steps.after
         frames = np.concatenate([before, after[steps.logged]])
@@ -56,7 +57,7 @@ class Structure(Tables):
         }
 
         bounds, (low, high) = columns.format.bounds(), np.transpose([(values.min(), values.max()) for values in seen])
-        return cls(
+        structure = cls(
             frames.dtype,
             static=static & ~is_derived,
             stepped=np.isin(np.arange(size), list(stepped)),
@@ -68,6 +69,7 @@ class Structure(Tables):
             reach=np.clip([2 * low - high, 2 * high - low], *bounds),
             spread=[scale_of(values).std for values in seen],
         )
+        return structure, slack
 
     @property
     def learned(self) -> np.ndarray:

@@ -183,8 +183,8 @@ def test_a_foreign_file_is_refused(saved):
 def test_a_newer_version_is_refused(saved):
     with safe_open(saved, "np") as file:
         metadata = file.metadata()
-    save_file(load_file(saved), saved.with_name("newer"), metadata | {"format_version": "2"})
-    with pytest.raises(FileFormatError, match="version 2"):
+    save_file(load_file(saved), saved.with_name("newer"), metadata | {"format_version": "3"})
+    with pytest.raises(FileFormatError, match="version 3"):
         WorldModel.load(saved.with_name("newer"))
 
 
