@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.arrays import pack_actions, unpack_observations
-from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
+from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult, layers
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.precision import are_large, shown_as
@@ -54,7 +54,8 @@ class FromPyMARL(SpecEnv):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         self.agents, seed = [], self._lineage.seed_for(seed)
         self._restart(seed)
-        self._in_battle = {"_episode_count", "max_reward"} <= _attributes(simulator := _innermost(self.env)).keys()
+        *_, simulator = layers(self.env)
+        self._in_battle = hasattr(simulator, "_episode_count") and hasattr(simulator, "max_reward")
         if self._in_battle:
             mark_launched(simulator)
         if self._episode < 0 and any(map(are_large, [*self.env.get_obs(), self.env.get_state()])):
@@ -108,7 +109,7 @@ class FromPyMARL(SpecEnv):
             return bool(info[LIMIT_KEY])
         if self._in_battle and not info:  # the game has crashed
             return True
-        simulator = _innermost(self.env)
+        *_, simulator = layers(self.env)
         packages = {base.__module__.partition(".")[0] for base in type(simulator).__mro__}
         if "lbforaging" in packages:  # whose own limit may come before the wrapper's
             return bool(simulator.field.any())
@@ -136,16 +137,6 @@ class FromPyMARL(SpecEnv):
         observations, infos = unpack_observations(spec, seen, self._masks, self._everyone)
         facts = {key: float(info.get(key, 0)) for key in self._info_keys}
         return observations, {agent: own | facts for agent, own in infos.items()}
-
-
-def _attributes(env: Any) -> dict[str, Any]:
-    """Its own, and not those that a wrapper passes through."""
-    return getattr(env, "__dict__", {})
-
-
-def _innermost(env: Any) -> Any:
-    inner = _attributes(env).get("env", _attributes(env).get("_env"))
-    return env if inner is None else _innermost(inner)
 
 
 def _takes_seed(method: Callable[..., Any] | None) -> bool:

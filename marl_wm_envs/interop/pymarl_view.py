@@ -9,7 +9,7 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
 from marl_wm_envs.interop.team import Team, TeamView, Turn
-from marl_wm_envs.shaping.recipe import BONUS
+from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
 
 LIMIT_KEY = "episode_limit"
 
@@ -58,7 +58,7 @@ class PyMARLView(TeamView):
                 message = "episode_limit has cut a shaped episode, whose end the gate and the potential never see"
                 warnings.warn(f"{message}: put the time limit inside the shaping", stacklevel=3)
             turn, team.alive = turn._replace(over=True, cut=team.alive), np.zeros_like(team.alive)
-        self._raw_return += team.raw_reward(turn)
+        self._raw_return += info.get(RAW_REWARD, reward)
         return turn, reward, info | {LIMIT_KEY: turn.timed_out, "raw_return": self._raw_return}
 
     def get_obs(self) -> list[np.ndarray]:

@@ -17,7 +17,8 @@ from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import box_dtype, shown_as, shown_spec
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD, raw_and_bonus
+from marl_wm_envs.streams.views import DUMMY_KEY
 
 
 class Turn(NamedTuple):
@@ -80,23 +81,25 @@ class Team:
 
     def team_step(self, turn: Turn) -> tuple[float, dict[str, Any]]:
         """The team's reward and info."""
-        reward, info = float(turn.rewards[turn.acted].mean()), self.team_info(turn.acted)
-        if BONUS in info:
-            bonus = self.infos[last_to_leave(turn.acted, turn.cut, self.alive)][BONUS]
-            reward, info[BONUS] = reward + (bonus - info[BONUS]), bonus
-        return reward, info
+        info = self.team_info(turn.acted)
+        if BONUS not in info:
+            return float(turn.rewards[turn.acted].mean()), info
+        # A dummy is paid as the team is, but knows nothing of the shaping inside its stream.
+        real = turn.acted & [not own.get(DUMMY_KEY) for own in self.infos]
+        real = real if real.any() else turn.acted
+        parts = np.array([raw_and_bonus(*own) for own in zip(turn.rewards, self.infos, strict=True)])
+        (raw, mean_bonus), bonus = parts[real].mean(0), parts[last_to_leave(real, turn.cut, self.alive), 1]
+        reward = turn.rewards[real].mean() + (bonus - mean_bonus)
+        return float(reward), info | {RAW_REWARD: float(raw), BONUS: float(bonus)}
 
     def team_info(self, agents: np.ndarray) -> dict[str, Any]:
         """The single numbers in the infos of the `agents` [agents]: their common value, or else their mean."""
         infos, found = [self.infos[index] for index in np.flatnonzero(agents)], {}
         for key in infos[0]:
-            if key != "dummy" and all(is_number(info.get(key)) for info in infos):
+            if key != DUMMY_KEY and all(is_number(info.get(key)) for info in infos):
                 values = [info[key] for info in infos]
                 found[key] = values[0] if len(set(values)) == 1 else float(np.mean(values))
         return found
-
-    def raw_reward(self, turn: Turn) -> float:
-        return float(np.mean([self.infos[i].get(RAW_REWARD, turn.rewards[i]) for i in np.flatnonzero(turn.acted)]))
 
     def require_reset(self, call: str) -> None:
         if self.episode < 0:

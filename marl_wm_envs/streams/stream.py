@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.env import TASK_INDEX, Infos, Observations, SpecEnv, StepResult, pass_on_training
+from marl_wm_envs.core.env import TASK_INDEX, Infos, Observations, SpecEnv, StepResult, is_unshaped, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
 from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
@@ -119,7 +119,8 @@ class TaskStream(SpecEnv):
         self._part_from_the_original()
         if seed is not None:
             self._visitor_rng = np.random.default_rng([seed, 1])
-            self._rng = np.random.default_rng(self._lineage.seed_for(seed)) if self.training else self._rng
+            if self.training and not is_unshaped():  # the seeds of `evaluate` and `record` are theirs alone
+                self._rng = np.random.default_rng(self._lineage.seed_for(seed))
         rng = self._rng if self.training else self._visitor_rng  # or training would replay the same episodes
         observations, infos = view.reset(int(rng.integers(2**31) if seed is None else seed), options)
         self._episode, self._step, self.agents = self._episode + 1, 0, list(view.agents)

@@ -138,6 +138,17 @@ def test_the_teams_bonuses_cancel_out_whoever_leaves(plans, learner_bootstraps):
     assert bonuses == [step[4]["bonus"] for step in steps]
 
 
+def test_a_team_is_paid_rightly_where_only_one_task_of_a_stream_is_shaped():
+    def shaped():
+        return PotentialShaping(Shifts(a="1 dead", b="2 cut"), lambda _: 8.0, 0.5, 1.0)
+
+    env, paid = PyMARLView(TaskStream([shaped, partial(Shifts, a="2 cut", b="2 cut", c="2 cut")], 2), None, 9), []
+    for _ in range(2):
+        env.reset()
+        paid += [(reward, info["raw_return"]) for reward, _, info in (env.step([0, 0, 0]) for _ in range(2))]
+    assert paid == [(1.5 - 4, 1.5), (2 - 4, 3.5), (2, 2), (2, 4)]
+
+
 @every_mix
 @pytest.mark.parametrize("native", [False, True])
 def test_a_stream_and_its_padded_logs_keep_each_ending(plans, native):

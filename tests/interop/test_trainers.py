@@ -16,7 +16,7 @@ from torchrl.envs import PettingZooWrapper
 from torchrl.envs.utils import check_env_specs
 from torchrl.objectives.value.functional import td0_return_estimate
 
-from fitted import always, logs, model
+from fitted import logs, model
 from marl_wm_envs import SolarShaping, VectorShaping, VectorWorldModelEnv, evaluate, record
 from marl_wm_envs.interop import UniformTeam
 from marl_wm_envs.interop.sb3 import ParallelVecEnv, SB3Policy, WorldModelVecEnv
@@ -168,7 +168,8 @@ def test_torchrl_is_seeded(name):
 
 def test_evaluation_through_the_vector_environment_is_raw(brief_potentials):
     env = SolarShaping(Ledge(), GAMMA, data=logs("ledge"), gate=None, throttle=None)
-    assert evaluate(env, always(agent_0=0, agent_1=0), 2).mean != 0
-    (envs := ParallelVecEnv(env, 2)).set_attr("training", False)
+    (envs := ParallelVecEnv(env, 2)).reset()
+    assert envs.step(np.zeros(4, int))[1].any()
+    envs.set_attr("training", False)
     envs.reset()
     assert not envs.step(np.zeros(4, int))[1].any()

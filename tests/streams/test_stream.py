@@ -116,6 +116,14 @@ def test_evaluating_leaves_the_training_episodes_and_the_training_task_alone():
     assert len(built) == 2  # one to describe it, and one to play
 
 
+def test_the_seeds_of_an_evaluation_do_not_replace_those_of_training():
+    stream, undisturbed = TaskStream(["cn/2"]), TaskStream(["cn/2"])
+    stream.reset(seed=1), undisturbed.reset(seed=1)
+    evaluate(stream, lambda seen, _: dict.fromkeys(seen, 0), 1, max_steps=1)
+    record(stream, episodes=1, max_steps=1)
+    assert same(stream.reset(), undisturbed.reset())
+
+
 def test_a_native_stream_cannot_be_recorded_across_other_spaces():
     with pytest.raises(DataError, match="moved from cn/2 to cn/3"):
         record(TaskStream(CN, 25, native=True), episodes=2)
