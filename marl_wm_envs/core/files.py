@@ -16,6 +16,11 @@ from marl_wm_envs.core.errors import FileFormatError
 PathLike = str | os.PathLike[str]
 
 
+def expanded(path: PathLike) -> Path:
+    """As in a shell, `~name` stays as it is where there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
     """A failure in the block names `path`. The system's own error names a scratch file, or none on a full disk."""

@@ -16,8 +16,8 @@ from marl_wm_envs.core.files import writing
 from marl_wm_envs.core.progress import counted
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import own_streams
-from marl_wm_envs.runs.identity import code_identity, fingerprint
 from marl_wm_envs.runs.identity import digest as digest
+from marl_wm_envs.runs.identity import fingerprint
 from marl_wm_envs.runs.parts import Part, RandomStreams
 from marl_wm_envs.runs.run import (
     BOARDS,
@@ -81,7 +81,7 @@ class Journal:
         if run is not None:
             # By kind of device, since each draws other weights for the layers that this loop has added.
             self._start = {} if start is None else {device.type: fingerprint(start.state_dict())}
-            self._evaluator = code_identity(run.evaluate, scalars_only=True) if evaluate else None
+            self._evaluator = run._evaluator if evaluate else None
             if checkpoint_path(run.folder, stage).exists():
                 self._restore(run)
             note_stage(run.folder, stage, self.settings, self.rows)

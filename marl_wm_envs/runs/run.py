@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from marl_wm_envs.core.errors import ConfigError, FileFormatError, check_counts, check_range
 from marl_wm_envs.core.extras import installed_version, require
-from marl_wm_envs.core.files import PathLike, read_json, write_text
+from marl_wm_envs.core.files import PathLike, expanded, read_json, write_text
 from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.runs.identity import code_identity
 from marl_wm_envs.runs.plots import draw_metrics
 
 MANIFEST, METRICS, PLOT, CHECKPOINTS, LOCK = "run.json", "metrics.jsonl", "metrics.png", "checkpoints", ".lock"
@@ -49,7 +51,7 @@ class Run:
             raise ConfigError("evaluate must be a function from a policy to a number")
         if tensorboard:
             require("tensorboard", "tensorboard")
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = expanded(folder).absolute()
         self.checkpoint_seconds, self.tensorboard = checkpoint_seconds, tensorboard
         self.evaluate, self.evaluations = evaluate, evaluations
 
@@ -66,6 +68,11 @@ class Run:
         if not all(isinstance(row, dict) and "stage" in row for row in rows):
             raise FileFormatError(f"{path} has lines that no run wrote")
         return rows
+
+    @cached_property
+    def _evaluator(self) -> dict[str, Any]:
+        """Taken before `evaluate` is first called, as it may keep counts of its own."""
+        return code_identity(self.evaluate, scalars_only=True)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from marl_wm_agents.agent import Agent
 from marl_wm_agents.cli import main
 from marl_wm_agents.cli.folders import latest_command
 from marl_wm_agents.cli.parsing import COMMANDS, parse
-from marl_wm_envs import Run, make, record
+from marl_wm_envs import DataError, Dataset, Run, make, record
 
 TRAIN = "train data.h5 --method bc --bc.width 8 --bc.layers 0 --bc.batch-size 8 --out out"
 FIT = "fit data.h5 --updates 1 --width 8 --members 2 --out out"
@@ -66,6 +67,18 @@ def test_an_overwrite_that_stops_late_leaves_the_old_run_and_can_go_on(error, st
     assert run(capsys.readouterr().err.partition("To go on: marl-wm ")[2] or line) == 0
     assert load_agent("out/agent.safetensors").updates_done == 3 and not Path("out/.train.new").exists()
     assert [row["update"] for row in Run("out").metrics] == [3]
+
+
+def test_a_recording_that_fails_keeps_its_episodes_beside_the_old_logs(monkeypatch):
+    def fails_in_the_third(policy, seed):
+        if next(resets) == 2:
+            raise DataError("a bad reading")
+
+    assert run("record cn/2 --episodes 1 --out out") == 0
+    before, resets = contents("out"), count()
+    monkeypatch.setattr("marl_wm_envs.data.recording.reset_policy", fails_in_the_third)
+    assert run("record cn/2 --episodes 5 --out out --overwrite") == 1
+    assert Dataset.load("out/unfinished-1.h5").n_episodes == 2 and before.items() < contents("out").items()
 
 
 def test_a_kill_while_files_are_moved_is_made_good_by_the_next_command(monkeypatch):

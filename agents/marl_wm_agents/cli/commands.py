@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from textwrap import fill
 
@@ -100,9 +101,21 @@ class Record(Job):
             episodes = usual if self.episodes is None else self.episodes
             check_counts(episodes=episodes)
             self.begin(out)
-            data = record(env, player, episodes, self.seed, progress=True)
+            try:
+                data = record(env, player, episodes, self.seed, progress=True)
+            except Exception as error:
+                if (finished := getattr(error, "dataset", None)) is not None:
+                    _keep(finished, self.home(out))
+                raise
         data.save(out / DATA)
         return describe(data) | {"simulator_version": spec.simulator_version, **data.metadata, "data": data.summary()}
+
+
+def _keep(data: Dataset, out: Path) -> None:
+    """The episodes of a recording that failed, under a name that passes for no whole one and replaces nothing."""
+    path = next(path for n in count(1) if not (path := out / f"unfinished-{n}.h5").exists())
+    data.save(path)
+    print(f"Kept the {data.n_episodes} finished episodes in {path}")
 
 
 @dataclass(kw_only=True)

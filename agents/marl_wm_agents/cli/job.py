@@ -21,10 +21,10 @@ from rich.text import Text
 from marl_wm_agents.agent import KIND as AGENT_KIND
 from marl_wm_agents.cli.folders import FLAGS, add_notes, claimed_by_others, file_of, notes_path, read_notes, take_over
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, finish_replacing, staging_folder, training_record
-from marl_wm_agents.cli.settings import Settings, blank, check_numbers, expanded, read_toml, settings_of
-from marl_wm_agents.conventions import SUMMARY
+from marl_wm_agents.cli.settings import Settings, blank, check_numbers, read_toml, settings_of
+from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_envs.core.errors import ConfigError, check_counts
-from marl_wm_envs.core.files import write_text
+from marl_wm_envs.core.files import expanded, write_text
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import pick_device
@@ -130,7 +130,7 @@ class Job(Command):
     @property
     def owns(self) -> tuple[str, ...]:
         """What goes when another run of this command replaces this one, beside its stages of training."""
-        return self.writes
+        return (*self.writes, LAST_AGENT) if AGENT in self.writes else self.writes
 
     def read_logs(self) -> list[Dataset]:
         return []
@@ -145,6 +145,10 @@ class Job(Command):
         if not logs and (task := getattr(self, "task", None)):
             found["simulator_version"] = task_spec(task).simulator_version
         return found
+
+    def home(self, out: Path) -> Path:
+        """The folder that the user named, also while `out` is the one in which an overwrite is made."""
+        return out.parent if self.overwrite and out == staging_folder(out.parent, self.name) else out
 
     def is_finished(self, out: Path) -> bool:
         return file_of(out, self.name, SUMMARY).exists()
@@ -172,7 +176,7 @@ class Job(Command):
     def begin(self, out: Path, logs: Sequence[Dataset] = ()) -> None:
         """Take the folder over. Until then, bad input leaves it as it was."""
         hashes, goes_on = list(map(digest, logs)), self.has_results(out)
-        inputs, is_staged = self.inputs(hashes), self.overwrite and out.name == staging_folder(out, self.name).name
+        inputs, is_staged = self.inputs(hashes), self.home(out) != out
         if goes_on:
             try:
                 self.check_same_flags(out)

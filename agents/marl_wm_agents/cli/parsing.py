@@ -1,6 +1,7 @@
 """From the command line to a command, and from an error to a message."""
 
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
@@ -13,11 +14,12 @@ from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.demo import Demo
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.messages import explain
-from marl_wm_agents.cli.settings import blank, expanded, read_toml, with_settings
+from marl_wm_agents.cli.settings import blank, read_toml, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.sweep.command import Sweep
 from marl_wm_agents.cli.train import Train
 from marl_wm_envs import WorldModelConfig
+from marl_wm_envs.core.files import expanded
 
 KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
@@ -52,6 +54,12 @@ def _config_path(arguments: list[str]) -> Path | None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    def in_thread(failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's thread hands a failure to write on to this one, which reports it."""
+        if not isinstance(failure.exc_value, OSError):
+            usual(failure)
+
+    usual, threading.excepthook = threading.excepthook, in_thread
     try:
         parse(sys.argv[1:] if arguments is None else list(arguments)).run()
     except Exception as error:
@@ -61,4 +69,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+    finally:
+        threading.excepthook = usual
     return 0

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 import tyro
 
 from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.files import expanded
 
 FLAT = {"flat": True}
 """Marks a nested config whose flags have no prefix."""
@@ -53,11 +54,6 @@ def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:
             check_numbers(value, f"{prefix}{key}.")
         elif any(isinstance(n, int) and abs(n) >= 2**63 for n in (value if isinstance(value, list) else [value])):
             raise ConfigError(f"--{prefix}{key.replace('_', '-')} is too large: the limit is {2**63 - 1:,}")
-
-
-def expanded(path: Path) -> Path:
-    """As in a shell, `~name` stays as it is where there is no such user."""
-    return Path(os.path.expanduser(path))
 
 
 def blank(kind: type[Command]) -> Command:

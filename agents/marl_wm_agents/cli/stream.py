@@ -13,7 +13,7 @@ from tyro.conf import Positional
 from marl_wm_agents.cli.commands import MODEL
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
-from marl_wm_agents.cli.settings import Settings, expanded
+from marl_wm_agents.cli.settings import Settings
 from marl_wm_agents.continual.growing import key_of
 from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.streaming import sources
@@ -25,7 +25,7 @@ from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.runs.identity import code_identity, digest
-from marl_wm_envs.runs.run import LAST_AGENT, locked
+from marl_wm_envs.runs.run import locked
 from marl_wm_envs.tasks.behaviours import Quality
 
 TABLES = ("comad", "omiga", "cql", "bc")
@@ -80,7 +80,7 @@ class Stream(TrainingJob):
 
     @property
     def owns(self) -> tuple[str, ...]:
-        return (*self.writes, FOLDER, *[LAST_AGENT] * bool(table_of(self.method)))
+        return (*super().owns, FOLDER)
 
     @property
     def _stream(self) -> sources.Stream:
@@ -111,12 +111,12 @@ class Stream(TrainingJob):
         if self.data and self.episodes is not None:
             raise ConfigError("--episodes is for recording, which --data replaces")
         config = [] if own is None else [kind.config_type(**asdict(getattr(self, own)))]
-        options = offered(kind, seed=self.seed, device=str(pick_device(self.device)))
+        device = str(pick_device(self.device))
         try:
-            signature(kind).bind(*config, **options)
-        except TypeError as error:
+            signature(kind).bind(*config, **(options := offered(kind, seed=self.seed, device=device)))
+        except (TypeError, ValueError) as error:
             raise ConfigError(f"--method {self.method} is given at most a seed and a device: {error}") from None
-        code_of(kind)
+        code_of(kind)  # noted before the constructor runs
         with global_seed(self.seed):
             check_learner(learner := kind(*config, **options))
         return learner
@@ -124,7 +124,7 @@ class Stream(TrainingJob):
     def compute(self, out: Path) -> Summary:
         learner, config = self.new_learner(), WorldModelConfig(**asdict(self.model))
         baseline = None if self.baseline is None else StreamResult.load(self.baseline)
-        stream, kept = self._stream, self.recordings or (expanded(self.out) if self.out else out) / RECORDINGS
+        stream, kept = self._stream, self.recordings or self.home(out) / RECORDINGS
         models = [WorldModel.load(path, self.device) for path in self.models]
         references = [self.reference_returns[k : k + 2] for k in range(0, len(self.reference_returns), 2)] or None
         # run_stream checks all this again, but by then the folder has been taken over.

@@ -1,14 +1,13 @@
 """What a run along a stream measured."""
 
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
-from marl_wm_envs.core.files import PathLike, read_json
+from marl_wm_envs.core.files import PathLike, expanded, read_json
 from marl_wm_envs.runs import plots
 from marl_wm_envs.runs.run import differences
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
@@ -86,7 +85,7 @@ class StreamResult:
     @classmethod
     def load(cls, path: PathLike) -> "StreamResult":
         """From a finished run's folder, or from its summary.json."""
-        file = Path(path).expanduser()
+        file = expanded(path)
         if file.is_dir():  # a later command in that folder has put the stream's name before its summary
             file = aside if (aside := file / f"stream.{SUMMARY}").exists() else file / SUMMARY
         return cls.from_summary(read_json(file), str(file))
