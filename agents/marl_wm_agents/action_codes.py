@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.inputs import are_alike, kept_scale, shares_scales, thinned
+from marl_wm_agents.inputs import kept_scale, shares_scales, thinned
 from marl_wm_envs.core.scaling import Scale
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
@@ -54,8 +54,8 @@ class ActionCodes(Tables):
     limits: Tensor  # [2, agents, widest action], in the task's units
 
     @classmethod
-    def of(cls, spec: TaskSpec, scales: Sequence[Sequence[np.ndarray] | None], limits: np.ndarray) -> Self:
-        """`scales` has the mean and the std, each [size], of each agent with a Box."""
+    def of(cls, spec: TaskSpec, scales: Sequence[np.ndarray | None], limits: np.ndarray) -> Self:
+        """`scales` has the mean and the std [2, size] of each agent with a Box."""
         shape = spec.n_agents, ActionEncoder(spec).width
         box, centre, spread, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
         for agent, (size, scale) in enumerate(zip(spec.action_sizes, scales, strict=True)):
@@ -68,20 +68,16 @@ class ActionCodes(Tables):
 
     @classmethod
     def fit(cls, data: Episodes, groups: Sequence[Sequence[int]], limits: np.ndarray) -> Self:
-        """Under a Layout, the agents of one of the `groups` share a scale if they seem to share their units."""
-        spec, scales = data.spec, dict[int, Sequence[np.ndarray]]()
+        """Under a Layout, an agent has the scale of its group, if that suits its actions."""
+        spec, scales = data.spec, dict[int, np.ndarray]()
         for group in (group for group in groups if not spec.action_counts[group[0]]):
             examples = [box_actions(data, agent) for agent in group]
-            if shares_scales(data) and are_alike(examples):
-                found = [action_scale(np.concatenate(examples))] * len(group)
-            else:
-                found = list(map(action_scale, examples))
-            for agent, scale in zip(group, found, strict=True):
-                scales[agent] = scale[:2]
-                if is_padded(data):  # another task will use the entries that this one leaves at zero
-                    reach = abs(limits[:, agent, : len(scale.mean)]).max(0)
-                    reach = np.where(np.isfinite(reach), reach, scale.std + (scale.std == 0))
-                    scales[agent] = kept_scale([np.stack([0 * reach, reach])], scale)
+            mean, std, _, _ = action_scale(np.concatenate(examples))
+            shared = [np.stack([mean, std])] if shares_scales(data) else []
+            if is_padded(data):  # another task will use the entries that this one leaves at zero
+                reach = abs(limits[:, group[0], : len(mean)]).max(0)
+                shared.insert(0, np.stack([0 * mean, np.where(np.isfinite(reach), reach, std + (std == 0))]))
+            scales |= {agent: kept_scale(shared, action_scale(own)) for agent, own in zip(group, examples, strict=True)}
         return cls.of(spec, [scales.get(agent) for agent in range(spec.n_agents)], limits)
 
     def encode(self, data: Episodes) -> Tensor:

@@ -1,9 +1,9 @@
 """Finds a code such as -999 that stands for many missing rewards or actions, which a learner would take at its word."""
 
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri
 
 from marl_wm_envs.core.scaling import fences, sentinel
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP, Episodes
@@ -80,7 +80,8 @@ def _stand_out(data: Episodes, cells: WildCells, steps: np.ndarray) -> bool:
     usual = others.T @ others / len(others)
     variance = np.square(others).T @ np.square(others) / len(others) - np.square(usual)
     noise = np.sqrt(np.maximum(variance, 1e-12) * (1 / len(theirs) + 1 / len(others)))
-    return bool((abs(theirs.T @ theirs / len(theirs) - usual) > -ndtri(COINCIDENCE / usual.size) * noise).any())
+    by_chance = NormalDist().inv_cdf(1 - COINCIDENCE / usual.size) * noise
+    return bool((abs(theirs.T @ theirs / len(theirs) - usual) > by_chance).any())
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

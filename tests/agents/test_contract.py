@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from marl_wm_agents import BC, CQL, BCConfig, CQLConfig, load_agent
-from marl_wm_envs import ConfigError, DataError, Dataset, FileFormatError, make, record
+from marl_wm_envs import ConfigError, DataError, Dataset, DivergenceError, FileFormatError, MarlWmError, make, record
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.nn import checkpoint
 from toys import Corridor, Drift, Mixed
@@ -172,6 +172,35 @@ def test_needs_to_learn_first(kind, tmp_path):
     for use in (agent.policy, lambda: agent({}, {}), lambda: play(agent, data), lambda: agent.save(tmp_path / "a")):
         with pytest.raises(ConfigError, match="has not learned yet"):
             use()
+
+
+def test_a_call_that_fails_leaves_no_half_built_or_ruined_agent(kind, tmp_path):
+    data, agent = logs("box"), new(kind)
+    new(kind, seed=1).learn(data, run=tmp_path)
+    with pytest.raises(MarlWmError):
+        agent.learn(data, run=tmp_path)
+    with pytest.raises(ConfigError, match="has not learned yet"):
+        play(agent, data)
+
+    def ruin(done):
+        next(agent._actors.parameters()).data.fill_(torch.nan)
+
+    before = play(agent.learn(data), data)
+    with pytest.raises(DivergenceError):
+        agent.learn(data, 1, after_update=ruin)
+    assert agent.updates_done == 4 and np.array_equal(play(agent, data), before)
+
+
+def test_an_interruption_keeps_the_updates_so_far(kind):
+    def interrupt(done):
+        play(agent, data)
+        if done == 2:
+            raise KeyboardInterrupt
+
+    data, agent = logs("box"), new(kind)
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn(data, after_update=interrupt)
+    assert agent.updates_done == 2 and np.array_equal(play(agent, data), play(agent.policy(), data))
 
 
 def test_refuses_bad_arguments(kind):

@@ -61,6 +61,12 @@ def test_value_moments_by_hand():
     assert equations.value_moments(np.zeros(4), ended, 0.8) == pytest.approx((0, 1 / 0.8))
 
 
+def test_a_steady_reward_has_the_scale_of_its_size_only_where_episodes_end():
+    rewards, ended = np.array([999.0, 1001, 999, 1001]), np.array([False, False, False, True])
+    assert equations.value_moments(rewards, ended, 0.8)[1] == pytest.approx((1000 - 8) / 0.8)
+    assert equations.value_moments(rewards, ended & False, 0.8)[1] == pytest.approx(1 / 0.6)
+
+
 def test_draws_follow_the_chances():
     torch.manual_seed(0)
     counts = draw(torch.tensor([0.0, 0.25, 0.0, 0.75, 0.0]), 10_000).sum(0)
@@ -77,3 +83,5 @@ def test_the_anchor_grows_with_the_odds_that_observations_explain_actions():
     seen, noise = np.random.default_rng(0).normal(size=(2, 20_000, 2))
     weights = [equations.anchor_weight(seen, actions) for actions in (noise, 7 * (seen + noise) + 1, seen)]
     assert weights == pytest.approx([0.05, 0.05 + 4, 0.05 + 36], rel=0.05)
+    logged = np.where(np.arange(20_000)[:, None] % 20, seen * [1e-6, 1e6] + [0, 1.7e15], -999)
+    assert equations.anchor_weight(logged, seen + noise) == pytest.approx(weights[1], rel=0.05)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
+from marl_wm_agents import BC, CQL, OMIGA, BCConfig, CQLConfig
 from marl_wm_agents.actors import sharing_groups
 from marl_wm_envs import ConfigError, DataError, Dataset, Layout, Slot, evaluate, make, record
 from marl_wm_envs.core.policy import RandomPolicy
@@ -98,6 +98,15 @@ def test_cql_bootstraps_past_a_time_limit_but_not_past_an_ending(flag, value):
         **{flag: np.ones(400)},
     )
     assert cql(gamma=0.5).learn(data).metrics[-1]["value"] == pytest.approx(value, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [CQL, OMIGA])
+def test_a_critic_bootstraps_where_one_agent_was_only_truncated_and_the_other_terminated(kind, unfused):
+    seen, first = np.zeros((400, 2, 1)), np.tile([True, False], (400, 1))
+    arrays = {"observations": seen, "next_observations": seen, "actions": seen[..., 0]}
+    data = Dataset.from_arrays(**arrays, rewards=np.tile([0.5, 1.5], 200), truncated=first, terminated=~first)
+    config = kind.config_type(**QUICK | {"gamma": 0.5, "layers": 0, "target_rate": 1})
+    assert kind(config, device="cpu").learn(data, 20).metrics[-1]["value"] == pytest.approx(2, abs=0.3)
 
 
 def test_cql_does_not_depend_on_the_rewards_units():

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from marl_wm_agents import BC, COMAD, CQL, EWC, OMIGA, OWL, FromScratch, MultiTask, Rehearsal, load_agent
+from marl_wm_agents.continual.scales import state_rows
 from marl_wm_envs import CooperativePotential, Dataset, Layout, LearnedPotential, Slot, TaskSpec
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.data.missing import usable, usable_steps
@@ -204,6 +205,17 @@ def test_a_rare_large_reward_is_learned(kind):
     data = Dataset.from_arrays(observations=seen, actions=actions, rewards=rewards, terminated=np.ones(500))
     policy = new(kind, learning_rate=0.01, batch_size=128).learn(data, 150).policy(greedy=True)
     assert policy.act_batch(seen[:1], np.ones((1, 1, 3), bool)).item() == 2
+
+
+def test_comad_tells_a_changed_constant_from_the_same_one_whatever_its_origin():
+    def with_constant(value):
+        return dataset(**plain() | {"states": np.column_stack([plain()["states"][:, 1:], np.full(FRAMES, value)])})
+
+    agent = new(COMAD, learning_rate=0.01).learn(with_constant(1.7e9), 80)
+    same, changed = (
+        agent._energies(0, agent.spec, state_rows(with_constant(v))).sigmoid().mean() for v in (1.7e9, 1.7e9 + 1)
+    )
+    assert same > agent.config.threshold > changed
 
 
 def test_a_constant_action_is_played_exactly_whatever_its_origin():

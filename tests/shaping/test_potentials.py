@@ -23,6 +23,7 @@ from marl_wm_envs import (
 )
 from marl_wm_envs.core.doubt import probe_actions
 from marl_wm_envs.core.spaces import unbounded
+from marl_wm_envs.shaping.potential import Experience
 from toys import Corridor, Mixed, walk_right
 
 
@@ -70,6 +71,33 @@ def test_a_streams_padding_is_nobody():
     assert padded[1] == pytest.approx((2 + 2 * own[1]) / 4)
 
 
+def walks(states):
+    """Logs of two walkers and two goals, in episodes of one step from each of `states` to the next."""
+    slots = [Slot(name, kind, "x y") for name, kind in zip("abpq", ["walker"] * 2 + ["goal"] * 2, strict=True)]
+    now, later = np.array(states[:-1], float), np.array(states[1:], float)
+    return Dataset.from_arrays(
+        observations=dict.fromkeys("ab", now),
+        next_observations=dict.fromkeys("ab", later),
+        states=now,
+        next_states=later,
+        actions=dict.fromkeys("ab", np.zeros(len(now), int)),
+        rewards=np.zeros(len(now)),
+        layout=Layout(dict.fromkeys("ab", slots), slots),
+    )
+
+
+def test_an_entity_at_the_origin_is_there():
+    # a walks through the origin, where q stays. It is then 1 from p, and b is farther from both.
+    data = walks([[x, 0, 9, 9, 1, 0, 0, 0] for x in (2, 1, 0, -1)])
+    for source in (data, data.spec):
+        assert CooperativePotential(source, distance=1).features(data.states[2:3])[0, 1] == (1 / 2 + 1) / 2
+
+
+def test_an_entity_that_jumps_to_zeros_and_stays_there_is_gone():
+    data = walks([[1, 0, 9, 9, 2, 0, *goal] for goal in ([5, 5], [5, 5], [0, 0], [0, 0])])
+    assert CooperativePotential(data, distance=1).features(data.states[2:3])[0, 1] == (1 / 2 + 1) / 2
+
+
 def test_a_layout_of_observations_alone_is_read_from_them():
     views = {a: [Slot(a, "walker", "x"), Slot(b, "walker", "x")] for a, b in ("ab", "ba")}
     data = logs("corridor", 30).with_layout(Layout(views, position="x"))
@@ -110,6 +138,25 @@ def test_a_learned_potential_looks_past_a_time_limit():
     arrays = {"observations": seen, "next_observations": seen, "actions": np.zeros((200, 1)), "rewards": seen[:, 0, 0]}
     potential = LearnedPotential.fit(Dataset.from_arrays(**arrays, episode_ids=np.arange(200) // 2), 0.5, updates=500)
     assert potential.values(np.array([[0], [1]])) == pytest.approx([0, 2], abs=0.05)
+
+
+def test_a_learned_potential_looks_far_past_short_time_limits():
+    seen, rewards = np.zeros((200, 1, 1)), np.tile([0.9, 1.1], 100)
+    arrays = {"observations": seen, "next_observations": seen, "actions": np.zeros((200, 1)), "rewards": rewards}
+    data = Dataset.from_arrays(**arrays, episode_ids=np.arange(200))
+    assert LearnedPotential.fit(data, 0.99, updates=50)(np.zeros(1)) == pytest.approx(100, abs=0.5)
+
+
+def test_live_episodes_lose_their_wild_steps_too():
+    rng, final = np.random.default_rng(0), np.arange(500) % 5 == 4
+    clean = Experience(rng.normal(size=(500, 2)), rng.normal(size=500) * ~final, final, final & False)
+    dirty = clean._replace(vectors=clean.vectors.copy(), rewards=clean.rewards.copy())
+    dirty.rewards[11], dirty.vectors[22, 0] = 1e9, -999
+    kept = dirty.usable()
+    np.testing.assert_array_equal(
+        kept.rewards[~kept.final], np.delete(clean.rewards, [11, 21, 22])[~np.delete(final, [11, 21, 22])]
+    )
+    assert dirty.reward_scale(0.9) == pytest.approx(clean.reward_scale(0.9), rel=0.05)
 
 
 def test_probe_actions_are_legal_and_varied():

@@ -39,9 +39,7 @@ def fit_task_scales(data: Episodes, kinds: TaskSpec, limits: np.ndarray, earlier
         seen = data.observations[data.step_frames[steps], np.array(group)[members]]
         fit.add_entities(observed_entities(kinds, kinds.agents[group[0]]), seen, group)
         if not (form := ActionForm.of(kinds, group[0])).discrete:
-            taken = {agent: box_actions(data, agent) for agent in group}
-            for owners in [group] if are_alike(list(taken.values())) else [[agent] for agent in group]:
-                fit.add(form.key, owners, [action_scale(np.concatenate([taken[agent] for agent in owners]))])
+            fit.add_actions(form.key, group, [box_actions(data, agent) for agent in group])
     fit.add_entities(state_entities(kinds), state_rows(data), [STATE])
     if not np.array_equal(limits, data.spec.action_bounds):
         fit.scales[LIMITS] = limits.reshape(2, -1).tolist()
@@ -56,22 +54,23 @@ class _Fit:
     def add_entities(self, entities: Sequence[Entity], rows: np.ndarray, owners: Sequence[Owner]) -> None:
         """From examples [rows, columns] of a vector that all `owners` read alike."""
         for key, columns in columns_by_kind(entities).items():
-            self.add(key, owners, entity_scales(rows[:, columns], self.shared))
+            for rank, found in enumerate(entity_scales(rows[:, columns], self.shared)):
+                self._put(key, owners, rank, kept_scale(self._known(key, owners[0], rank), found))
         key, unit = space_key(entities), float(Geometry.fit(entities, rows).unit)
         units = (float(known[1, 0]) for known in self._known(key, owners[0], 0))
         unit = next((known for known in units if LEAST_RANGE <= unit / known <= 1 / LEAST_RANGE), unit)
-        self._put(key, owners, [[[0.0], [unit]]])
+        self._put(key, owners, 0, np.array([[0.0], [unit]]))
 
-    def add(self, key: str, owners: Sequence[Owner], found: Sequence[Scale]) -> None:
-        """`found` has one scale for each entity of the kind."""
-        kept = [kept_scale(self._known(key, owners[0], rank), scale).tolist() for rank, scale in enumerate(found)]
-        self._put(key, owners, kept)
+    def add_actions(self, key: str, agents: Sequence[int], examples: Sequence[np.ndarray]) -> None:
+        """From each agent's [rows, size]."""
+        together = np.stack(action_scale(np.concatenate(examples))[:2])
+        for agent, own in zip(agents, examples, strict=True):
+            self._put(key, [agent], 0, kept_scale([*self._known(key, agent, 0), together], action_scale(own)))
 
     def _known(self, key: str, owner: Owner, rank: int) -> list[np.ndarray]:
         holders = (scales for scales in self.known if key in scales or own_key(key, owner, rank) in scales)
         return [scale_in(scales, key, owner, rank) for scales in holders]
 
-    def _put(self, key: str, owners: Sequence[Owner], scales: list[list[list[float]]]) -> None:
-        for rank, scale in enumerate(scales):
-            if not (self.shared and self.scales.setdefault(key, scale) == scale):
-                self.scales |= {own_key(key, owner, rank): scale for owner in owners}
+    def _put(self, key: str, owners: Sequence[Owner], rank: int, scale: np.ndarray) -> None:
+        if not (self.shared and self.scales.setdefault(key, scale.tolist()) == scale.tolist()):
+            self.scales |= {own_key(key, owner, rank): scale.tolist() for owner in owners}
