@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
+from marl_wm_envs.core.errors import ConfigError, DataError, FileFormatError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.data import storage
+from marl_wm_envs.data import cutting, storage
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
@@ -59,9 +59,10 @@ class Dataset(Episodes):
     ) -> "Dataset":
         """Logs with one row per step, as [steps, agents, ...] arrays or as dicts of one array per agent.
 
-        Rewards and ending flags may also be the team's, [steps]. An episode ends where `episode_ids` changes or all
-        agents are flagged; one without a `terminated` flag was cut short. Runs longer than `horizon` are cut into
-        episodes and held out in blocks of time. docs/data.md has the details.
+        Rewards and ending flags may also be the team's, [steps]. An episode ends where `episode_ids` changes, all
+        agents are flagged, or `next_observations` differ from the next row; one without a `terminated` flag was cut
+        short. Runs longer than `horizon` are cut into episodes and held out in blocks of time. Arrays may also be
+        [episodes, steps, ...]. docs/data.md has the details.
 
         >>> data = Dataset.from_arrays(
         ...     observations=np.zeros((5, 2, 3)), actions=np.ones((5, 2)), rewards=[1, 1, 2, 2, 2],
@@ -89,11 +90,14 @@ class Dataset(Episodes):
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":
         """Read our file, PyMARL's file or folder of parts, or a Vault. `task` supplies the spec that those lack."""
-        content = storage.read(path, _spec_of(task))
         try:
-            return cls(**content)
-        except DataError as error:
-            raise DataError(f"{path}: {error}") from None
+            content = storage.read(path, _spec_of(task))
+            try:
+                return cls(**content)
+            except DataError as error:
+                raise DataError(f"{path}: {error}") from None
+        except MemoryError:
+            raise FileFormatError(f"{path} is too large: reading it takes more memory than is free") from None
 
     @classmethod
     def join(cls, datasets: Sequence["Dataset"]) -> "Dataset":
@@ -152,11 +156,18 @@ class Dataset(Episodes):
         }
 
     def split(self, held_out: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole."""
+        """Training and held-out parts. Episodes, and blocks of time in logs that were cut, stay whole.
+
+        A single episode of more than 100 steps is cut into such blocks.
+        """
         check_range(0, 1, held_out=held_out)
         check_counts(0, seed=seed)
-        held = held_out_episodes(self, held_out, seed)
-        return self.select(~held), self.select(held)
+        data = self
+        if self.n_episodes == 1 and self.n_transitions > cutting.LONGEST_PIECE:
+            pieces = cutting.cut(self.arrays(), cutting.piece_length(self.n_transitions))
+            data = replace(self, **pieces)
+        held = held_out_episodes(data, held_out, seed)
+        return data.select(~held), data.select(held)
 
     def at(self, episode: int, step: int = 0) -> LoggedStep:
         check_counts(0, episode=episode, step=step)

@@ -81,13 +81,15 @@ class Episodes:
         for name in ("observations", "states", "rewards"):
             if found := _first(getattr(self, name), lambda values, _: ~np.isfinite(values)):
                 where = self._locate(found[0], per_frame=name in PER_FRAME)
-                raise DataError(f"{where}: {name} hold NaN or an infinite value")
+                raise DataError(f"{where}: {name} hold NaN or an infinite value ({self._cell(name, found[1:])})")
         acting = self.alive[self.step_frames]
         if not acting.any(1).all():
             raise DataError(f"{self._locate(int(acting.any(1).argmin()))}: no agent is alive")
         check_actions(self.spec, actions, acting, self.masks[self.step_frames], self._locate, DataError)
         self._check_bounds("observations", self.spec.observation_bounds, self.alive[..., None])
-        self._check_bounds("states", flat_bounds(self.spec.state_space), np.any(self.alive, axis=1, keepdims=True))
+        self._check_bounds(
+            "states", flat_bounds(self.spec.state_space, self.spec.dtype), np.any(self.alive, axis=1, keepdims=True)
+        )
 
     def _check_bounds(self, name: str, bounds: np.ndarray, relevant: np.ndarray) -> None:
         array, (lowest, highest) = getattr(self, name), widened(bounds, 1e-4)
@@ -99,8 +101,14 @@ class Episodes:
             low, high = (limits[tuple(column)] for limits in bounds)
             raise DataError(
                 f"{self._locate(row, per_frame=True)}: {name}{column} is "
-                f"{array[row, *column]:g}, outside its space's bounds of {low:g} to {high:g}"
+                f"{array[row, *column]:g}, outside its space's bounds of {low:g} to {high:g} "
+                f"({self._cell(name, column)})"
             )
+
+    def _cell(self, name: str, index: list[int]) -> str:
+        if name == "states":
+            return f"column {index[0]}"
+        return ", column ".join(map(str, [self.spec.agents[index[0]], *index[1:]]))
 
     def _locate(self, row: int, per_frame: bool = False) -> str:
         return locate(self.first_frames if per_frame else self.first_steps, row)
@@ -143,7 +151,7 @@ class Episodes:
     @property
     def team_ended(self) -> np.ndarray:
         """[steps]: whether the task itself ended, as opposed to going on or timing out."""
-        return ~self.alive[self.step_frames + 1].any(1)
+        return ~(self.alive[self.step_frames + 1] | (self.truncated & ~self.terminated)).any(1)
 
     @property
     def team_rewards(self) -> np.ndarray:

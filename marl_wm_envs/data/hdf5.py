@@ -1,10 +1,44 @@
-"""What the readers of HDF5 files share."""
+"""What reading and writing HDF5 files needs beyond h5py."""
 
+import io
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import h5py
 
 from marl_wm_envs.core.errors import FileFormatError
+
+
+class QuietFile(io.FileIO):
+    """A new file that keeps a failure to write for `check`.
+
+    HDF5 cannot close a file after a write has failed. It tries again for every object, with a traceback each time.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and self._failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return 0
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
 
 
 def open_arrays(file: h5py.File, names: Sequence[str]) -> dict[str, h5py.Dataset]:

@@ -7,9 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.errors import DataError, SpaceError
-from marl_wm_envs.core.spaces import check_observation_space, unbounded
-from marl_wm_envs.core.spec import TaskSpec, default_agents, joined_state_space
+from marl_wm_envs.core.scaling import MOST_VALUES, needs_double
+from marl_wm_envs.core.spaces import MAX_FEATURES, check_observation_space, unbounded
+from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.data.columns import Columns
+from marl_wm_envs.data.stacking import RESHAPE
 
 
 def infer_spec(
@@ -19,7 +21,7 @@ def infer_spec(
     task: TaskSpec | None,
 ) -> TaskSpec:
     """`task` if the arrays fit it, or else a spec read from them, whose horizon is still to be set."""
-    agents = columns.agents or default_agents(columns.n_agents)
+    agents = columns.agents
     observed = zip(agents, columns["observations"], strict=True)
     observation_spaces = {agent: _space_of(array, f"the observation of {agent}") for agent, array in observed}
     if action_space is None:
@@ -67,26 +69,66 @@ def _mask_widths(columns: Columns) -> list[int]:
 
 def _action_spaces(columns: Columns, alive: np.ndarray) -> list[spaces.Space]:
     """Agents that came in one array share one space."""
-    used = [actions[alive[:, index]] for index, actions in enumerate(columns.rows("actions"))]
-    if not columns.came_by_agent("actions"):
-        used = [np.concatenate(used)] * len(used)
-    return [spaces.Discrete(n) if n else _action_space(a) for a, n in zip(used, _mask_widths(columns), strict=True)]
+    everyone, widths = range(columns.n_agents), _mask_widths(columns)
+    found: list[spaces.Space] = []
+    for group in [[index] for index in everyone] if columns.came_by_agent("actions") else [list(everyone)]:
+        logged = None if all(widths[index] for index in group) else _logged_space(columns, alive, group)
+        found += [logged if logged is not None and not widths[i] else spaces.Discrete(widths[i]) for i in group]
+    return found
 
 
-def _action_space(actions: np.ndarray) -> spaces.Space:
-    """From `actions` [rows, width]. Single whole numbers are discrete."""
+def _logged_space(columns: Columns, alive: np.ndarray, group: list[int]) -> spaces.Space:
+    """The space that the actions of a `group` of agents span."""
+    rows, members = np.nonzero(alive[:, group])
+    actions = np.stack([columns.rows("actions")[index] for index in group], axis=1)[rows, members]
+
+    def refusal(at: int, column: int, cause: str, cure: str) -> DataError:
+        return columns.error(rows[at], cause, group[members[at]], column, cure)
+
     if actions.size == 0:
-        raise DataError("an agent never acts, so its action space is unknown: pass action_space")
-    if actions.shape[1] == 1 and (actions == np.round(actions)).all():
-        if actions.min() < 0:
-            raise DataError(
-                f"actions are whole numbers down to {actions.min():g}: pass action_space to say whether they "
-                "are a Discrete with a negative start or a Box"
-            )
-        return spaces.Discrete(int(actions.max()) + 1)
-    if actions.dtype.kind != "f":
+        raise DataError(f"{columns.agents[group[0]]} never acts, so its action space is unknown: pass action_space")
+    whole = bool((actions == np.round(actions.astype(float))).all())
+    if actions.shape[1] > 1 and actions.dtype.kind != "f":
         raise SpaceError(
             f"an action is {actions.shape[1]} integers, which is unsupported: give [steps, agents] with one index "
-            "per action, or pass a Box as action_space"
+            "per action, or pass a Box as action_space. If the arrays are [episodes, steps, agents], give one row "
+            f"per step, as in {RESHAPE}"
         )
-    return spaces.Box(actions.min(0).astype(np.float32), actions.max(0).astype(np.float32))
+    if actions.shape[1] > 1 and np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all():
+        raise refusal(0, 0, "the actions are one-hot", "Pass actions.argmax(-1), or a Box as action_space")
+    for column, values in enumerate(actions.T.astype(float)):
+        if (at := _wild(values, whole and actions.shape[1] == 1)) is not None:
+            cause = f"the action {values[at]:g} lies far from all the others, so the action space is unclear"
+            raise refusal(at, column, cause, "Correct it, or pass an action_space that holds it")
+    if actions.shape[1] == 1 and whole and not _are_amounts(actions):
+        if actions.min() < 0:
+            cause = f"actions are whole numbers down to {actions.min():g}: pass action_space to say whether they "
+            raise refusal(int(actions.argmin()), 0, cause + "are a Discrete with a negative start or a Box", "")
+        return spaces.Discrete(int(actions.max()) + 1)
+    dtype = np.float64 if needs_double(actions) else np.float32
+    return spaces.Box(actions.min(0).astype(dtype), actions.max(0).astype(dtype), dtype=dtype)
+
+
+def _are_amounts(actions: np.ndarray) -> bool:
+    """Whether whole floats [rows, 1] are settings such as 0, 50 and 100 per cent, which skip most indices."""
+    indices = actions.max() - min(actions.min(), 0) + 1
+    sparse = indices > MOST_VALUES and 4 * len(np.unique(actions)) < min(indices, len(actions))
+    return actions.dtype.kind == "f" and bool(sparse or indices > MAX_FEATURES)
+
+
+def _wild(values: np.ndarray, are_indices: bool) -> int | None:
+    """The first of the few `values` [rows] that a gap parts from the rest, if there are such."""
+    few = max(1, len(values) // 100)
+    if len(values) < 20:
+        return None
+    low, high = np.partition(values, [few, -1 - few])[[few, -1 - few]]
+    for side in (1, -1):
+        ordered = np.unique(side * values[side * values >= max(side * low, side * high)])
+        spans = ordered[:-1] - min(side * low, side * high)
+        if are_indices:  # a policy may leave some actions out, but not that many
+            gaps = np.diff(ordered) > np.maximum(5 * spans, MOST_VALUES)
+        else:
+            gaps = (np.diff(ordered) > 20 * spans) & (spans > 0)
+        if gaps.any():
+            return int((side * values > ordered[gaps.argmax()]).argmax())
+    return None

@@ -9,12 +9,16 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.errors import DataError, SimulatorVersionWarning
+from marl_wm_envs.core.spaces import to_plain
 from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.data.precision import in_double_precision
 
 
 def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
     """The fields of a Dataset. What the parts' specs disagree on is widened, or left unknown."""
-    specs, first = [part.spec for part in parts], parts[0].spec
+    double = any(part.spec.double_precision for part in parts)
+    specs = [in_double_precision(part.spec) if double else part.spec for part in parts]
+    first, layouts = specs[0], [spec.layout for spec in specs if spec.layout]
     for index, spec in enumerate(specs):
         if spec.describe_shapes() != first.describe_shapes() or spec.agents != first.agents:
             raise DataError(
@@ -35,7 +39,7 @@ def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
         action_spaces={agent: _hull([s.action_spaces[agent] for s in specs]) for agent in first.agents},
         state_space=_hull([spec.state_space for spec in specs]),
         horizon=max(spec.horizon for spec in specs),
-        layout=next((spec.layout for spec in specs if spec.layout), None),
+        layout=layouts[0] if layouts and layouts.count(layouts[0]) == len(layouts) else None,
         name=" + ".join(names) or first.name,
         state_is_observations=all(spec.state_is_observations for spec in specs),
         **{field: found.pop() if len(found) == 1 else None for field, found in origin.items()},  # type: ignore[arg-type]
@@ -49,8 +53,11 @@ def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
 def _hull(given: Sequence[spaces.Space]) -> spaces.Space:
     """Bounds that were read from logs differ between two logs of one task."""
     first = given[0]
-    if all(space == first for space in given):
+    if all(to_plain(space) == to_plain(first) for space in given):  # Gymnasium's == has a tolerance
         return first
+    dicts = [space for space in given if isinstance(space, spaces.Dict)]
+    if len(dicts) == len(given) and all(list(space) == list(dicts[0]) for space in dicts):
+        return spaces.Dict([(key, _hull([space[key] for space in dicts])) for key in dicts[0]])
     boxes = [space for space in given if isinstance(space, spaces.Box) and space.shape == first.shape]
     if len(boxes) < len(given):
         raise DataError(f"datasets with different spaces cannot be joined: {list(given)}")

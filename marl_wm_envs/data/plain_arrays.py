@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,19 @@ from numpy.typing import ArrayLike
 
 from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.errors import DataError, check_counts
-from marl_wm_envs.core.spec import TaskSpec, padded
-from marl_wm_envs.data.columns import Columns
+from marl_wm_envs.core.scaling import needs_double
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, padded
+from marl_wm_envs.data import cutting, resets
+from marl_wm_envs.data.columns import TEAM_WIDE, Columns
 from marl_wm_envs.data.episodes import locate, ranges
+from marl_wm_envs.data.filler import check_absent_agents, drop_padding
 from marl_wm_envs.data.inference import infer_spec
+from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.precision import in_double_precision
+from marl_wm_envs.data.runs import find_runs, moving_cure
 
 PerAgent = ArrayLike | Mapping[str, ArrayLike]
 LONGEST_UNCUT = 500
-CUT_LENGTH = 100
-TIME_BLOCKS = 20
 
 
 def read_plain_arrays(
@@ -31,81 +33,79 @@ def read_plain_arrays(
     task: TaskSpec | None,
 ) -> dict[str, Any]:
     """The fields of a Dataset, from the arguments of `Dataset.from_arrays`."""
-    columns = Columns(given, episode_ids, task.agents if task else None)
-    terminated, truncated, steps = columns.flags("terminated"), columns.flags("truncated"), columns.n_steps
-    flagged = terminated | truncated
-    first_rows, alive = _runs(columns, flagged)
-    columns.check_finite(first_rows, alive)
+    columns = Columns(given, episode_ids, action_space, task)
+    was_padded = drop_padding(columns)
+    # Without padding, a row of stacked arrays may hold several episodes, as a vector environment's does.
+    alive = find_runs(columns, columns.has_ids or (was_padded and columns.stacked_steps > 0))
+    check_absent_agents(columns, alive)
     spec = infer_spec(columns, alive, action_space, task)
+    if _needs_double(columns, alive, spec):
+        spec = in_double_precision(spec)
 
-    # An agent shows in the frame after its last action, and then no more.
-    acted = np.roll(alive, 1, axis=0)
-    acted[first_rows] = False
-    now = _frames(columns, spec, "", alive | acted)
-    after = _frames(columns, spec, "next_", alive) if "next_observations" in columns else None
-    actions = np.where(alive[..., None], padded(columns.rows("actions")), 0)
-    # Checked before the cutting, so that an error counts episodes and steps as the caller does.
-    check_actions(spec, actions, alive, now["masks"], partial(locate, first_rows), DataError)
-
-    run_lengths = np.diff(first_rows, append=steps)
+    fields = _without_resets(columns, _episodes(columns, alive, spec))
     if horizon is None:
-        horizon = task.horizon if task else _default_horizon(int(run_lengths.max()), flagged.any(), columns.has_ids)
+        horizon = _default_horizon(columns, fields["lengths"], task)
     check_counts(horizon=horizon)
-    starts = np.concatenate([np.arange(a, a + n, horizon) for a, n in zip(first_rows, run_lengths, strict=True)])
+    fields = cutting.cut(fields, horizon)
+    joined = np.array_equal(fields["states"], spec.join(fields["observations"]))
+    return fields | {"spec": replace(spec, horizon=horizon, state_is_observations=joined)}
+
+
+def _needs_double(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> bool:
+    return any(
+        needs_double(array if name in TEAM_WIDE or alive[:, index].all() else array[alive[:, index]])
+        for name in ("observations", "states", "rewards", "actions")
+        if name in columns
+        for index, array in enumerate(columns.rows(name))
+        if not (name == "actions" and spec.action_counts[index])
+    )
+
+
+def _episodes(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> dict[str, Any]:
+    """One for each unbroken run of rows."""
+    starts, steps = columns.first_rows, columns.n_steps
     lengths = np.diff(starts, append=steps)
     last = starts + lengths - 1
-    continues = np.append(~np.isin(starts[1:], first_rows), False)
+    acted = np.roll(alive, 1, axis=0)
+    acted[starts] = False
+    leaves = np.roll(acted & ~alive, -1, axis=0)
 
-    # A cut episode's final frame is the next row; any other's comes from the next_* arrays, or is missing.
+    # An agent shows in the frame after its last action, and then no more.
+    now = _frames(columns, spec, "", alive | acted)
+    actions = np.where(alive[..., None], padded(columns.rows("actions")), 0)
+    check_actions(
+        spec, actions, alive, now["masks"], lambda row: f"{columns.row(row)}, {locate(starts, row)}", DataError
+    )
     rows, finals = np.minimum(ranges(starts, lengths + 1), steps - 1), np.cumsum(lengths + 1) - 1
     frames = {name: array[rows] for name, array in now.items()}
+    after = _frames(columns, spec, "next_", alive) if "next_observations" in columns else None
     for name, array in frames.items():
-        array[finals[~continues]] = after[name][last[~continues]] if after else 0
-    frames["alive"] = alive[rows]
-    frames["alive"][finals[~continues]] = (alive & ~terminated)[last[~continues]]
-    terminated |= np.roll(acted & ~alive, -1, axis=0) & ~truncated
-    truncated[last] = ~terminated[last]
+        array[finals] = after[name][last] if after else 0
+    if after:  # the next row may hold filler for an agent that has just left
+        step, agent = np.nonzero(leaves & np.isfinite(padded(columns.rows("next_observations"))).all(-1))
+        for name in ("observations", "masks"):
+            frames[name][step + np.searchsorted(starts, step, "right"), agent] = after[name][step, agent]
+    if "states" not in columns:
+        frames["states"] = spec.join(frames["observations"])
 
-    joined = np.array_equal(frames["states"], spec.join(frames["observations"]))
+    terminated, truncated = columns.flags("terminated"), columns.flags("truncated")
+    # A flag may come in the first row in which `alive` has the agent absent.
+    stopped = truncated | np.roll(truncated & ~terminated & (alive.any(1) & ~truncated.all(1))[:, None], -1, axis=0)
+    terminated |= leaves & ~stopped
+    truncated |= leaves
+    truncated[last] = True
+    frames["alive"] = alive[rows]
+    frames["alive"][finals] = (alive & ~terminated)[last]
     return {
-        "spec": replace(spec, horizon=horizon, state_is_observations=joined),
         **frames,
         "actions": actions.reshape(steps, *spec.action_shape),
         "rewards": np.where(alive, columns.scalars("rewards"), 0),
         "terminated": terminated & alive,
-        "truncated": truncated & alive,
+        "truncated": truncated & ~terminated & alive,
         "lengths": lengths,
-        "has_final": continues | (after is not None),
-        "blocks": np.arange(len(starts)) * min(len(starts), TIME_BLOCKS if continues.any() else steps) // len(starts),
+        "has_final": np.full(len(starts), after is not None),
+        "blocks": np.arange(len(starts)),
     }
-
-
-def _default_horizon(longest: int, has_flags: bool, has_ids: bool) -> int:
-    """The longest run, unless the runs look like shifts rather than episodes."""
-    if has_flags or (has_ids and longest <= LONGEST_UNCUT):
-        return longest
-    return int(np.clip(longest // 10, 1, CUT_LENGTH))
-
-
-def _runs(columns: Columns, done: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each unbroken run's first row, and who acts at each row [steps, agents]."""
-    is_logged = "alive" in columns
-    alive = columns.flags("alive") if is_logged else np.ones_like(done)
-    first_rows, id_starts, present = [], set(columns.id_starts), np.zeros(done.shape[1], bool)
-    changes = np.union1d(columns.id_starts, np.append(np.flatnonzero(done.any(1)) + 1, len(done)))
-    for start, end in pairwise(changes):
-        if start in id_starts or not present.any():
-            if start not in id_starts and columns.has_ids:
-                where = locate(columns.id_starts, start - 1)
-                raise DataError(f"{where}: every agent has ended, but the episode goes on")
-            first_rows.append(start)
-            present = np.ones_like(present)
-        if not is_logged:
-            alive[start:end] = present
-        present = alive[end - 1] & ~done[end - 1]
-    if (deserted := ~alive.any(1)).any():
-        raise DataError(f"{locate(np.array(first_rows), int(deserted.argmax()))}: no agent is alive")
-    return np.array(first_rows), alive
 
 
 def _frames(columns: Columns, spec: TaskSpec, prefix: str, shown: np.ndarray) -> dict[str, np.ndarray]:
@@ -119,6 +119,46 @@ def _frames(columns: Columns, spec: TaskSpec, prefix: str, shown: np.ndarray) ->
         given = zip(columns.rows(f"{prefix}action_masks"), spec.action_counts, strict=True)
         masks = or_else(padded([m if m.size else np.ones((len(m), count), bool) for m, count in given]), masks) != 0
     with np.errstate(over="ignore"):  # the dataset's own checks name such values
-        observations = or_else(padded(columns.rows(f"{prefix}observations")), 0).astype(np.float32)
-        states = columns.rows(f"{prefix}states")[0] if "states" in columns else spec.join(observations)
-        return {"observations": observations, "states": states.astype(np.float32), "masks": masks}
+        frames = {"observations": or_else(padded(columns.rows(f"{prefix}observations")), 0).astype(spec.dtype)}
+    frames["states"] = columns.rows(f"{prefix}states")[0] if "states" in columns else np.zeros((columns.n_steps, 0))
+    return frames | {"states": frames["states"].astype(spec.dtype), "masks": masks}
+
+
+def _without_resets(columns: Columns, fields: dict[str, Any]) -> dict[str, Any]:
+    """No reset stays a step. One that contradicts the caller's ids or flags is refused."""
+    states = fields["states"] if "states" in columns else fields["states"][:, :0]
+    frames = Frames(fields["observations"], states, fields["lengths"])
+    ended, has_next = fields["terminated"][frames.last_steps].any(1), "next_observations" in columns
+
+    def refusal(found: resets.Resets, cure: str) -> DataError:
+        name = "states" if found.agent is None else "observations"
+        cause = f"the {name} jump after this step as in a reset, as they do at {len(found.steps)} steps inside episodes"
+        return columns.error(int(found.steps[0]), cause, found.agent, found.column, cure)
+
+    if found := resets.misplaced_ends(frames, ended):
+        raise refusal(found, moving_cure(found.lateness))
+    overwritten = resets.overwritten_finals(frames, ended) if has_next else np.zeros_like(ended)
+    vouched_for = has_next and columns.has_ids and not overwritten.any()
+    found = None if vouched_for else resets.hidden_resets(frames)
+    if found and columns.has_ids:
+        cure = "Correct episode_ids, or leave them out to end the episodes there. If these are steps of the task, "
+        raise refusal(found, cure + "pass next_observations with the ids")
+    if found:  # what hid these resets will have overwritten the other final frames too
+        overwritten |= has_next
+    cutting.forget_finals(fields, overwritten)
+    fields = cutting.noted(fields, overwritten_finals=overwritten.sum())
+    return cutting.part_at_resets(fields, found.steps) if found else fields
+
+
+def _default_horizon(columns: Columns, lengths: np.ndarray, task: TaskSpec | None) -> int:
+    """The longest episode, unless nothing marks episodes and the runs look like shifts."""
+    longest = int(lengths.max())
+    flagged = columns.flags("terminated").any() or columns.flags("truncated").any()
+    marked = flagged or columns.has_ids or columns.stacked_steps
+    if marked and longest > MAX_EPISODE_STEPS:
+        cause = f"this episode has {longest:,} steps, more than the limit of {MAX_EPISODE_STEPS:,}"
+        raise columns.error(int(lengths[: lengths.argmax()].sum()), cause, cure="Pass a horizon at which to cut it")
+    repeated = (lengths == longest).sum() > 1 and longest <= MAX_EPISODE_STEPS
+    if marked or repeated or (len(lengths) > 1 and longest <= LONGEST_UNCUT):
+        return max(longest, task.horizon if task else 1)
+    return task.horizon if task else cutting.piece_length(longest)

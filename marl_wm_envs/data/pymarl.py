@@ -1,6 +1,6 @@
 """Reads PyMARL's episode buffers, as ODIS, HiSSD, offpymarl and CFCQL store them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,14 @@ from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.files import PathLike, check_fits_memory
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.core.spec import TaskSpec, check_shapes, default_agents
-from marl_wm_envs.data import reading
+from marl_wm_envs.data import cutting, reading, resets
 from marl_wm_envs.data.hdf5 import open_arrays
+from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.precision import in_double_precision
 
-PER_FRAME = {"obs": np.float32, "state": np.float32, "avail_actions": np.bool_}
-PER_STEP = {"actions": np.float32, "reward": np.float32, "terminated": np.bool_}
+PER_FRAME, PER_STEP = ("obs", "state", "avail_actions"), ("actions", "reward", "terminated")
+FLOATS = ("obs", "state", "reward")
+OTHER_TYPES = {"avail_actions": np.bool_, "actions": np.float32, "terminated": np.bool_}
 REQUIRED = ("obs", "state", "actions", "avail_actions", "reward", "terminated", "filled")
 
 Part = dict[str, h5py.Dataset]
@@ -31,23 +34,43 @@ def read(path: PathLike, files: Sequence[h5py.File], task: TaskSpec | None) -> d
     check_fits_memory(path, sum(part["filled"].nbytes for part in parts), reading.PEAK_WHILE_READING)
     part_lengths = [_lengths(file.filename, part) for file, part in zip(files, parts, strict=True)]
     lengths = np.concatenate(part_lengths)
-    spec = reading.adopted(path, max(specs, key=lambda found: found.horizon), task, int(lengths.max()))
+    blurrable = [name for name in FLOATS if not all(np.can_cast(part[name].dtype, np.float32) for part in parts)]
+    _checked_forms(path, parts, lengths, np.float32)
+    dtype = reading.dtype_for(path, [(name, _filled_rows(name, parts, part_lengths)) for name in blurrable])
+    found = max(specs, key=lambda spec: spec.horizon)
+    spec = reading.adopted(path, in_double_precision(found) if dtype is np.float64 else found, task, int(lengths.max()))
 
-    logs = _unpadded(path, parts, part_lengths)
-    observations, masks, rewards = logs["obs"], logs["avail_actions"], logs["reward"]
-    ended = reading.really_ended(logs["terminated"][np.cumsum(lengths) - 1, 0], rewards[:, 0], lengths, spec.horizon)
-    alive = reading.who_is_alive(observations, masks, lengths)
-    alive[(np.cumsum(lengths + 1) - 1)[ended]] = False
-    joined = np.array_equal(logs["state"], observations.reshape(len(observations), -1))
-    return {
-        "spec": replace(spec, state_is_observations=joined),
+    logs = {name: np.empty(*form) for name, form in _checked_forms(path, parts, lengths, spec.dtype).items()}
+    for name, joined in logs.items():
+        start = 0
+        for used in _filled_rows(name, parts, part_lengths):
+            with np.errstate(over="ignore"):  # the dataset's own checks name such values
+                joined[start : start + len(used)] = used
+            start += len(used)
+    return _episodes(logs, lengths, spec)
+
+
+def _episodes(logs: dict[str, np.ndarray], lengths: np.ndarray, spec: TaskSpec) -> dict[str, Any]:
+    observations, rewards = logs["obs"], logs["reward"]
+    frames = Frames(observations, logs["state"], lengths)
+    ended = reading.really_ended(logs["terminated"][frames.last_steps, 0], rewards[:, 0], lengths, spec.horizon)
+    overwritten, hidden = resets.overwritten_finals(frames, ended), resets.hidden_resets(frames)
+    fields = {
         "observations": observations,
         "states": logs["state"],
-        "masks": masks,
+        "masks": logs["avail_actions"],
         "actions": logs["actions"][..., 0],
+        "lengths": lengths,
         "has_final": np.ones(len(lengths), bool),
-        **reading.ending_flags(alive, lengths, rewards),
     }
+    cutting.forget_finals(fields, overwritten)
+    alive, finals = reading.who_is_alive(observations, fields["masks"], lengths), frames.starts + lengths
+    alive[finals[overwritten]] = alive[finals[overwritten] - 1]
+    alive[finals[ended]] = False
+    joined = np.array_equal(logs["state"], observations.reshape(len(observations), -1))
+    fields |= reading.ending_flags(alive, lengths, rewards) | {"spec": replace(spec, state_is_observations=joined)}
+    fields = cutting.noted(fields, overwritten_finals=overwritten.sum())
+    return cutting.part_at_resets(fields, hidden.steps) if hidden else fields
 
 
 def _lengths(path: PathLike, part: Part) -> np.ndarray:
@@ -56,31 +79,32 @@ def _lengths(path: PathLike, part: Part) -> np.ndarray:
     lengths = filled.sum(1) - 1
     if (broken := (lengths < 1) | (filled[:, 1:] > filled[:, :-1]).any(1)).any():
         raise DataError(f"{path}: episode {broken.argmax()} has no step, or a gap in `filled`")
+    flagged = (part["terminated"][()][..., 0] != 0) & filled
+    if (misplaced := flagged.any(1) & (flagged.argmax(1) != lengths - 1)).any():
+        episode = misplaced.argmax()
+        raise DataError(
+            f"{path}: episode {episode}, step {flagged[episode].argmax()}: `terminated` is set here, but `filled` says "
+            f"that the last step is {lengths[episode] - 1}. It must cover an episode's steps and one row more"
+        )
     return lengths
 
 
-def _unpadded(path: PathLike, parts: list[Part], part_lengths: list[np.ndarray]) -> dict[str, np.ndarray]:
-    """Episodes end to end. The padding, which is often most of a file, is never in memory all at once."""
-    steps, episodes = int(sum(lengths.sum() for lengths in part_lengths)), sum(map(len, part_lengths))
-    forms = {
-        name: ((steps + episodes * (name in PER_FRAME), *parts[0][name].shape[2:]), dtype)
-        for name, dtype in (PER_FRAME | PER_STEP).items()
-    }
+def _checked_forms(path: PathLike, parts: list[Part], lengths: np.ndarray, floats: type) -> dict[str, Any]:
+    """The shape and type of each array without its padding, once it is known that they fit in memory."""
+    rows = dict.fromkeys(PER_STEP, int(lengths.sum())) | dict.fromkeys(PER_FRAME, int(lengths.sum()) + len(lengths))
+    forms = {name: ((rows[name], *parts[0][name].shape[2:]), OTHER_TYPES.get(name, floats)) for name in rows}
     block = max(array.nbytes // len(array) * min(_at_once(array), len(array)) for p in parts for array in p.values())
     kept = sum(reading.row_bytes(*form) for form in forms.values())
     check_fits_memory(path, max(kept, 2 * block), reading.PEAK_WHILE_READING)
+    return forms
 
-    logs = {name: np.empty(*form) for name, form in forms.items()}
-    for name, joined in logs.items():
-        start = 0
-        for part, lengths in zip(parts, part_lengths, strict=True):
-            for rows in reading.blocks(len(lengths), _at_once(part[name])):
-                counts = lengths[rows] + (name in PER_FRAME)
-                used = part[name][rows, : counts.max()][np.arange(counts.max()) < counts[:, None]]
-                with np.errstate(over="ignore"):  # the dataset's own checks name such values
-                    joined[start : start + len(used)] = used
-                start += len(used)
-    return logs
+
+def _filled_rows(name: str, parts: list[Part], part_lengths: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Episodes end to end, in blocks. The padding, which is often most of a file, is never in memory all at once."""
+    for part, lengths in zip(parts, part_lengths, strict=True):
+        for rows in reading.blocks(len(lengths), _at_once(part[name])):
+            counts = lengths[rows] + (name in PER_FRAME)
+            yield part[name][rows, : counts.max()][np.arange(counts.max()) < counts[:, None]]
 
 
 def _at_once(array: h5py.Dataset) -> int:

@@ -1,13 +1,16 @@
 """What the readers of all formats share: the memory budget, the named task, and what peers' files leave unsaid."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
+from marl_wm_envs.data.precision import MERGED, MERGED_CURE, in_double_precision, merged_integers
 
 PEAK_WHILE_READING = 1.5  # times the arrays' size
 BLOCK_BYTES = 2**24
@@ -31,12 +34,29 @@ def adopted(path: PathLike, found: TaskSpec, task: TaskSpec | None, longest: int
     if task is None:
         return found
     check_shapes(found, path, task)
+    if found.agents != task.agents and set(found.agents) == set(task.agents):
+        raise DataError(f"{path} has its agents in the order {found.agents}, but {task.name} has {task.agents}")
     return replace(
-        task,
+        in_double_precision(task) if found.double_precision else task,
+        layout=task.layout or (found.layout if found.agents == task.agents else None),
         horizon=max(task.horizon, longest),
         state_is_observations=found.state_is_observations,
         simulator_version=found.simulator_version if found.simulator == task.simulator else None,
     )
+
+
+def dtype_for(path: PathLike, arrays: Iterable[tuple[str, Iterable[np.ndarray]]]) -> type:
+    """float64 if float32 would blur any of the named `arrays`, each of which comes in blocks of [rows, ...]."""
+    found: type = np.float32
+    for name, parts in arrays:
+        for values in parts:
+            if merged := merged_integers(values.reshape(len(values), -1)):
+                column = list(map(int, np.unravel_index(merged[1], values.shape[1:])))
+                value = values[merged[0], *column]
+                raise DataError(f"{path}: {name}{column} holds {MERGED}, such as {value}. {MERGED_CURE}")
+            if found is np.float32 and needs_double(values):
+                found = np.float64
+    return found
 
 
 def really_ended(flagged: np.ndarray, rewards: np.ndarray, lengths: np.ndarray, horizon: int) -> np.ndarray:

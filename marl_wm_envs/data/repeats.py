@@ -8,7 +8,6 @@ from marl_wm_envs.data.episodes import Episodes
 
 # More identical episodes than this are common. Logs are seldom copied so often, unless they are copied whole.
 MOST_COPIES = 4
-FEW_EPISODES = 20
 REPETITIVE = 1 / 3  # the share of common episodes in the logs of a task that repeats itself
 IMPROBABLE = 0.01
 OVERLAPS = (1, 2, 4, 8, 16, 32, 64)
@@ -69,15 +68,18 @@ def surprise(symbols: np.ndarray, previous: np.ndarray) -> np.ndarray:
 def times_joined(counts: np.ndarray) -> int:
     """How often logs were joined to themselves, if their distinct episodes stand `counts` [kinds] times each.
 
-    Chance leaves the counts no common factor, but a few episodes may well be played in turn.
+    Chance leaves the counts no common factor, but a few episodes may well be played in turn many times.
     """
     factor = int(np.gcd.reduce(counts))
-    return factor if len(counts) >= FEW_EPISODES or (len(counts) > 1 and factor <= MOST_COPIES) else 1
+    return factor if len(counts) > 1 and factor <= max(MOST_COPIES, len(counts)) else 1
 
 
-def copy_groups(data: Episodes) -> np.ndarray:
-    """[episodes]: a number that only copies of one episode share, whichever agent plays which part in them."""
-    return _copies(data, _symbols(data))[0]
+def copy_groups(data: Episodes) -> tuple[np.ndarray, np.ndarray]:
+    """For each episode, a number that only its copies share, and whether it also repeats by chance.
+
+    An episode in which the agents have swapped their parts is a copy.
+    """
+    return _copies(data, _symbols(data))
 
 
 def shared_parts(data: Episodes) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +107,6 @@ def _joint(symbols: np.ndarray) -> np.ndarray:
 
 
 def _copies(data: Episodes, symbols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`copy_groups`, and [episodes]: whether chance explains how often each stands."""
     first_steps, episodes = data.first_steps, data.step_episodes
     keys = np.sum([mixed(Runs(own)(first_steps, data.lengths)) for own in symbols.T], axis=0)
     _, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
@@ -147,6 +148,7 @@ def _overlaps(data: Episodes, symbols: np.ndarray, searched: np.ndarray) -> Iter
         back, forth = behind[pairs].min(0), ahead[pairs].min(0)
         agree = np.equal(*runs(pairs - back, back + forth))
         if agree.sum() >= 4 * (~agree).sum():
-            yield episodes[pairs[:, agree]].ravel(), np.tile(keys[met[agree]], 2)
+            places = mixed(keys[met]) + np.cumsum(~agree, dtype=np.uint64)  # one run may stand in two places of a log
+            yield episodes[pairs[:, agree]].ravel(), np.tile(places[agree], 2)
         if agree.all():
             return

@@ -33,7 +33,7 @@ def split_episodes(data: Episodes, share: float, seed: int) -> tuple[np.ndarray,
     start = rng.choice(np.flatnonzero(~held))
     near = scipy.sparse.csgraph.breadth_first_order(links, start, directed=False, return_predecessors=False)
     held[near[near < count][: wanted - held.sum()]] = True
-    held, copies = held[blocks], copy_groups(data)
+    held, copies = held[blocks], copy_groups(data)[0]
     touching = np.isin(parts, parts[np.isin(copies[episodes], copies[held])])
     training = ~held & ~np.isin(copies, copies[episodes[touching]])
     # Where little would be left to learn from, the episodes are all alike by their nature.

@@ -9,30 +9,39 @@ from typing import Any
 import h5py
 import numpy as np
 
-from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError
+from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import pymarl, vault
 from marl_wm_envs.data.episodes import PER_EPISODE, PER_FRAME, PER_STEP, Episodes
-from marl_wm_envs.data.hdf5 import open_arrays
-from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, row_bytes
+from marl_wm_envs.data.hdf5 import QuietFile, open_arrays
+from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, block_rows, blocks, row_bytes
 
 FORMAT = "marl-wm-envs dataset"
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 2**19
 
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
     header = json.dumps({"spec": episodes.spec.to_dict(), "metadata": dict(metadata)}, default=_plain)
     texts = {"format": FORMAT, "header": header, "checksum": checksum(header, episodes.arrays())}
-    # HDF5 checks its own structures from 1.10 on, but not the heap of variable-length strings: damage there hangs it.
-    with atomic_path(path) as scratch, h5py.File(scratch, "w", libver=("v110", "v110")) as file:
-        file.attrs.update({name: np.bytes_(text) for name, text in texts.items()}, format_version=VERSION)
-        for name, array in episodes.arrays().items():
-            # Whole rows in a chunk, so that reading needs no reshuffling. Higher levels save little and take long.
-            rows = int(np.clip(CHUNK_BYTES // max(1, array[0].nbytes), 1, len(array)))
-            packing = {"compression": "gzip", "compression_opts": 1, "chunks": (rows, *array.shape[1:])}
-            file.create_dataset(name, data=array, **(packing if array.size else {}))
+    with atomic_path(path) as scratch, QuietFile(scratch) as target:
+        # HDF5 checks its structures from 1.10 on, but not the heap of variable-length strings: damage there hangs it.
+        with h5py.File(target, "w", libver=("v110", "v110")) as file:
+            file.attrs.update({name: np.bytes_(text) for name, text in texts.items()}, format_version=VERSION)
+            for name, array in episodes.arrays().items():
+                _write_array(file, name, array, target)
+        target.check()
+
+
+def _write_array(file: h5py.File, name: str, array: np.ndarray, target: QuietFile) -> None:
+    # Whole rows in a chunk, so that reading needs no reshuffling. Higher levels save little and take long.
+    chunk = int(np.clip(CHUNK_BYTES // max(1, array[0].nbytes), 1, len(array)))
+    packing = {"compression": "gzip", "compression_opts": 1, "chunks": (chunk, *array.shape[1:])}
+    stored = file.create_dataset(name, shape=array.shape, dtype=array.dtype, **(packing if array.size else {}))
+    for rows in blocks(len(array) if array.size else 0, block_rows(array[0].nbytes, chunk)):
+        stored[rows] = array[rows]
+        target.check()
 
 
 def _plain(value: Any) -> Any:
@@ -81,6 +90,8 @@ def _blaming(path: PathLike) -> Iterator[None]:
     except (MarlWmError, PermissionError):
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+        if is_out_of_memory(error) or "memory allocation failed" in str(error):
+            raise MemoryError from error
         raise FileFormatError(f"{path} is cut off, damaged or not an HDF5 dataset: {error}") from error
 
 

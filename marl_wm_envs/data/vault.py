@@ -1,25 +1,27 @@
 """Reads OG-MARL's Vaults, with tensorstore and no JAX."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError
+from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import check_fits_memory
-from marl_wm_envs.core.spaces import unbounded
-from marl_wm_envs.core.spec import TaskSpec, default_agents, joined_state_space
-from marl_wm_envs.data import reading
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
+from marl_wm_envs.data import cutting, reading, resets
+from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.presence import first_real_observation, follow_agents, own_rewards
+from marl_wm_envs.data.vault_spaces import Shapes, check_padding, vault_spec
 
 MANIFEST = "manifest.ocdbt"
 REQUIRED = ("observations", "actions", "rewards", "terminals", "truncations")
 MASKS, STATE = "infos.legals", "infos.state"
 
 Stores = dict[str, Any]
-"""tensorstore's arrays, [steps, ...]."""
+"""tensorstore's arrays, [runs, steps, ...]."""
 
 
 def find(path: Path) -> Path | None:
@@ -39,6 +41,8 @@ def read(folder: Path, task: TaskSpec | None) -> dict[str, Any]:
     except MarlWmError:
         raise
     except (ValueError, IndexError) as error:  # tensorstore has no error class of its own
+        if is_out_of_memory(error):
+            raise MemoryError from error
         raise FileFormatError(f"{folder} is cut off, damaged or not a Vault: {str(error)[:200]}") from error
 
 
@@ -58,84 +62,156 @@ def _open(folder: Path) -> Stores:
     if steps < 1:
         raise DataError(f"{folder}: the dataset is empty")
     stores = {name: opened(f"{name}.") for name in (*REQUIRED, MASKS, STATE) if f"{name}." in keys}
-    if (runs := {store.shape[0] for store in stores.values()}) != {1}:
-        raise DataError(f"{folder} holds {max(runs)} runs side by side, but OG-MARL's hold one")
-    return {name: store[0, :steps] for name, store in stores.items()}
+    return {name: store[:, :steps] for name, store in stores.items()}
 
 
 def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, Any]:
     _check_shapes(folder, stores)
-    sizes = {
-        name: reading.row_bytes(store.shape, bool if name == MASKS else np.float32) for name, store in stores.items()
-    }
-    check_fits_memory(
-        folder, sum(sizes.values()) + sizes["observations"] * (STATE not in stores), reading.PEAK_WHILE_READING
-    )
-    actions, rewards, terminals, truncations = (stores[name].read().result() for name in REQUIRED[1:])
+    _check_fits(folder, stores, np.float32)
+    if STATE in stores and stores[STATE].ndim == 4 and all((s == s[:, :1]).all() for s in _blocks(stores[STATE])):
+        stores[STATE] = stores[STATE][:, :, 0]  # one copy for each agent
+    floats = [name for name in ("observations", STATE, "rewards", "actions") if name in stores]
+    wide = [name for name in floats if not np.can_cast(stores[name].dtype.numpy_dtype, np.float32)]
+    dtype = reading.dtype_for(folder, [(name, _blocks(stores[name])) for name in wide])
+    logs = {name: np.concatenate(stores[name].read().result()) for name in REQUIRED[1:]}
+    shapes = [stores[name].shape[2:] if name in stores else None for name in ("observations", STATE, MASKS)]
+    spec = vault_spec(folder, Shapes(*shapes), logs["actions"], task, dtype)
+    _check_fits(folder, stores, spec.dtype)
 
-    over = ((terminals != 0) | (truncations != 0)).all(1)
-    over[-1] = True
-    last_steps = np.flatnonzero(over)
-    lengths = np.diff(last_steps, prepend=-1)
-    spec = _spec(folder, stores, actions, task, int(lengths.max()))
-    frames = np.arange(len(over)) + np.cumsum(over) - over
+    fields = _fields(folder, stores, logs, spec, task is not None)
+    frames = Frames(fields["observations"], fields["states"], fields["lengths"])
+    if misplaced := resets.misplaced_ends(frames, logs["terminals"][frames.last_steps].all(1)):
+        for name in ("terminals", "truncations"):
+            _move_flags(logs[name], misplaced, stores[name].shape[1])
+        del fields, frames
+        fields = cutting.noted(_fields(folder, stores, logs, spec, task is not None), moved_ends=len(misplaced.steps))
+        frames = Frames(fields["observations"], fields["states"], fields["lengths"])
+    if hidden := resets.hidden_resets(frames):
+        fields = cutting.part_at_resets(fields, hidden.steps)
+    horizon = max(spec.horizon, int(fields["lengths"].max()))
+    joined = np.array_equal(fields["states"], _joined(spec, fields["observations"]))
+    return fields | {"spec": replace(spec, horizon=horizon, state_is_observations=joined)}
+
+
+def _move_flags(flags: np.ndarray, found: resets.Resets, run_length: int) -> None:
+    """Move `flags` [steps, agents] to the resets in place, as well as those that miss the end of a run."""
+    targets = np.union1d(found.steps, np.arange(-1, len(flags), run_length))
+    sources = targets + found.lateness
+    targets, sources = (rows[(sources >= 0) & (sources < len(flags))] for rows in (targets, sources))
+    moved = flags[sources]
+    flags[sources] = 0
+    flags[targets] = np.maximum(flags[targets], moved)
+
+
+def _fields(
+    folder: Path, stores: Stores, logs: dict[str, np.ndarray], spec: TaskSpec, knows_limit: bool, team: bool = False
+) -> dict[str, Any]:
+    """With `team`, only the flags that all agents have at once count."""
+    terminals, truncations, rewards = logs["terminals"] != 0, logs["truncations"] != 0, logs["rewards"]
+    done, runs = terminals | truncations, np.arange(0, len(rewards), stores["rewards"].shape[1])
+    starts, acting, _ = follow_agents(done & done.all(1, keepdims=True) if team else done, runs)
+    lengths = np.diff(starts, append=len(done))
+    last_steps, frames = starts + lengths - 1, np.arange(len(done)) + np.repeat(np.arange(len(starts)), lengths)
     last_frames = frames[last_steps] + 1
 
-    observations = _spread(stores["observations"], frames, np.float32)
-    joined = observations.reshape(len(observations), -1)
-    states = _spread(stores[STATE], frames, np.float32) if STATE in stores else joined
-    masks = np.broadcast_to(spec.full_masks, (len(states), *spec.full_masks.shape))
+    observations = _spread(stores["observations"], frames, spec.dtype)
+    if not acting.all() and _absent_agents_go_on(observations, frames, acting, rewards):
+        del observations
+        return _fields(folder, stores, logs, spec, knows_limit, team=True)
+    check_padding(folder, observations, frames, spec)
+    masks = np.broadcast_to(spec.full_masks, (len(observations), *spec.full_masks.shape))
     if MASKS in stores and masks.size:
         masks = _spread(stores[MASKS], frames, np.bool_)
+        masks &= spec.full_masks
 
-    ended = (terminals[last_steps] != 0).all(1) & ~(truncations[last_steps] != 0).all(1)
-    if task is not None and not truncations.any():  # then time-outs may be flagged as endings
-        ended = reading.really_ended(ended, rewards.mean(1), lengths, spec.horizon)
     alive = reading.who_is_alive(observations, masks, lengths)
-    alive[last_frames] = alive[last_frames - 1] & ~ended[:, None]
+    alive[frames] &= acting
+    if (unpaid := own_rewards(rewards, alive[frames])).any():  # an agent stays for as long as it earns
+        last_paid = np.maximum.reduceat(np.where(unpaid, np.arange(len(done))[:, None], -1), starts)
+        alive[frames] |= np.arange(len(done))[:, None] <= np.repeat(last_paid, lengths, axis=0)
+    if (deserted := ~alive[frames].any(1)).any():
+        alive[frames[deserted]] = acting[deserted]
+    # OG-MARL sets both flags at a time limit.
+    died = (terminals & ~truncations)[last_steps]
+    ended = (died | ~acting[last_steps]).all(1)
+    limit = max(spec.horizon, int(lengths.max())) if knows_limit else _time_limit(lengths[done[last_steps].any(1)])
+    if not truncations[last_steps[lengths == limit]].any():  # then time-outs may be flagged as endings
+        died[ended & ~reading.really_ended(ended, rewards.mean(1), lengths, limit)] = False
+    alive[last_frames] = alive[last_frames - 1] & ~died
+    flags = reading.ending_flags(alive, lengths, rewards)
+    stopped = flags["terminated"] & truncations
+    flags["terminated"] &= ~stopped
+    flags["truncated"] |= stopped
+    if not acting.all():  # an agent shows in the frame after its last action, and then no more
+        gone = ~alive & ~np.roll(alive, 1, axis=0)
+        observations[gone] = 0
+
+    states = _spread(stores[STATE], frames, spec.dtype) if STATE in stores else _joined(spec, observations)
+    used = np.arange(max(spec.action_sizes)) < np.array(spec.action_sizes)[:, None]
+    actions = logs["actions"].reshape(len(done), *used.shape)
     return {
-        "spec": replace(spec, state_is_observations=np.array_equal(states, joined)),
         "observations": observations,
-        "states": states,
+        "states": states.reshape(len(states), -1),
         "masks": masks,
-        "actions": actions.reshape(len(actions), *spec.action_shape),
+        "actions": (actions if used.all() else np.where(used, actions, 0)).reshape(len(done), *spec.action_shape),
         "has_final": np.zeros(len(lengths), bool),
-        **reading.ending_flags(alive, lengths, rewards),
+        **flags,
     }
+
+
+def _joined(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
+    """A view of `observations` [frames, agents, features] unless they are padded."""
+    return (
+        spec.join(observations) if len(set(spec.observation_sizes)) > 1 else observations.reshape(len(observations), -1)
+    )
+
+
+def _absent_agents_go_on(observations: np.ndarray, frames: np.ndarray, acting: np.ndarray, rewards: np.ndarray) -> bool:
+    """Whether agents see or earn something after their own flags."""
+    everything = float(observations.min()), float(observations.max())
+    return bool(own_rewards(rewards, acting).any()) or any(
+        first_real_observation(observations[frames, agent], acts, everything) for agent, acts in enumerate(acting.T)
+    )
+
+
+def _time_limit(lengths: np.ndarray) -> int:
+    """The length at which flagged episodes pile up because none can be longer, or else one that none reaches."""
+    longest = int(lengths.max(initial=0))
+    piled_up = longest > 1 and (lengths == longest).sum() > max(1, (lengths == longest - 1).sum())
+    return longest if piled_up else MAX_EPISODE_STEPS + 1
+
+
+def _check_fits(folder: Path, stores: Stores, dtype: type) -> None:
+    sizes = {name: reading.row_bytes(store.shape, bool if name == MASKS else dtype) for name, store in stores.items()}
+    joined = sizes["observations"] * (STATE not in stores)
+    check_fits_memory(folder, sum(sizes.values()) + joined, reading.PEAK_WHILE_READING)
 
 
 def _check_shapes(folder: Path, stores: Stores) -> None:
-    team = stores["observations"].shape[:2]
-    axes = {"observations": (3,), "actions": (2, 3), MASKS: (3,)}
+    team = stores["observations"].shape[:3]
+    axes = {"observations": (4,), "actions": (3, 4), MASKS: (4,), STATE: (3, 4)}
     for name, store in stores.items():
-        if store.ndim not in axes.get(name, (2,)) or (name != STATE and store.shape[:2] != team):
-            raise DataError(f"{folder}: {name} has shape {store.shape}, which does not fit [steps, agents] = {team}")
+        shared = 2 if name == STATE else 3
+        if store.ndim not in axes.get(name, (3,)) or store.shape[:shared] != team[:shared]:
+            raise DataError(
+                f"{folder}: {name} has shape {store.shape[1:]} in {store.shape[0]} runs, which does not fit "
+                f"[runs, steps, agents] = {team}"
+            )
 
 
-def _spec(folder: Path, stores: Stores, actions: np.ndarray, task: TaskSpec | None, longest: int) -> TaskSpec:
-    _, n_agents, features = stores["observations"].shape
-    agents, finite = default_agents(n_agents), np.nan_to_num(actions, posinf=0, neginf=0)
-    action_space: spaces.Space
-    if actions.ndim == 3 and (actions.dtype.kind == "f" or actions.shape[2] > 1):
-        action_space = spaces.Box(finite.min((0, 1)).astype(np.float32), finite.max((0, 1)).astype(np.float32))
-    elif MASKS in stores:
-        action_space = spaces.Discrete(stores[MASKS].shape[2])
-    else:
-        action_space = spaces.Discrete(max(int(finite.max()) + 1, *(task.action_counts if task else [1])))
-    observation_spaces = dict.fromkeys(agents, unbounded(features))
-    joined = joined_state_space(list(observation_spaces.values()))
-    state_space = unbounded(stores[STATE].shape[1]) if STATE in stores else joined
-    found = TaskSpec(agents, observation_spaces, dict.fromkeys(agents, action_space), state_space, longest)
-    if task is not None and STATE not in stores and not task.state_is_observations:
-        task = replace(task, state_space=joined, layout=task.layout and replace(task.layout, state=()))
-    return reading.adopted(folder, found, task, longest)
+def _blocks(store: Any) -> Iterator[np.ndarray]:
+    """One run after another, in blocks of [rows, ...]."""
+    at_once = reading.block_rows(reading.row_bytes(store.shape[2:], np.float32), store.chunk_layout.read_chunk.shape[1])
+    for run in range(store.shape[0]):
+        for rows in reading.blocks(store.shape[1], at_once):
+            yield store[run, rows].read().result()
 
 
 def _spread(store: Any, frames: np.ndarray, dtype: type) -> np.ndarray:
-    """[steps, ...] to [frames, ...], with zeros in each episode's final frame."""
-    spread = np.zeros((frames[-1] + 2, *store.shape[1:]), dtype)
-    at_once = reading.block_rows(reading.row_bytes(store.shape[1:], np.float32), store.chunk_layout.read_chunk.shape[0])
-    for rows in reading.blocks(len(frames), at_once):
+    """[runs, steps, ...] to [frames, ...], with zeros in each episode's final frame."""
+    spread, start = np.zeros((frames[-1] + 2, *store.shape[2:]), dtype), 0
+    for values in _blocks(store):
         with np.errstate(over="ignore"):  # the dataset's own checks name such values
-            spread[frames[rows]] = store[rows].read().result()
+            spread[frames[start : start + len(values)]] = values
+        start += len(values)
     return spread

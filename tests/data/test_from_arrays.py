@@ -46,7 +46,7 @@ def test_flags_part_episodes_without_ids():
 
 
 def test_next_observations_give_the_final_frames():
-    data = load(next_observations=logs()["observations"] + 0.5)
+    data = load(next_observations=logs()["observations"] + np.reshape([1, 0.5, 1, 1, 0.5], (5, 1, 1)))
     assert data.observations[:, 0, 0].tolist() == [0, 1, 1.5, 2, 3, 4, 4.5] and data.has_final.all()
 
 
@@ -191,13 +191,56 @@ def test_a_long_shift_is_held_out_in_blocks_of_time():
         (200, {"terminated": np.zeros(200)}, [20] * 10),
         (200, {"episode_ids": np.zeros(200)}, [200]),
         (200, {"truncated": np.arange(200) == 199}, [200]),
-        (2000, {"episode_ids": np.arange(2000) // 1000}, [100] * 20),
-        (2000, {"episode_ids": np.arange(2000) // 1000, "horizon": 1000}, [1000] * 2),
+        (2000, {"episode_ids": np.arange(2000) // 1000}, [1000] * 2),
+        (2000, {"episode_ids": np.arange(2000) // 1000, "horizon": 600}, [600, 400] * 2),
+        (60, {"observations": np.zeros((60, 2, 12)), "task": "cn/2"}, [25, 25, 10]),
+        (60, {"observations": np.zeros((60, 2, 12)), "task": "cn/2", "episode_ids": np.zeros(60)}, [60]),
+        (60, {"observations": np.zeros((60, 2, 12)), "task": "cn/2", "terminated": np.arange(60) == 49}, [50, 10]),
         (2000, {"truncated": np.arange(2000) % 1000 == 999}, [1000] * 2),
     ],
 )
 def test_only_what_looks_like_a_shift_is_cut_unasked(steps, changes, lengths):
     assert load(steps, **changes).lengths.tolist() == lengths
+
+
+def test_one_long_episode_stays_whole_and_is_held_out_in_blocks_of_time():
+    data = load(4000, episode_ids=np.zeros(4000))
+    train, held = data.split(0.1, seed=0)
+    assert data.returns.tolist() == [4000] and (held.n_transitions, held.spec.horizon) == (400, 4000)
+    rows = [part.observations[part.step_frames, 0, 0] for part in (train, held)]
+    assert sorted(np.concatenate(rows)) == list(range(4000)) and (np.diff(rows[1].reshape(2, 200)) == 1).all()
+
+
+def test_the_pieces_of_one_among_many_episodes_are_held_out_together():
+    data = load(21 * 6, episode_ids=np.arange(21 * 6) // 6, horizon=2)
+    assert data.blocks.tolist() == np.repeat(np.arange(21), 3).tolist()
+
+
+def test_an_episode_past_the_limit_is_cut_only_when_asked():
+    with pytest.raises(DataError, match=r"100,001 steps.*Pass a horizon"):
+        load(100_001, episode_ids=np.zeros(100_001))
+
+
+@pytest.mark.parametrize(
+    ("values", "space"),
+    [
+        (np.arange(200) % 3 * 50.0, spaces.Box(0, 100, (1,))),
+        (np.arange(200) % 3 * 50, spaces.Discrete(101)),
+        (np.arange(200) % 101 * 1.0, spaces.Discrete(101)),
+        (np.where(np.arange(200) == 7, 12, np.arange(200) % 2), spaces.Discrete(13)),
+        (np.where(np.arange(200) == 7, 2.5, 0), spaces.Box(0, 2.5, (1,))),
+    ],
+    ids=["settings", "sparse indices", "dense floats", "a rare index", "a rare dose"],
+)
+def test_whole_numbers_are_indices_unless_they_are_sparse_floats(values, space):
+    assert load(200, actions=np.tile(values[:, None], 2)).spec.action_spaces["agent_0"] == space
+
+
+@pytest.mark.parametrize("wild", [999, -999])
+@pytest.mark.parametrize("usual", [np.arange(400) % 3, np.linspace(-1, 1, 400)], ids=["discrete", "continuous"])
+def test_a_wild_action_does_not_stretch_an_inferred_space(usual, wild):
+    with pytest.raises(DataError, match=rf"action {wild} lies far .*\(row 77, agent_1, column 0\)"):
+        load(200, actions=edited(usual.reshape(200, 2), (77, 1), wild))
 
 
 def test_an_error_in_a_shift_counts_the_callers_rows():
@@ -223,6 +266,11 @@ BAD = {
     "actions are ragged or not numbers": {"actions": [["up", "down"]] * 5},
     "episode 0, step 1: rewards hold NaN": {"rewards": [0, None, 0, 0, 0]},
     "episode 0, step 0: observations hold NaN or an infinite": {"observations": np.full((5, 2, 1), 1e39)},
+    r"observations hold NaN .*\(row 3, agent_1, column 0\)": {
+        "observations": np.ma.masked_equal(np.arange(10).reshape(5, 2, 1), 7)
+    },
+    "two parts of a complex number": {"observations": np.full((5, 2, 1), 1j)},
+    "the actions are one-hot": {"actions": np.eye(3)[np.tile([0, 2], (5, 1))]},
     "actions have 4 rows, but observations have 5": {"actions": np.zeros((4, 2))},
     "episode_ids have 4 rows": {"episode_ids": [0] * 4},
     "actions are for 3 agents, but observations for 2": {"actions": np.zeros((5, 3))},

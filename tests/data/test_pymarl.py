@@ -5,6 +5,7 @@ import pytest
 from marl_wm_envs import DataError, Dataset, FileFormatError
 from marl_wm_envs.core import files
 from marl_wm_envs.core.entities import observed_entities, state_entities
+from pucks import pucks
 
 
 def buffer(*episodes, limit=4, agents=2, features=1, state=1, actions=3):
@@ -124,6 +125,8 @@ def test_parts_must_fit_in_memory_together(tmp_path, monkeypatch):
         ("actions", (1, 2), 3, "episode 1, step 2: the action 3 of agent_0 is out of range"),
         ("avail_actions", (1, 2, 0, 1), 0, "episode 1, step 2: the action 1 of agent_0 is illegal"),
         ("filled", (1, 1), 0, "episode 1 has no step, or a gap"),
+        ("filled", (1, 3), 0, "episode 1, step 2: `terminated` is set here, but .* the last step is 1"),
+        ("terminated", (1, 0), 1, "episode 1, step 0: `terminated` is set here, but .* the last step is 2"),
         ("filled", 1, 0, "episode 1 has no step, or a gap"),
     ],
 )
@@ -139,6 +142,33 @@ def test_mismatched_and_empty_buffers_are_refused(load):
         load(buffer([0]) | {"reward": np.zeros((1, 4, 1))})
     with pytest.raises(DataError, match="the dataset is empty"):
         load(buffer())
+
+
+def sliding(per_row=1):
+    """Each row of the buffer holds that many of the pucks' episodes."""
+    logs, _ = pucks()
+    arrays = buffer(*[[0] * 20 * per_row] * (40 // per_row), limit=20 * per_row, features=2)
+    arrays["obs"][:, :-1] = logs["observations"].reshape(-1, 20 * per_row, 2, 2)
+    arrays["obs"][:, -1] = logs["next_observations"][20 * per_row - 1 :: 20 * per_row]
+    return arrays
+
+
+def test_a_final_frame_that_a_reset_overwrote_is_unknown(load):
+    assert load(arrays := sliding()).has_final.all()
+    arrays["obs"][:, -1] = np.roll(arrays["obs"][:, 0], -1, axis=0)
+    data = load(arrays)
+    assert not data.has_final.any() and not data.team_ended.any() and data.truncated.sum() == 80
+
+
+def test_a_reset_inside_an_episode_ends_it(load):
+    data = load(sliding(per_row=2))
+    assert data.lengths.tolist() == [20] * 40 and data.has_final.tolist() == [False, True] * 20
+
+
+def test_a_clock_stays_exact(load):
+    arrays = buffer([0, 0, 0])
+    arrays["obs"][0, :4] += 1.7e9
+    assert (load(arrays).observations[:, 0, 0] - 1.7e9).tolist() == [1, 2, 3, 4]
 
 
 def test_real_starcraft_logs(real_logs):

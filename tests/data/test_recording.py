@@ -1,10 +1,13 @@
+import signal
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
 from pettingzoo.utils import BaseParallelWrapper
 
-from marl_wm_envs import ActionError, DataError, Layout, Slot, SpaceError, make, record
+from marl_wm_envs import ActionError, DataError, Dataset, Layout, Slot, SpaceError, make, record
+from odd_toys import Clock, Leaving
 from toys import TOYS, Coin, Corridor, Delayed, Drift, Mixed, box, walk_right
 
 
@@ -174,8 +177,9 @@ class Faulty(Corridor):
 @pytest.mark.parametrize(
     ("faults", "cause"),
     [
-        ({"observe": [0, np.nan]}, "observations hold NaN"),
-        ({"observe": [0, 5]}, r"observations\[0, 1\] is 5, outside its space's bounds of 0 to 4"),
+        ({"observe": [0, np.nan]}, "observations hold NaN .*: column 1 of a is nan"),
+        ({"state": [np.inf, 0]}, "states hold NaN .*: column 0 is inf"),
+        ({"rewards": {"b": np.nan}}, "rewards hold NaN .*: that of b is nan"),
         ({"observe": [0, 0, 0]}, "the observation or mask of a does not fit"),
         ({"state": [0]}, "the state does not fit"),
         ({"state": {"cells": [0, 0]}}, "the state does not fit"),
@@ -184,5 +188,93 @@ class Faulty(Corridor):
     ],
 )
 def test_a_faulty_environment_is_named_with_the_place(faults, cause):
-    with pytest.raises(DataError, match=f"episode 0, step 2: {cause}"):
-        record(Faulty(**faults), lambda seen, infos: dict.fromkeys(seen, 0), episodes=1)
+    with pytest.raises(DataError, match=f"episode 0, step 2: {cause}") as caught:
+        record(env := Faulty(**faults), lambda seen, infos: dict.fromkeys(seen, 0))
+    assert caught.value.dataset is None and env.steps <= 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (lambda result: result[:4], DataError),
+        (lambda result: (result[0], [0, 0], *result[2:]), DataError),
+        (lambda result: (dict.fromkeys("ab", np.nan), *result[1:]), DataError),
+        (lambda result: 1 / 0, ZeroDivisionError),
+        (lambda result: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
+    ],
+)
+def test_whatever_stops_a_recording_carries_its_finished_episodes(fault, kind):
+    class Breaking(Coin):
+        taken = 0
+
+        def step(self, actions):
+            self.taken += 1
+            return fault(super().step(actions)) if self.taken == 35 else super().step(actions)
+
+    with pytest.raises(kind, match="episode 3, step [45]") as caught:
+        record(Breaking(), episodes=50)
+    kept, whole = caught.value.dataset.arrays(), record(Coin(), episodes=3).arrays()
+    assert all(np.array_equal(kept[name], whole[name]) for name in whole)
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "stored"),
+    [
+        (box(0, 1, 2), [0.5, 1.5], spaces.Box(np.float32([0, 0]), np.float32([1, 1.5]))),
+        (spaces.Box(0, 9, (1,), np.uint8), [-1], spaces.Box(-1, 9, (1,), np.int64)),
+        (spaces.Discrete(3), 4, spaces.Discrete(5)),
+        (spaces.MultiDiscrete([2, 2]), [-1, 1], spaces.MultiDiscrete([3, 2], start=[-1, 0])),
+        (spaces.MultiBinary(1), [2], spaces.Box(0, 2, (1,), np.int8)),
+        (
+            spaces.Dict(action_mask=spaces.MultiBinary(2), x=box(0, 1, 1), y=box(0, 1, 1)),
+            {"action_mask": [1, 1], "x": [1], "y": [-2]},
+            spaces.Dict(action_mask=spaces.MultiBinary(2), x=box(0, 1, 1), y=box(-2, 1, 1)),
+        ),
+    ],
+)
+def test_an_observation_outside_its_bounds_widens_the_stored_space(declared, value, stored, tmp_path):
+    class Straying(Delayed):
+        def observe(self, agent):
+            return value if agent == "b" else super().observe(agent)
+
+    (env := Straying()).observation_spaces["b"] = declared
+    record(env, episodes=2).save(tmp_path / "data.h5")
+    spec = Dataset.load(tmp_path / "data.h5").spec
+    assert spec.observation_spaces == {"a": box(0, 1, 1), "b": stored} and env.observation_space("b") is declared
+
+
+def test_a_state_outside_its_bounds_widens_the_stored_space():
+    data = record(Faulty(state=[0, 7]), lambda seen, infos: dict.fromkeys(seen, 0), episodes=1)
+    assert data.states[2].tolist() == [0, 7] and data.spec.state_space.high.tolist() == [4, 7]
+
+
+@pytest.mark.parametrize("declared", [np.float32, np.float64])
+@pytest.mark.parametrize(("origin", "stored"), [(0.1, np.float32), (1.7e9, np.float64)])
+def test_double_precision_is_kept_only_where_float32_would_blur(declared, origin, stored):
+    data = record(Clock(origin, declared), episodes=2)
+    assert np.array_equal(data.observations[:7, 0, 0], (origin + np.arange(7)).astype(stored))
+    assert data.states.dtype == data.spec.state_space.dtype == stored and data.spec.state_is_observations
+    assert data.spec.observation_spaces["a"].dtype == np.promote_types(declared, stored)
+
+
+def test_rewards_or_actions_alone_can_call_for_double_precision():
+    class Paying(Drift):
+        def advance(self, actions):
+            return dict.fromkeys("ab", 1e9 + self.steps), ()
+
+    class Booking(Drift):
+        def advance(self, actions):
+            return dict.fromkeys("ab", 0), ()
+
+    assert (record(Paying(), episodes=1).rewards[:, 0] - 1e9).tolist() == list(range(10))
+    (env := Booking()).action_spaces = dict.fromkeys("ab", spaces.Box(0, np.inf, (1,), np.float64))
+    data = record(env, lambda seen, _: dict.fromkeys(seen, [1.7e9 + env.steps]), episodes=1)
+    assert (data.actions[:, 0, 0] - 1.7e9).tolist() == list(range(10))
+
+
+def test_an_agent_that_is_truncated_before_its_team():
+    data = record(Leaving(), episodes=1)
+    assert np.argwhere(data.truncated).tolist() == [[1, 0]] and np.argwhere(data.terminated).tolist() == [[3, 1]]
+    assert data.alive.tolist() == [[1, 1], [1, 1], [0, 1], [0, 1], [0, 0]] and data.observations[2, 0] == 1
+    together = record(Leaving(b_dies_at=2), episodes=1)
+    assert together.truncated[-1].tolist() == together.alive[-1].tolist() == [1, 0] and not together.team_ended.any()

@@ -1,4 +1,7 @@
+import errno
 import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import h5py
@@ -37,7 +40,7 @@ def test_everything_survives_a_file(source, tmp_path):
 
 def test_the_file_is_plain_hdf5_with_a_version_and_final_observations(saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"marl-wm-envs dataset", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"marl-wm-envs dataset", 2)
         assert file["observations"].shape == (33, 2, 2) and file["terminated"].shape == file["truncated"].shape == (
             30,
             2,
@@ -102,9 +105,9 @@ def test_a_missing_file_and_a_folder_are_named(saved):
 
 def test_a_newer_version_is_refused_before_its_arrays_are_looked_for(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
         del file["observations"]
-    with pytest.raises(FileFormatError, match=r"format version 2, newer than the 1 .* upgrade"):
+    with pytest.raises(FileFormatError, match=r"format version 3, newer than the 2 .* upgrade"):
         Dataset.load(saved)
 
 
@@ -134,3 +137,36 @@ def test_a_claim_beyond_the_memory_is_refused_before_anything_is_read(saved, mon
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *_: pytest.fail("an array was read"))
     with pytest.raises(FileFormatError, match=r"claims 1,048,576\.0 GiB"):
         Dataset.load(saved)
+
+
+FULL_DISK = """
+import resource, sys, numpy as np
+from marl_wm_envs import Dataset
+seen = np.random.default_rng(0).normal(size=(20_000, 2, 10))
+data = Dataset.from_arrays(observations=seen, actions=np.zeros((20_000, 2)), rewards=np.zeros(20_000))
+for room in (0, 3000, 700_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
+    try:
+        data.save(sys.argv[1])
+    except OSError as error:
+        print(error.errno, error.filename)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on a file's size is Linux's")
+def test_a_full_disk_gives_one_error_and_leaves_the_old_file_whole(saved):
+    old = saved.read_bytes()
+    done = subprocess.run([sys.executable, "-c", FULL_DISK, saved], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{errno.EFBIG} {saved}\n" * 3, "")
+    assert saved.read_bytes() == old and list(saved.parent.iterdir()) == [saved]
+
+
+def test_an_allocation_that_fails_names_the_file(saved, monkeypatch):
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(FileFormatError, match=r"logs\.h5 is too large"):
+        Dataset.load(saved)
+
+
+def test_a_task_with_the_same_agents_in_another_order_is_refused(saved):
+    with pytest.raises(DataError, match=r"in the order \('a', 'b'\), but drift has \('b', 'a'\)"):
+        Dataset.load(saved, task=replace(Dataset.load(saved).spec, agents=("b", "a")))

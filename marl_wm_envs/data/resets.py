@@ -1,0 +1,221 @@
+"""Finds the resets that a log passes off as steps.
+
+A reset makes the columns jump together and leaves no trace of what was before. An angle that wraps, a clock, or a
+target that moves elsewhere makes only some jump, while the others go on as usual and so vouch for the step.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from marl_wm_envs.data import reading
+from marl_wm_envs.data.jumps import FEW, Frames, Jumps, correlations, mean, some
+
+LONGEST_PERIOD = 20_000
+
+
+class Resets(NamedTuple):
+    steps: np.ndarray
+    """The last step before each."""
+    agent: int | None
+    column: int
+    """One that jumps. With no agent it is the state's."""
+    lateness: int = 0
+    """By how many rows the logged ends miss them; zero if no end was logged."""
+
+
+def overwritten_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
+    """[episodes]: whose final frame is a fresh start. `ended` [episodes] is false for those that were truncated."""
+    found = np.zeros(len(ended), bool)
+    if not len(frames.columns):
+        return found
+    copied, starts = _is_next_start(frames), frames[some(frames.starts)]
+    for kind in (ended, ~ended):
+        if (kind & copied).any() and _finals_are_resets(frames, kind & copied, kind is ended):
+            found |= kind if (kind & copied).sum() >= 0.9 * kind.sum() - 1 else kind & copied
+        if (others := kind & ~copied & ~found).sum() >= FEW:
+            jumps = Jumps(frames, frames.last_steps[others], finals=True)
+            if _outweighs(jumps, jumps.large & jumps.moving) and jumps.end_like(starts):
+                found |= kind
+    return found
+
+
+def _is_next_start(frames: Frames) -> np.ndarray:
+    """[episodes]. An agent that has left shows zeros in the final frame, whatever overwrote it."""
+    finals, following, found = frames.starts + frames.lengths, np.roll(frames.starts, -1), []
+    for rows in reading.blocks(len(finals), 2**14):
+        final = frames[finals[rows]]
+        same = ~(abs(final - frames[following[rows]]) > 1e-4)
+        found.append((same | frames.blank(finals[rows])).all(1) & same.any(1))
+    return np.concatenate(found)
+
+
+def _finals_are_resets(frames: Frames, copied: np.ndarray, ended: bool) -> bool:
+    """A log that goes on through its ids or time-outs also has final frames that are the next start."""
+    jumps = Jumps(frames, frames.last_steps[copied], finals=True)
+    if _outweighs(jumps, jumps.large & (jumps.varied | ended | _by_no_clock(jumps))):
+        return True
+    # The task cannot end in the very state in which the next episode starts, other than by chance.
+    starts = frames[some(frames.starts)]
+    by_chance = (starts == np.roll(starts, 2, axis=0)).all(1).mean()
+    return ended and copied.sum() >= FEW and by_chance < 0.01 and not jumps.continuous.any()
+
+
+def _by_no_clock(jumps: Jumps) -> bool:
+    """Where a clock falls back, a jump that is always the same may belong to the time of day."""
+    return not (jumps.large & jumps.counter & ~jumps.varied).any()
+
+
+def _irregular(ends: np.ndarray) -> bool:
+    return len(np.unique(np.diff(ends))) > 3
+
+
+def _outweighs(jumps: Jumps, evidence: np.ndarray) -> bool:
+    """Whether more columns speak for a reset than against. Some, like the weather, may outlast one."""
+    against = (jumps.continuous & jumps.moving & ~jumps.counter).sum()
+    return bool((evidence & (jumps.moving | (not against))).sum() > against)
+
+
+def misplaced_ends(frames: Frames, ended: np.ndarray) -> Resets | None:
+    """The resets, if the logs run on smoothly through their ends and jump a row or two away from them."""
+    if not len(frames.columns):
+        return None
+    for kind in (ended[:-1], ~ended[:-1]):
+        if len(logged := frames.last_steps[:-1][kind]) < 2:
+            continue
+        at_ends = Jumps(frames, logged)
+        for lateness in (1, -1, 2, -2):
+            steps = np.intersect1d(logged - lateness, frames.inner_steps, assume_unique=True)
+            if len(steps) < 0.8 * len(logged):
+                continue
+            jumps = Jumps(frames, steps)
+            evidence = jumps.large & jumps.moving & (jumps.varied | _irregular(logged))
+            smooth = (at_ends.size <= 0.6 * jumps.size) & ~at_ends.large
+            if _outweighs(jumps, evidence) and smooth[jumps.large].mean() >= 0.9 and at_ends.large.mean() <= 0.1:
+                return _named(frames, steps, jumps, evidence)._replace(lateness=lateness)
+    return None
+
+
+def hidden_resets(frames: Frames) -> Resets | None:
+    """The resets inside episodes. They come at a fixed period, or else each one stands out by itself."""
+    if not len(frames.columns) or len(frames.inner_steps) < 2 * FEW:
+        return None
+    usual, known = Jumps(frames, frames.inner_steps[:0]), _known_resets(frames)
+    if not (telling := (usual.usual_size < 0.75) & (~usual.counter | (known.large if known else False))).any():
+        return None
+    scores, beyond = [], []
+    for changes in _changes(frames):
+        scores.append(np.minimum(abs(changes) / np.maximum(usual.usual_size, 1e-9), 10)[:, telling].mean(1))
+        beyond.append(usual.beyond_limits(changes).sum(1))
+    counts = np.concatenate(beyond)
+
+    if len(steps := _periodic(frames, np.concatenate(scores))):
+        jumps = Jumps(frames, steps)
+        if (evidence := _evidence(frames, jumps, known)).any():
+            # Where some resets come off the period, it holds only until an episode ends early.
+            if len(np.setdiff1d(_alike(frames, jumps, 0.9), steps)) > max(2, 0.1 * len(steps)):
+                steps = _alike(frames, jumps)
+            return _named(frames, steps, jumps, evidence)
+
+    expected = np.median(usual.beyond_limits(known.changes).sum(1)) if known else 0
+    highest = np.sort(counts)[-FEW] if np.sort(counts)[-FEW] > counts.max() / 2 else counts.max()
+    steps = frames.inner_steps[counts >= max(2, 0.7 * highest, 0.5 * expected)]
+    if not len(steps := _without_outages(frames, steps, frozen=True)):
+        return None
+    jumps = Jumps(frames, steps)
+    if jumps.total >= FEW:
+        if not len(steps := _alike(frames, jumps)):
+            return None
+        jumps = Jumps(frames, steps)
+    evidence = _evidence(frames, jumps, known) & jumps.rare
+    return _named(frames, steps, jumps, evidence) if _stand_out(jumps, evidence, known) else None
+
+
+def _known_resets(frames: Frames) -> Jumps | None:
+    """The logged ends, unless the logs run on through them."""
+    if len(frames.lengths) < 3:
+        return None
+    ends = Jumps(frames, frames.last_steps[:-1])
+    return ends if _outweighs(ends, ends.large & ends.moving & (ends.varied | _irregular(frames.last_steps))) else None
+
+
+def _alike(frames: Frames, jumps: Jumps, share: float = 0.45) -> np.ndarray:
+    """The steps that have a `share` of what sets `jumps` apart and lead to such frames. A reset may land nearby."""
+    theirs, usual = (mean(jumps.beyond_limits(changes)) for changes in (jumps.changes, jumps.usual_changes))
+    weights = np.log(np.maximum(1, theirs / np.maximum(usual, 0.002)))
+    needed = share * np.median(jumps.beyond_limits(jumps.changes) @ weights)
+    scores = np.concatenate([jumps.beyond_limits(changes) @ weights for changes in _changes(frames)])
+    steps = _without_outages(frames, frames.inner_steps[(scores > 0) & (scores >= needed)])
+    low, high = np.quantile(np.where(np.isnan(jumps.after), mean(jumps.after), jumps.after), [0.12, 0.88], axis=0)
+    slack, after = (1 + 5 / len(jumps.after)) * (high - low) + 1e-6, frames[frames.step_frames[steps + 1]]
+    return steps[((after < low - slack) | (after > high + slack)).mean(1) <= 0.15]
+
+
+def _changes(frames: Frames) -> Iterator[np.ndarray]:
+    """[steps, columns]: the changes inside episodes, a block at a time."""
+    for rows in reading.blocks(len(frames.inner_steps), 2**11):
+        now = frames.step_frames[frames.inner_steps[rows]]
+        changes = np.diff(frames[np.arange(now[0], now[-1] + 2)], axis=0)[now - now[0]]
+        yield np.where(changes == changes, changes, 0)
+
+
+def _periodic(frames: Frames, scores: np.ndarray) -> np.ndarray:
+    """Every n-th step of each episode, for the n at which `scores` [inner steps] are highest."""
+    places = frames.inner_steps + 1 - np.repeat(frames.last_steps + 1 - frames.lengths, frames.lengths - 1)
+    sums, counts = np.bincount(places, scores - scores.mean()), np.bincount(places)
+    periods = np.arange(2, min(len(sums), LONGEST_PERIOD))
+    heights = np.array([sums[n::n].sum() / np.sqrt(counts[n::n].sum()) for n in periods])
+    if not len(periods) or heights.max() <= 3 * scores.std():
+        return places[:0]
+    steps = frames.inner_steps[places % periods[heights.argmax()] == 0]
+    return (
+        steps
+        if len(steps) >= FEW and len(_without_outages(frames, some(steps, 100))) > min(len(steps), 100) / 2
+        else steps[:0]
+    )
+
+
+def _without_outages(frames: Frames, steps: np.ndarray, frozen: bool = False) -> np.ndarray:
+    """Readings that drop out come back, and stand still meanwhile."""
+    rows = np.clip(steps + np.arange(-1, 3)[:, None], 0, len(frames.step_frames) - 1)
+    earlier, before, after, later = (frames[frames.step_frames[row]] for row in rows)
+
+    def apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return mean(abs(first - second).T)
+
+    real = np.minimum(apart(before, later), apart(earlier, after)) > 0.5 * apart(before, after)
+    if frozen:
+        real &= (apart(earlier, before) > 0) & (apart(after, later) > 0)
+    return steps[real]
+
+
+def _evidence(frames: Frames, jumps: Jumps, known: Jumps | None) -> np.ndarray:
+    """[columns]: those that show a reset; none if others speak against it. The logged ends are the `known` resets."""
+    evidence = jumps.large & jumps.moving
+    if known is None:
+        evidence &= jumps.varied & ~jumps.counter
+        return evidence & (
+            ((jumps.remembers | jumps.often_usual) & jumps.moving & ~jumps.counter).sum() <= 0.1 * evidence.sum()
+        )
+    spared = known.large & ((jumps.size < 0.3 * known.size) | (jumps.often_usual & ~known.often_usual))
+    allowed = (0.1 if jumps.total >= FEW else 0.3) * known.large.sum()
+    return evidence & (spared.sum() <= allowed and jumps.end_like(frames[some(frames.starts)]))
+
+
+def _stand_out(jumps: Jumps, evidence: np.ndarray, known: Jumps | None) -> bool:
+    """Whether jumps at irregular times are more than a target that moves on, seen from one or more agents."""
+    if jumps.total < FEW:
+        return bool(evidence.sum() >= (2 if known else 8))
+    if evidence.sum() < 2:
+        return False
+    if jumps.from_one_place[evidence].mean() > 0.5 and not (known and known.from_one_place[evidence].mean() > 0.5):
+        return False
+    ordinary = jumps.usual_changes[~jumps.beyond_limits(jumps.usual_changes)[:, np.tile(evidence, 2)].any(1)]
+    now, usually = (abs(correlations(changes[:, evidence])) for changes in (jumps.changes, ordinary))
+    return bool(((now > 0.9) & (usually < now - 0.15)).any(1).mean() < 0.75)
+
+
+def _named(frames: Frames, steps: np.ndarray, jumps: Jumps, evidence: np.ndarray) -> Resets:
+    clearest = np.where(evidence, np.nan_to_num(abs(jumps.changes[0])), -1).argmax()
+    return Resets(steps, *frames.agent_and_column(int(clearest)))
