@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_envs.core.scaling import ENOUGH_ROWS, scale_of
+from marl_wm_envs.core.scaling import ENOUGH_ROWS, few_values, scale_of
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import ranges
 from marl_wm_envs.data.repeats import ROWS_AT_ONCE, mixed, step_hashes
@@ -34,7 +34,8 @@ class LoggedSteps(NamedTuple):
         """`order` [episodes] puts the episodes of both, laid end to end, as they were logged."""
         rng, size = np.random.default_rng(0), training.n_transitions
         rows = rng.permutation(size)[:ENOUGH_ROWS]
-        scale = scale_of(_table(training, rows, training.step_frames[rows]))
+        sample = _table(training, rows, training.step_frames[rows])
+        scale = scale_of(sample)
         # A column far from zero counts for less, so that float32's rounding of it does not show.
         unit = np.where(scale.std > 0, np.maximum(scale.std, 2e-5 * abs(scale.mean)), np.inf)
         weights = rng.uniform(0.5, 1.5, len(unit)) * rng.choice([-1, 1], len(unit)) / unit
@@ -48,12 +49,15 @@ class LoggedSteps(NamedTuple):
         steps = ranges((np.cumsum(lengths) - lengths)[order], lengths[order])
         sides = order >= training.n_episodes
         found = cls(sketch[steps], projection, lengths[order].astype(np.int32), sides, np.packbits(bits), np.zeros(1))
-        return found._replace(chance=found.holds(np.unique(exact_steps(held_out))).mean(keepdims=True))
+        again = found.holds(np.unique(exact_steps(held_out)))
+        # Steps whose features all take few values will repeat at some time, even if no held-out one did.
+        discrete = all(few_values(column) is not None for column in sample.T)
+        return found._replace(chance=np.array([max(again.sum(), discrete) / len(again)]))
 
     def holds(self, hashes: np.ndarray) -> np.ndarray:
         """[steps]: true for the `exact_steps` that were fitted on, and in large logs for a few others."""
         bits, size = np.unpackbits(self.bloom).view(bool), int(self.lengths[~self.held_out].sum())
-        return np.all([bits[places] for places in _places(hashes, len(bits), size)], axis=0)
+        return np.logical_and.reduce([bits[places] for places in _places(hashes, len(bits), size)])
 
 
 class FittedLogs(NamedTuple):

@@ -147,13 +147,15 @@ def _events(data: Dataset, rows: np.ndarray, alive: np.ndarray, terminated: np.n
 def _masks(data: Dataset, now: np.ndarray, drawn: Draws) -> Measures:
     present = drawn.alive[0] & data.alive[now + 1] & data.logged_frames[now + 1, None]
     judged = present[..., None] & data.spec.full_masks
-    legal, masks, other = data.masks[now + 1][judged], drawn.masks[0][judged], drawn.masks[1]
+    legal, masks = data.masks[now + 1][judged], drawn.masks[0][judged]
     # A right model of a random task samples another next state than the logs did, as two of its own samples do.
-    lucky = (drawn.states[0] != drawn.states[1]).any(1)[:, None, None] & drawn.alive[1, ..., None]
+    states, alive, others = (np.roll(part, 1, 0) for part in (drawn.states, drawn.alive, drawn.masks))
+    forbidden = (drawn.alive & alive)[..., None] & data.spec.full_masks & ~others
+    by_luck = forbidden & drawn.masks & (drawn.states != states).any(2)[..., None, None]
     return {
         "accuracy": None if legal.all() else float((masks == legal).mean()),
         "illegal_allowed": _share((masks & ~legal).sum(), (~legal).sum()),
-        "illegal_allowed_by_luck": _share((masks & (lucky & ~other)[judged]).sum(), (~legal).sum()),
+        "illegal_allowed_by_luck": _share(by_luck.sum(), forbidden.sum()) or 0.0,
     }
 
 

@@ -5,7 +5,7 @@ import torch
 
 from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.splitting import held_out_episodes
+from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.world_model.rollout import Rollout
 from marl_wm_envs.world_model.trust.held_out import Measures
 from marl_wm_envs.world_model.trust.logs_check import tame_returns
@@ -25,7 +25,7 @@ def policy_measures(rollout: Rollout, data: Dataset, usable: np.ndarray, new: np
     visited = rollout.states[:, :-1][rollout.taken]
     # Distances need two sets of steps, also where all of the data is new to the model or none is.
     if not (new.any() and (usable & ~new).any()) and len(np.unique(data.blocks)) > 1:
-        new = held_out_episodes(data, 0.1, seed)[data.step_episodes]
+        new = split_episodes(data, 0.1, seed)[1][data.step_episodes]
     sides = [side if side.any() else usable for side in (usable & ~new, usable & new)]
     fitted_states, held_out_states = (data.states[data.step_frames[side]] for side in sides)
     return {

@@ -9,7 +9,7 @@ from marl_wm_envs.world_model.trust.features import LoggedFeatures
 from marl_wm_envs.world_model.trust.held_out import Measures, squared_error_of_mean
 
 HORIZONS = (1, 2, 3, 5, 10, 15, 20)
-REPLAYS, PATHS = 384, 4
+REPLAYS, PATHS = 384, 3
 FEWEST_REPLAYS = 5
 LONGEST_EXAMPLE = 500
 
