@@ -31,8 +31,7 @@ lint: install
 
 # With the Python at hand, whose torch has the CUDA build that its machine needs.
 gpu-check:
-	$(PYTHON) benchmarks/gpu.py
-	$(PYTHON) -m pytest tests/world_model/test_cuda.py
+	PYTHONPATH="$(CURDIR):$(CURDIR)/agents$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 benchmarks: install
 	$(BIN)/python benchmarks/demo.py

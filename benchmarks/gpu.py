@@ -1,105 +1,111 @@
-"""Holds a GPU against the CPU, and times eager steps against captured ones. Fails if the two devices disagree."""
+"""Runs every CUDA check in a process of its own, since a CUDA error spoils all that follows it in its process."""
 
 import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable
-from functools import partial
-from unittest.mock import patch
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import torch
 import tyro
 
-from marl_wm_agents import CQL
-from marl_wm_envs import (
-    Dataset,
-    VectorWorldModelEnv,
-    WorldModel,
-    WorldModelConfig,
-    evaluate,
-    make,
-    record,
-    report,
-    scripted_policy,
-)
-from marl_wm_envs.nn.capture import SWITCH, WARM_UP
+ROOT = Path(__file__).resolve().parents[1]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+TESTS = "tests/world_model/test_cuda.py"
+TIMINGS = ("default", "paper", "cql")
+DESCRIBE = """import sys, torch
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.world_model.provenance import predict_logged
-from rows import Row, markdown
+device = pick_device(sys.argv[1])
+print(torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "torch", torch.__version__)"""
+LAST_LINES = 40
 
-TASK, NOISE, PAPER_UPDATES = "cn/3", 0.55, 500_000
-AGREEMENT = {"default": 1e-3, "paper": 2e-2}  # in standard deviations of the logs. The second is bfloat16's.
-
-
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
+Commands = Mapping[str, Sequence[str]]
 
 
-def eager_and_captured(measure: Callable[[], float]) -> tuple[float, float]:
-    with patch.dict(os.environ, {SWITCH: "0"}):
-        eager = measure()
-    return eager, measure()
+class Outcome(NamedTuple):
+    name: str
+    failure: str | None
+    output: str
 
 
-def disagreement(model: WorldModel, data: Dataset) -> float:
-    """The root mean square difference from the CPU of the next states that the model expects."""
-    rows = np.arange(min(512, data.n_transitions))
-    here, on_cpu = (next(predict_logged(m._network, data, rows)).expected_state.cpu() for m in (model, model.to("cpu")))
-    return float(((here - on_cpu) / torch.from_numpy(data.states.std(0)).clamp(min=1e-3)).square().mean().sqrt())
+def run(name: str, command: Sequence[str], seconds: float) -> Outcome:
+    if seconds <= 0:
+        return Outcome(name, "not started, since the time was up", "")
+    try:
+        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds)
+    except subprocess.TimeoutExpired as late:
+        return Outcome(name, f"stopped after {seconds:.0f} seconds", (late.stdout or b"").decode(errors="replace"))
+    lines = (output := done.stdout.decode(errors="replace").rstrip()).splitlines()
+    cause = next((line[1:] for line in lines if line.startswith("E  ")), lines[-1] if lines else "").strip()
+    return Outcome(name, f"exit status {done.returncode}: {cause[:200]}" if done.returncode else None, output)
 
 
-def steps_per_second(model: WorldModel, episodes: int, steps: int = 20) -> float:
-    envs = VectorWorldModelEnv(model, episodes, tensors=True)
-    envs.reset(seed=0)
-    actions = torch.as_tensor(envs.action_space.sample(), device=model.device)
-    seconds(lambda: [envs.step(actions) for _ in range(WARM_UP + 1)])
-    return episodes * steps / seconds(lambda: [envs.step(actions) for _ in range(steps)])
+def run_all(commands: Commands, workers: int, seconds_each: float, deadline: float) -> list[Outcome]:
+    def one(name: str) -> Outcome:
+        started = time.monotonic()
+        outcome = run(name, commands[name], min(seconds_each, deadline - started))
+        lines = [f"{'FAILED' if outcome.failure else 'passed'} {name} in {time.monotonic() - started:.0f} s"]
+        print("\n".join(lines + outcome.output.splitlines()[-LAST_LINES:] * bool(outcome.failure)), flush=True)
+        return outcome
+
+    with ThreadPoolExecutor(workers) as threads:
+        return list(threads.map(one, commands))
 
 
-def updates_per_second(data: Dataset, model: WorldModel | None, device: torch.device, updates: int) -> float:
-    """The difference of a long and a short run, which leaves out what both spend on starting."""
-    learn = partial(CQL(device=device).learn(data, 1, model=model).learn, data, model=model)
-    short, long = (seconds(partial(learn, count)) for count in (updates // 2, updates // 2 + updates))
-    return updates / (long - short)
+def conclude(outcomes: Sequence[Outcome]) -> None:
+    failed = [outcome for outcome in outcomes if outcome.failure]
+    print(f"\n{len(outcomes) - len(failed)} of {len(outcomes)} checks passed")
+    for outcome in failed:
+        print(f"FAILED {outcome.name}: {outcome.failure}")
+    if failed:
+        raise SystemExit(1)
 
 
-def main(device: str = "cuda", scale: float = 1.0) -> None:
-    """A `scale` below one shortens everything, to try the script where there is no GPU."""
-    where = pick_device(device)
+def main(
+    names: tuple[str, ...] = (),
+    /,
+    device: str = "cuda",
+    workers: int = min(8, os.cpu_count() or 1),
+    seconds: float = 560,
+    seconds_each: float = 240,
+    scale: float = 1.0,
+) -> None:
+    """Reports every failure at the end, and then exits with status 1.
 
-    def scaled(count: int) -> int:
-        return max(4, round(scale * count))
+    Args:
+        names: Run only the checks whose names contain one of these, such as "test_" or "speed".
+        device: "cpu" tries the checks themselves.
+        workers: Checks that share the GPU at once. Timings run alone.
+        seconds: For all checks together. Those that are left count as failed.
+        seconds_each: For one check.
+        scale: Below one, shortens the checks at full size.
+    """
+    deadline = time.monotonic() + seconds
+    os.environ |= {"MARL_WM_TEST_DEVICE": device, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    found = run("the device", [sys.executable, "-c", DESCRIBE, device], seconds)
+    if found.failure:
+        conclude([found])
+    listed = run("collecting the tests", [*PYTEST, "--collect-only", TESTS], seconds)
+    tests = [line for line in listed.output.splitlines() if line.startswith(f"{TESTS}::")]
 
-    data = record(make(TASK), scripted_policy(TASK, NOISE), scaled(1000), seed=0)
-    configs = {"default": WorldModelConfig(updates=scaled(4000))}
-    configs["paper"] = WorldModelConfig.preset("paper", updates=scaled(500), batch_size=scaled(256))
-    models, rows, checks = {}, [], []
-    for name, config in configs.items():
-        started = time.perf_counter()
-        models[name] = model = WorldModel.fit(data, config, device=where)
-        rows.append(Row(f"{name}: seconds to fit for {config.updates} updates", [time.perf_counter() - started]))
-        rows.append(Row(f"{name}: held-out reward R²", [report(model, data).measures["reward"]["r2"]]))
-        checks.append(Row(f"{name}: difference from the CPU", [disagreement(model, data)], high=AGREEMENT[name]))
-        eager, captured = eager_and_captured(partial(steps_per_second, model, scaled(32_768)))
-        rows.append(Row(f"{name}: imagined steps a second, eager", [eager]))
-        rows.append(Row(f"{name}: the same, captured", [captured], 1e6 if name == "paper" else -np.inf))
+    def at_full_size(name: str) -> list[str]:
+        return [sys.executable, "benchmarks/gpu_speed.py", name, "--device", device, "--scale", str(scale)]
 
-    eager, captured = eager_and_captured(partial(updates_per_second, data, None, where, scaled(500)))
-    rows += [Row("CQL: updates a second, eager", [eager]), Row("CQL: captured over eager", [captured / eager], 4)]
-    minutes = PAPER_UPDATES / updates_per_second(data, models["paper"], where, scaled(2000)) / 60
-    rows.append(Row("CQL with the paper preset's rollouts: minutes for 500,000, extrapolated", [minutes], 0, 20))
-    agent = CQL(device=where).learn(data, scaled(5000), model=models["default"])
-    gain = evaluate(make(TASK), agent, scaled(100), seed=1).mean - data.returns.mean()
-    checks.append(Row("CQL: real return minus the logs'", [gain], 0))
+    def chosen(commands: Commands) -> Commands:
+        return {name: command for name, command in commands.items() if any(part in name for part in names or [""])}
 
-    print(torch.cuda.get_device_name(where) if where.type == "cuda" else "CPU", f"torch {torch.__version__}\n")
-    print(markdown([*checks, *rows], ["0"]))
-    if not all(check.met for check in checks):
-        raise SystemExit("a check failed: see the first three rows")
+    shared = chosen({"learning": at_full_size("learning")} | {t.partition("::")[2]: [*PYTEST, t] for t in tests})
+    alone = chosen({f"speed-{name}": at_full_size(name) for name in TIMINGS})
+    if not (shared or alone or listed.failure):
+        raise SystemExit(f"no check's name contains any of {names}")
+    outcomes = run_all(shared, workers, seconds_each, deadline) + run_all(alone, 1, seconds_each, deadline)
+    print(f"\n{found.output}")
+    for outcome in outcomes:
+        if table := [line for line in outcome.output.splitlines() if line.startswith("|")]:
+            print("\n".join(["", outcome.name, *table]))
+    conclude([listed] * bool(listed.failure) + outcomes)
 
 
 if __name__ == "__main__":

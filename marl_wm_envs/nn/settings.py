@@ -40,8 +40,8 @@ class _UsualDefaults(TorchFunctionMode):
         kwargs, constructs = dict(kwargs or {}), function in _device_constructors()
         if not _is_ours(sys._getframe(1)):
             return function(*args, **kwargs)
-        if constructs and kwargs.get("device") is None and not (args and isinstance(args[0], Tensor)):
-            kwargs["device"] = "cpu"
+        if constructs and kwargs.get("device") is None:
+            kwargs["device"] = args[0].device if args and isinstance(args[0], Tensor) else "cpu"
         if function in (torch.rand, torch.randn):  # a second draw would move the generator on
             kwargs["dtype"] = kwargs.get("dtype") or torch.float32
         result = function(*args, **kwargs)
