@@ -48,7 +48,8 @@ class DirectPaddedView(PaddedView):
             self._acting[:n] = self._last_alive = alive
         if masks is not self._last_masks:
             self._wide_masks[:n, : masks.shape[1]] = self._last_masks = masks
-        seen, legal = np.zeros(self._shape, self._stream.dtype), self._wide_masks.astype(np.int8)
+        seen: np.ndarray = np.zeros(self._shape, self._stream.dtype)
+        legal = self._wide_masks.astype(np.int8)
         seen.put(self._places, rows if isinstance(rows, np.ndarray) else np.concatenate(rows))
 
         observations, terminated, truncated, infos = {}, {}, {}, {}

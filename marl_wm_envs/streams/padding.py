@@ -40,7 +40,7 @@ class Padding:
         return self._scattered(values, self.state_columns, self.stream.state_size)
 
     def _scattered(self, values: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
-        padded = np.zeros((*values.shape[:-1], width), self.stream.dtype)
+        padded: np.ndarray = np.zeros((*values.shape[:-1], width), self.stream.dtype)
         padded[..., columns] = shown_as(values, self.stream.dtype)
         return padded
 
@@ -49,7 +49,8 @@ class Padding:
         if data.spec.double_precision and not self.stream.double_precision:
             return replace(self, stream=replace(self.stream, double_precision=True)).dataset(data)
         n, stream = self.task.n_agents, self.stream
-        observations = np.zeros((len(data.states), stream.n_agents, stream.observation_sizes[0]), stream.dtype)
+        shape = len(data.states), stream.n_agents, stream.observation_sizes[0]
+        observations: np.ndarray = np.zeros(shape, stream.dtype)
         for index, columns in enumerate(self.observation_columns):
             observations[:, index, columns] = data.observations[:, index, : len(columns)]
         masks = np.zeros((len(data.states), *stream.full_masks.shape), bool)
@@ -77,7 +78,8 @@ class Padding:
 
     def _logged_actions(self, data: Dataset) -> np.ndarray:
         task, logged = self.task, data.actions.reshape(data.n_transitions, self.task.n_agents, -1)
-        actions = np.zeros((len(logged), self.stream.n_agents, self.stream.action_sizes[0]), self.stream.dtype)
+        shape = len(logged), self.stream.n_agents, self.stream.action_sizes[0]
+        actions: np.ndarray = np.zeros(shape, self.stream.dtype)
         for index, (count, start) in enumerate(zip(task.action_counts, task.action_starts, strict=True)):
             values = logged[:, index, : task.action_sizes[index]] - start
             if count and not self.stream.action_counts[0]:

@@ -89,9 +89,7 @@ class TaskStream(SpecEnv):
 
     @training.setter
     def training(self, value: bool) -> None:
-        self._training = bool(value)
-        if value:
-            self._visit = None
+        self._training, self._visit = bool(value), None if value else self._visit
 
     @property
     def task_index(self) -> int:

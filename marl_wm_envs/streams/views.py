@@ -107,7 +107,8 @@ class PaddedView(NativeView):
         self._wide_masks = self._used.copy()
         self._wide_masks[self._discrete, : masks.shape[1]] = masks[self._discrete]
         self.agents = [self._names[agent] for agent in live] + self._dummies * bool(live)
-        padded, filled = {}, {}
+        padded: Observations = {}
+        filled = {}
         for index, name in enumerate(stream.agents):
             if dummy := index >= task.n_agents:
                 padded[name] = np.zeros(stream.observation_sizes[0], stream.dtype)

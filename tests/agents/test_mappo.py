@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from fitted import barely_fitted
 from marl_wm_agents import MAPPO, MAPPOConfig, load_agent
 from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
 from marl_wm_agents.mappo.arena import open_arena
-from marl_wm_agents.mappo.networks import Moments
+from marl_wm_agents.mappo.scales import Moments, RewardLimits
 from marl_wm_envs import (
     ConfigError,
     DataError,
+    PotentialShaping,
     TaskStream,
     VectorWorldModelEnv,
     WorldModel,
@@ -20,7 +22,8 @@ from marl_wm_envs import (
     record,
     scripted_policy,
 )
-from toys import Corridor, Drift, Mixed
+from odd_toys import Leaving
+from toys import Corridor, Delayed, Drift, Mixed
 
 
 def mappo(seed=0, **changes):
@@ -41,9 +44,9 @@ def test_the_surrogate_caps_gains_but_not_losses():
 
 
 def test_running_moments_are_those_of_all_rows():
-    rows, moments = torch.randn(50, 2) * 3 + 7, Moments(2)
+    rows, moments = torch.rand(50, 2).double() * 3 + 7, Moments(2)
     for part in rows.split([1, 19, 30]):
-        moments.absorb(part)
+        moments.add(part)
     torch.testing.assert_close((moments.mean, moments.variance), (rows.mean(0), rows.var(0, correction=0)))
 
 
@@ -134,3 +137,91 @@ def test_bad_input_is_explained():
         mappo().learn(env, 1).learn(Corridor, 1)
     with pytest.raises(DataError, match="the teacher"):
         mappo().learn("cn/2", teacher=scripted_policy("cn/3"))
+
+
+class Restated(Drift):
+    """Drift with other units and origins, each a (unit, origin). One step in 400 has a `wild` reading."""
+
+    def __init__(self, seen=(1, 0), paid=(1, 0), pushed=(1, 0), wild=None):
+        super().__init__()
+        self.seen, self.paid, self.pushed, self.wild = seen, paid, pushed, wild
+        self.observation_spaces = dict.fromkeys("ab", spaces.Box(-np.inf, np.inf, (3,), float))
+        self.action_spaces = dict.fromkeys("ab", spaces.Box(pushed[1] - pushed[0], pushed[1] + pushed[0], (2,), float))
+
+    def start(self):
+        super().start()
+        self.faulty = self.rng.random() < 0.025
+
+    def advance(self, actions):
+        rewards, ended = super().advance({a: (push - self.pushed[1]) / self.pushed[0] for a, push in actions.items()})
+        return {a: self.read("paid", reward) for a, reward in rewards.items()}, ended
+
+    def observe(self, agent):
+        return self.read("seen", np.append(self.points[self.names.index(agent)], 1))
+
+    def read(self, name, value):
+        unit, origin = getattr(self, name)
+        return value * unit + origin - 1e9 * (self.wild == name and self.faulty and self.steps == 3)
+
+
+@pytest.mark.parametrize("what", ["seen", "paid", "pushed"])
+def test_units_and_origins_change_nothing(what):
+    def choices(**change):
+        agent = mappo(episodes=8).learn(env := Restated(**change), steps=320)
+        seen = np.array([[[0.5, -0.5, 1], [-1, 0.2, 1]]]) * env.seen[0] + env.seen[1]
+        return (agent.policy(greedy=True).act_batch(seen, np.ones((1, 2, 0))) - env.pushed[1]) / env.pushed[0]
+
+    assert abs(plain := choices()).max() > 0.05
+    for change in [(1e-6, 0), (1e6, 0), (1, 5.4e6), (10, 1.7e9)]:
+        np.testing.assert_allclose(choices(**{what: change}), plain, atol=2e-3)
+
+
+@pytest.mark.parametrize("wild", ["seen", "paid"])
+def test_it_learns_despite_a_few_wild_readings(wild):
+    assert evaluate(Restated(), mappo().learn(Restated(wild=wild), steps=6000), 60).mean > -1.5
+
+
+def test_moments_leave_out_wild_cells_but_follow_a_column_to_new_ground():
+    moments, rows = Moments(3), torch.rand(3, 200, 3, generator=torch.Generator().manual_seed(0)).double()
+    rows[0, :, 1], rows[2, :, 2] = 0, rows[2, :, 2] + 50
+    wild = rows.clone()
+    wild[:, 7, 0], wild[0, 9, 1] = -999, 1e9
+    for batch in wild:
+        moments.absorb(batch)
+    expected = [rows[..., 0].mean(), rows[1:, :, 1].mean(), rows[..., 2].mean()]
+    assert moments.mean.tolist() == pytest.approx(expected, abs=0.01)
+
+
+def test_a_rare_reward_is_held_at_a_limit_only_while_it_may_be_a_fault():
+    limits, rewards = RewardLimits(), torch.cat([torch.arange(100) % 2, torch.tensor([500] * 8)]).double()
+    assert [limits(rewards)[0].max().item() for _ in range(3)] == [5, 5, 500]
+    sparse, zeros = RewardLimits(), torch.zeros(50).double()
+    found = [sparse(torch.cat([zeros, torch.tensor([reward])])) for reward in (1e9, 1.0, 1.0)]
+    assert [(paid.max().item(), were_wild) for paid, were_wild in found] == [(1e9, False), (1, True), (1, False)]
+
+
+def test_a_box_with_one_bound_starts_at_it():
+    (env := Restated()).action_spaces = dict.fromkeys("ab", spaces.Box(5.4e6, np.inf, (2,), float))
+    assert 0.1 < (record(env, mappo().learn(env, 1), 5).actions - 5.4e6).mean() < 1
+
+
+def test_the_reported_return_is_raw():
+    class Generous(Delayed):
+        def advance(self, actions):
+            return dict.fromkeys("ab", 1), ()
+
+    assert mappo().learn(PotentialShaping(Generous(), lambda _: 50.0), 1).metrics[0]["return"] == 10
+
+
+def test_the_team_keeps_its_potential_when_one_agent_leaves():
+    env = PotentialShaping(Leaving(), lambda _: 8.0, gamma=0.5, weight=1.0, learner_bootstraps=False)
+    arena = open_arena(env, 1, seed=0)
+    turns = [arena.step(np.zeros((1, 2), int)) for _ in range(4)]
+    assert [turn.rewards.item() for turn in turns] == [-3, -3, -3, -7]
+    assert [turn.after.alive.any() for turn in turns] == [True, True, True, False]
+
+
+def test_an_agent_that_is_truncated_as_the_rest_terminate_bootstraps():
+    arena = open_arena(Leaving(b_dies_at=2), 1, seed=0)
+    last = [arena.step(np.zeros((1, 2), int)) for _ in range(2)][-1]
+    assert last.over.all() and last.after.alive.tolist() == [[True, False]]

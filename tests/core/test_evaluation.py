@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from gymnasium import spaces
 from pettingzoo.utils.conversions import parallel_to_aec
 
-from marl_wm_envs import ConfigError, DataError, evaluate, record
+from marl_wm_envs import ActionError, ConfigError, DataError, PotentialShaping, TaskStream, evaluate, record
 from marl_wm_envs.core import evaluation
-from toys import Corridor, Delayed, Mixed, walk_right
+from marl_wm_envs.interop import UniformTeam
+from toys import Coin, Corridor, Delayed, Mixed, walk_right
 
 
 def press(observations, infos):
@@ -109,3 +111,61 @@ def test_progress_goes_to_standard_error(capsys):
     evaluate(Corridor(), walk_right, episodes=2, progress=True)
     shown = capsys.readouterr()
     assert shown.out == "" and "Evaluating" in shown.err
+
+
+class Trusting(Delayed):
+    """Takes any action."""
+
+    def __init__(self, space, mask=None):
+        super().__init__()
+        self.action_spaces, self.mask = dict.fromkeys(self.names, space), mask
+
+    def advance(self, actions):
+        return dict.fromkeys(self.names, 1), ()
+
+    def info(self, agent):
+        return {"action_mask": self.mask}
+
+
+PAIR = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "harmless", "bad"),
+    [
+        (spaces.Discrete(3, start=1), None, [1, np.array(3), [2], 2.0], {0: "range", 1.5: "whole", "1": "not fit"}),
+        (spaces.Discrete(3), [1, 0, 1], [2], {1: "illegal under the mask", None: "missing", np.nan: "NaN"}),
+        (spaces.Discrete(2), [0, 0], [0, 1], {2: "range"}),
+        (spaces.Box(-0.7, 0.7, (2,)), None, [[0.7, -0.7], np.zeros((1, 2))], {(0, 0.71): "range", (0,): "not fit"}),
+        (spaces.Box(0, 1e-6), None, [1e-6, [-1e-15]], {1.5e-6: "range"}),
+        (spaces.Box(-np.inf, np.inf), None, [1e30], {np.inf: "infinite"}),
+        (spaces.Box(0, 4, (1,), np.int8), None, [4.0], {0.5: "whole", 260: "range"}),
+        (spaces.MultiDiscrete([3, 2]), ([1, 1, 1], [1, 0]), [[2, 0]], {(0, 1): "illegal", (3, 0): "range"}),
+        (spaces.MultiBinary(2), None, [[True, False]], {(0, 2): "range"}),
+        (PAIR, None, [[1, 0.5]], {(1, 2): "range", (1,): "not fit", 1: "not fit"}),
+        (spaces.Dict(both=PAIR), None, [{"both": (0, [1.0])}], {(0, 0): "not fit"}),
+        (spaces.Text(3), None, ["go"], {"too long": "not fit"}),
+        (spaces.Space(), None, [object()], {None: "missing"}),
+    ],
+)
+def test_actions_are_checked_by_their_values_in_any_space(space, mask, harmless, bad):
+    env = Trusting(space, mask)
+    for action in harmless:
+        assert evaluate(env, lambda seen, _, action=action: dict.fromkeys(seen, action), 1).mean == 10
+    for action, cause in bad.items():
+        given = iter([harmless[0]] * 13 + [action])
+        with pytest.raises(ActionError, match=f"episode 1, step 3: the action .*of b .*{cause}"):
+            evaluate(env, lambda *_, given=given: {"a": harmless[0], "b": next(given)})
+
+
+def test_actions_that_our_views_ignore_or_replace_are_not_refused():
+    class Trio(Coin):
+        names = ("a", "b", "c")
+
+        def __init__(self):
+            super(Coin, self).__init__([spaces.Box(0, 2)] * 3, [spaces.Discrete(3)] * 3)
+
+    padded = PotentialShaping(TaskStream([Delayed, Trio]), sum)
+    assert evaluate(padded, lambda seen, infos: {a: 1 for a in seen if not infos[a]["dummy"]}, 1).mean == 9
+    lenient = PotentialShaping(UniformTeam(Trusting(spaces.Discrete(2), [1, 0]), replace_illegal=True), sum)
+    assert evaluate(lenient, press, 1).mean == 10

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fitted import always, model
+from learning import AsLearner
 from marl_wm_envs import ConfigError, DataError, FileFormatError, PlateauGate, PotentialShaping, evaluate
 from marl_wm_envs.shaping.equations import gain_p_value
 from toys import Corridor, walk_right
@@ -155,7 +156,7 @@ def test_copies_of_a_wrapper_have_one_gate():
 def test_processes_feed_one_gate_and_lose_no_episode(start):
     env = PotentialShaping(Corridor(), sum, gate=PlateauGate(training_episodes=10))
     with ProcessPoolExecutor(3, multiprocessing.get_context(start)) as pool:
-        list(pool.map(evaluate, [env] * 6, [walk_right] * 6, [25] * 6))
+        list(pool.map(evaluate, [AsLearner(env)] * 6, [walk_right] * 6, [25] * 6))
     assert env.gate.checkpoints == 15 and env.gate.is_open
 
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from learning import AsLearner
 from marl_wm_envs import ExponentialThrottle, PlateauGate, PotentialShaping, record, shape_dataset
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.doubt import state_uncertainty
@@ -115,7 +116,7 @@ def test_whether_a_replay_learner_finds_other_policies_in_random_games(mode, cha
     count = 0
     for seed in range(20):
         game, plain = Game(seed, mortal=False), unshaped_logs(seed)
-        played = record(PotentialShaping(game, game.potential, mode=mode, **game.options()), None, 150, seed)
+        played = record(AsLearner(PotentialShaping(game, game.potential, mode=mode, **game.options())), None, 150, seed)
         relabelled = shape_dataset(plain, game.potential, mode=mode, **game.options())
         np.testing.assert_allclose(relabelled.rewards, played.rewards, atol=1e-4)
         assert abs(played.rewards - plain.rewards).max() > 1
@@ -128,6 +129,6 @@ def test_logs_are_shaped_as_the_wrapper_shapes_them_through_deaths(bootstraps, c
     for seed in range(5):
         game = Game(seed)
         options = game.options() | {"learner_bootstraps": bootstraps, "central_critic": central}
-        played = record(PotentialShaping(game, game.potential, **options), None, 30, seed)
+        played = record(AsLearner(PotentialShaping(game, game.potential, **options)), None, 30, seed)
         relabelled = shape_dataset(record(game, None, 30, seed), game.potential, **options)
         np.testing.assert_allclose(relabelled.rewards, played.rewards, atol=1e-4)

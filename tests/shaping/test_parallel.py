@@ -11,6 +11,7 @@ from mpe2 import simple_speaker_listener_v4
 
 from conformance import check_conformance, episode, same, shortened
 from fitted import always, barely_fitted, logs
+from learning import AsLearner
 from marl_wm_envs import (
     ConfigError,
     CooperativePotential,
@@ -99,7 +100,7 @@ def test_a_plain_potential_needs_no_spaces_that_we_support():
         def observation_space(self, agent):
             return spaces.Box(0, 255, (8, 8, 3), np.uint8)
 
-    assert evaluate(PotentialShaping(Camera(), total), walk_right, 3).mean != 1
+    assert evaluate(AsLearner(PotentialShaping(Camera(), total)), walk_right, 3).mean != 1
 
 
 def test_an_environment_that_we_have_never_seen():
@@ -115,14 +116,14 @@ def test_an_environment_that_we_have_never_seen():
 
 def test_the_wrapper_feeds_raw_returns_of_whole_training_episodes_only():
     env = PotentialShaping(Corridor(), total, gate=(gate := PlateauGate(training_episodes=3)))
-    evaluate(env, walk_right, 14)
+    evaluate(AsLearner(env), walk_right, 14)
     env.reset(), env.step(STAY)
     env.training = False
-    assert evaluate(env, walk_right, 9).mean == 1
+    assert evaluate(AsLearner(env), walk_right, 9).mean == 1
     state = gate.state_dict()
     assert gate.is_open and state["returns"] == [[1, 1, 1]] * 4 and state["pending"] == [[1], [1]]
     env.training = True
-    assert evaluate(env, walk_right, 1).mean != 1 and gate.state_dict()["returns"][-1] == [1, 1, 1]
+    assert evaluate(AsLearner(env), walk_right, 1).mean != 1 and gate.state_dict()["returns"][-1] == [1, 1, 1]
 
 
 def test_a_new_task_restarts_the_gate_once_for_all_copies_but_a_visit_does_not():
@@ -140,7 +141,7 @@ def test_a_new_task_restarts_the_gate_once_for_all_copies_but_a_visit_does_not()
     assert is_open(env) and env.task_index == 0
     env.set_task(1)
     assert not is_open(env) and gate.checkpoints == 0
-    evaluate(env, still, 2), evaluate(env, still, 2), evaluate(behind, still, 4)
+    evaluate(AsLearner(env), still, 2), evaluate(AsLearner(env), still, 2), evaluate(AsLearner(behind), still, 4)
     assert gate.checkpoints == 2 and is_open(env) and not is_open(behind)
     behind.set_task(1)
     assert is_open(behind)
@@ -187,15 +188,18 @@ def test_faults_are_named():
         (gymnasium.make("CartPole-v1"), total, {}, ConfigError, "GymShaping"),
     ]:
         with pytest.raises(error, match=words):
-            evaluate(PotentialShaping(env, potential, **options), always(**STAY, agent_0=0, agent_1=0), 1)
+            evaluate(AsLearner(PotentialShaping(env, potential, **options)), always(**STAY, agent_0=0, agent_1=0), 1)
 
 
 def test_shaping_imports_no_torch():
     program = """
 import sys
-from marl_wm_envs import PlateauGate, PotentialShaping, SolarShaping, make, record
-record(PotentialShaping(make("cn/2"), sum, gate=PlateauGate(training_episodes=2)), episodes=9)
-record(SolarShaping(make("cn/2"), throttle=None), episodes=40)
+from marl_wm_envs import PlateauGate, PotentialShaping, SolarShaping, make
+gated = PotentialShaping(make("cn/2"), sum, gate=PlateauGate(training_episodes=2))
+for env in [gated] * 9 + [SolarShaping(make("cn/2"), throttle=None)] * 34:
+    env.reset()
+    while env.agents:
+        env.step(dict.fromkeys(env.agents, 0))
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

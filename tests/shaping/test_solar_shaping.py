@@ -8,6 +8,7 @@ from mpe2 import simple_reference_v3
 
 from conformance import check_conformance, shortened
 from fitted import barely_fitted, logs
+from learning import AsLearner
 from marl_wm_envs import (
     ConfigError,
     CooperativePotential,
@@ -39,7 +40,7 @@ LAYOUT = Layout({"a": WALKERS, "b": WALKERS[::-1]}, WALKERS, position="x")
 
 
 def bonuses(env, episodes):
-    shaped, raw = (record(played, None, episodes, seed=0) for played in (env, deepcopy(env.env)))
+    shaped, raw = (record(AsLearner(played), None, episodes, seed=0) for played in (env, deepcopy(env.env)))
     return shaped.rewards - raw.rewards
 
 
@@ -68,7 +69,7 @@ def test_without_a_model_it_says_that_it_is_unthrottled():
 @pytest.mark.parametrize("make_env", [Mixed, lambda: simple_reference_v3.parallel_env(max_cycles=4)])
 def test_it_shapes_an_unknown_environment_once_returns_stagnate(make_env):
     env = SolarShaping(make_env(), throttle=None)
-    shaped, raw = (record(played, None, 200, seed=0) for played in (env, make_env()))
+    shaped, raw = (record(AsLearner(played), None, 200, seed=0) for played in (env, make_env()))
     changed = np.add.reduceat(abs(shaped.rewards - raw.rewards).sum(1), raw.first_steps) > 0
     assert not changed[:128].any() and changed[128:].any() and isinstance(env.potential, LearnedPotential)
 
@@ -76,7 +77,7 @@ def test_it_shapes_an_unknown_environment_once_returns_stagnate(make_env):
 def test_it_learns_from_the_episodes_of_all_its_copies(brief_potentials):
     env = SolarShaping(Corridor(), gamma=0.8, throttle=None)
     for seed, copy in enumerate([deepcopy(env) for _ in range(16)]):
-        record(copy, None, 16, seed)
+        record(AsLearner(copy), None, 16, seed)
     env.reset()
     assert env.potential(np.array([4, 3])) > 0.1 + env.potential(np.array([1, 0]))
 
@@ -94,11 +95,11 @@ def test_the_bonus_follows_the_rewards_scale(given, brief_potentials):
 @pytest.mark.parametrize("native", [False, True])
 def test_each_task_of_a_stream_gets_its_own_potential(native):
     env = SolarShaping(TaskStream(["grid-cn/2", "cn/3"], native=native), throttle=None)
-    record(env, None, 33)
+    record(AsLearner(env), None, 33)
     sparse = env.weight
     env.set_task(1)
     assert not env.reset()[1]["agent_0"]["gate"] and env.potential(env.state()) == 0
-    record(env, None, 33)
+    record(AsLearner(env), None, 33)
     assert env.weight > 10 * sparse > 0
 
 
