@@ -86,7 +86,7 @@ def raw_step(env: ParallelEnv, actions: dict[str, Any], where: str) -> StepResul
     for name, part in zip(("observations", "rewards", "terminations", "truncations", "infos"), result, strict=True):
         if type(part) is not dict and not isinstance(part, Mapping):
             raise DataError(f"{where}: the {name} must be a dict by agent, not {type(part).__name__}")
-    return result
+    return tuple(result)
 
 
 def reward_of(agent: str, rewards: Mapping[str, Any], where: str, largest: float = sys.float_info.max) -> float:

@@ -55,7 +55,7 @@ def is_wide(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
         return any(is_wide(part) for _, part in _parts(space))
     if np.issubdtype(space.dtype, np.floating):
-        return not np.can_cast(space.dtype, np.float32)
+        return not np.can_cast(np.dtype(space.dtype), np.float32)
     return bool(abs(flat_bounds(space, np.float64)).max(initial=0) > 2**24)
 
 

@@ -106,12 +106,12 @@ class TaskSpec:
         return (self.n_agents,) if all(self.action_counts) else (self.n_agents, max(self.action_sizes))
 
     @property
-    def dtype(self) -> type:
+    def dtype(self) -> type[np.floating]:
         """Of its observations, states, rewards and Box actions as arrays."""
         return np.float64 if self.double_precision else np.float32
 
     @property
-    def action_dtype(self) -> type:
+    def action_dtype(self) -> type[np.number]:
         return np.int64 if all(self.action_counts) else self.dtype
 
     @cached_property

@@ -30,7 +30,7 @@ class Columns(dict[str, list[np.ndarray]]):
             raise DataError(f"{missing[0]} are required, but are None")
         numbers = {name: self._converted(name, value) for name, value in given.items()}
         self._given, episode_ids, self.stacked_steps = as_rows(numbers, episode_ids, action_space, task)
-        named = next((value for value in self._given.values() if isinstance(value, Mapping)), [])
+        named: Any = next((value for value in self._given.values() if isinstance(value, Mapping)), [])
         self.agents = list(task.agents if task else named)
         self["observations"] = self._per_agent("observations")
         self.n_agents, self.n_steps = len(self["observations"]), len(self["observations"][0])

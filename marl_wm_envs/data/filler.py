@@ -27,7 +27,7 @@ def drop_padding(columns: Columns) -> bool:
         held[1:] &= ((array[1:] == array[:-1]) | (array[1:] == 0)).all(1)
 
     if not (columns.has_ids or columns.stacked_steps):
-        padding = _between_equal_stretches(empty | held, done.all(1))
+        padding = _between_equal_stretches(empty | held, np.all(done, axis=1))
     else:
         starts = columns.id_starts
         episodes = np.searchsorted(starts, np.arange(columns.n_steps), "right") - 1

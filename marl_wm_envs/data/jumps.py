@@ -31,7 +31,7 @@ class Frames:
         values = self._raw(sample)
         values[~np.isfinite(values)] = 0
         self._fences = np.array([fences(column) for column in values.T]).reshape(-1, 2).T
-        self._origin, self._unit = values[0], 1.0
+        self._origin, self._unit = values[0], np.ones(len(self.columns))
         self._unit = np.where((spread := distance(*[self[sample]] * 2)) > 0, spread, 1)
         self.before, self.after = self.around(self.usual_steps)
 
@@ -126,7 +126,7 @@ class Jumps:
         changes = np.nan_to_num(self.usual_changes) if len(self.usual_changes) else np.zeros((1, len(self.size)))
         both_ways = np.minimum(mean(changes < 0), mean(changes > 0)) > 0.1
         signed = np.quantile(changes, [0.08, 0.92], axis=0)
-        return 2 * np.where(both_ways, [[-1], [1]] * np.quantile(abs(changes), 0.88, axis=0), signed)
+        return 2 * np.where(both_ways, np.array([[-1], [1]]) * np.quantile(abs(changes), 0.88, axis=0), signed)
 
     def beyond_limits(self, changes: np.ndarray) -> np.ndarray:
         """[steps, 2 * columns]: the falls and then the rises among `changes` [steps, columns] that are unusual."""

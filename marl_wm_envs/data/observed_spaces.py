@@ -20,7 +20,7 @@ def holding(space: spaces.Space, low: np.ndarray, high: np.ndarray) -> spaces.Sp
     declared = flat_bounds(space, np.float64)
     bounds = np.reshape([np.minimum(declared[0], low), np.maximum(declared[1], high)], (2, *(space.shape or ())))
     if np.issubdtype(space.dtype, np.floating):
-        return _box(bounds, np.promote_types(space.dtype, low.dtype).type)
+        return _box(bounds, np.promote_types(np.dtype(space.dtype), low.dtype).type)
     bounds = np.array([np.floor(bounds[0]), np.ceil(bounds[1])])
     if abs(bounds).max() >= 2**62:
         return _box(bounds, np.float64)

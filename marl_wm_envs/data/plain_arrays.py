@@ -90,7 +90,7 @@ def _episodes(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> dict[str, 
 
     terminated, truncated = columns.flags("terminated"), columns.flags("truncated")
     # A flag may come in the first row in which `alive` has the agent absent.
-    stopped = truncated | np.roll(truncated & ~terminated & (alive.any(1) & ~truncated.all(1))[:, None], -1, axis=0)
+    stopped = truncated | np.roll(truncated & ~terminated & alive.any(1, keepdims=True) & ~truncated.all(1, keepdims=True), -1, axis=0)
     terminated |= leaves & ~stopped
     truncated |= leaves
     truncated[last] = True

@@ -55,7 +55,7 @@ def _episodes(logs: dict[str, np.ndarray], lengths: np.ndarray, spec: TaskSpec) 
     frames = Frames(observations, logs["state"], lengths)
     ended = reading.really_ended(logs["terminated"][frames.last_steps, 0], rewards[:, 0], lengths, spec.horizon)
     overwritten, hidden = resets.overwritten_finals(frames, ended), resets.hidden_resets(frames)
-    fields = {
+    fields: dict[str, Any] = {
         "observations": observations,
         "states": logs["state"],
         "masks": logs["avail_actions"],

@@ -151,7 +151,7 @@ class Recorder:
         declared = [spec.observation_spaces[agent] for agent in spec.agents]
         seen = [fitted(space, observations[:, index], shown[:, index]) for index, space in enumerate(declared)]
         if not self._has_state or (joined and spec.state_space == joined_state_space(declared, np.float64)):
-            state_space = joined_state_space(seen, dtype)
+            state_space: Any = joined_state_space(seen, dtype)
         else:
             state_space = spec.state_space if self._declares_state else with_floats(spec.state_space, dtype)
         actions = {a: with_floats(s, dtype) if wide_actions else s for a, s in spec.action_spaces.items()}
@@ -159,7 +159,7 @@ class Recorder:
             spec,
             observation_spaces=dict(zip(spec.agents, seen, strict=True)),
             action_spaces=actions,
-            state_space=fitted(state_space, states, shown.any(1)),
+            state_space=fitted(state_space, states, np.any(shown, axis=1)),
             state_is_observations=joined,
             double_precision=double,
         )

@@ -74,8 +74,8 @@ def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, 
     wide = [name for name in floats if not np.can_cast(stores[name].dtype.numpy_dtype, np.float32)]
     dtype = reading.dtype_for(folder, [(name, _blocks(stores[name])) for name in wide])
     logs = {name: np.concatenate(stores[name].read().result()) for name in REQUIRED[1:]}
-    shapes = [stores[name].shape[2:] if name in stores else None for name in ("observations", STATE, MASKS)]
-    spec = vault_spec(folder, Shapes(*shapes), logs["actions"], task, dtype)
+    optional = [stores[name].shape[2:] if name in stores else None for name in (STATE, MASKS)]
+    spec = vault_spec(folder, Shapes(stores["observations"].shape[2:], *optional), logs["actions"], task, dtype)
     _check_fits(folder, stores, spec.dtype)
 
     fields = _fields(folder, stores, logs, spec, task is not None)

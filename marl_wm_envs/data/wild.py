@@ -107,7 +107,7 @@ def _has_a_cause(data: Episodes, cells: WildCells) -> bool:
     now = data.step_frames
     onsets = cells.rows[np.diff(cells.rows, prepend=-2) > 1]  # a sensor that fails for a while fails once
     steps = np.searchsorted(now, onsets - 1).clip(max=len(now) - 1) if cells.array in PER_FRAME else onsets
-    ended = data.terminated.any(1)
+    ended = np.any(data.terminated, axis=1)
     if cells.array == "rewards" and ended[steps].mean() > 0.5 and ended.mean() ** ended[steps].sum() < 0.2:
         return True
     if (count := len(steps)) < 2:

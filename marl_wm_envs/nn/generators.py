@@ -34,7 +34,7 @@ def generators(device: torch.device) -> dict[str, torch.Generator]:
         }
     for kind, index in indices.items():
         if index not in _OWN.by_device:
-            _OWN.by_device[index] = torch.Generator(torch.device(kind, index))
+            _OWN.by_device[index] = torch.Generator(kind if index is None else f"{kind}:{index}")
     return {kind: _OWN.by_device[index] for kind, index in indices.items()}
 
 

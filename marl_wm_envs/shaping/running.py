@@ -69,7 +69,7 @@ class RunningEpisodes(Recipe):
             bonuses = paper_bonus(before, self._values, self._weights * kept, self.gamma)[:, None]
         else:
             valued = keeps_potential(alive, truncated & ~terminated, self.learner_bootstraps)
-            valued = valued.any(1, keepdims=True) if self.central_critic else valued
+            valued = np.any(valued, axis=1, keepdims=True) if self.central_critic else valued
             bonuses = invariant_bonus(before[:, None], self._values[:, None], ~valued, self.gamma)
 
         self._returns += (rewards * acting).sum(1) / acting.sum(1).clip(1)

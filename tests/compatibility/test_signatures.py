@@ -24,10 +24,10 @@ INTERNAL = {"encoder_size"}
 
 
 def parameters(function):
-    """Each as its kind's mark, its name and its default. The mark of a keyword-only one is a colon."""
+    """Each as its kind's mark, its name, and "=" if it is optional. The mark of a keyword-only one is a colon."""
     marks = {"KEYWORD_ONLY": ":", "VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
     return [
-        marks.get(p.kind.name, "") + p.name + ("" if p.default is p.empty else f"={p.default!r}")
+        marks.get(p.kind.name, "") + p.name + ("" if p.default is p.empty else "=")
         for p in inspect.signature(function).parameters.values()
         if p.name != "self"
     ]
@@ -55,7 +55,7 @@ def interface():
 
 
 def keeps(old, new):
-    """Whether every call that fitted `old` fits `new`, with the same defaults."""
+    """Whether every call that fitted `old` fits `new`. A default's value may change."""
     ordered = [[p for p in both if p[0] not in ":*"] for both in (old, new)]
     added = set(new) - set(old)
     return (
@@ -67,10 +67,14 @@ def keeps(old, new):
 
 @pytest.mark.parametrize(
     ("new", "kept"),
-    [("a b=1 c=2 :d=3", True), ("a c=2 b=1", False), ("a b=2", False), ("a b=1 :c", False), ("a :b=1", False)],
+    [("a b= c= :d=", True), ("a c= b=", False), ("a b", False), ("a b= :c", False), ("a :b=", False)],
 )
 def test_the_comparison(new, kept):
-    assert keeps(["a", "b=1"], new.split()) == kept
+    assert keeps(["a", "b="], new.split()) == kept
+
+
+def test_the_value_of_a_default_is_not_pinned():
+    assert parameters(lambda a, b=1, *, c=2: 0) == parameters(lambda a, b=5, *, c=None: 0) == ["a", "b=", ":c="]
 
 
 def test_the_public_interface_is_kept_and_pinned():

@@ -64,8 +64,8 @@ def policy_for(agent: AnyAgent, path: Path, spec: TaskSpec, what: str) -> BatchP
     tasks, padded = _stream_of(agent, path)
     named = [index for index, task in enumerate(tasks) if task.name == spec.name]
     alike = [index for index, task in enumerate(tasks) if padded and _same_columns(task, spec)]
-    index = (named or alike or [None])[-1]
-    policy = agent.policy(index) if isinstance(agent, OMIGA) else agent
+    index = max(named or alike, default=None)
+    policy: Any = agent.policy(index) if isinstance(agent, OMIGA) else agent
     if padded and index is not None and not _same_columns(policy.spec, spec):
         policy = UnpaddedPolicy(policy, paddings(tasks, "stream")[index])
     check_same_task(policy.spec, "the agent", spec, what)

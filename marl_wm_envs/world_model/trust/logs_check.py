@@ -24,7 +24,7 @@ def about_logs(data: Dataset, usable: np.ndarray, reward_stds: np.ndarray) -> Me
         "unlogged_actions": _unlogged_actions(data),
         "constant_rewards": {
             str(data.spec.agents[agent]): float(data.rewards[acting[:, agent].argmax(), agent])
-            for agent in np.flatnonzero((reward_stds == 0) & acting.any(0))
+            for agent in np.flatnonzero((reward_stds == 0) & acting.any(0)).tolist()
         },
         "wild_cells": sum(len(cells.rows) for cells in wild),
         "first_wild_cells": list(
@@ -56,7 +56,7 @@ def _unlogged_actions(data: Dataset) -> dict[str, list[int]]:
     """For each agent, the discrete actions that were legal at some time and never taken."""
     spec, now, found = data.spec, data.step_frames, {}
     actions = data.actions.reshape(data.n_transitions, spec.n_agents, -1)[..., 0]
-    for index in np.flatnonzero(spec.action_counts):
+    for index in np.flatnonzero(spec.action_counts).tolist():
         acted = data.alive[now, index]
         legal = np.flatnonzero(data.masks[now[acted], index].any(0)) + int(spec.action_bounds[0, index, 0])
         if missing := legal[~np.isin(legal, actions[acted, index])].tolist():
