@@ -13,9 +13,9 @@ from d3rlpy.models.encoders import EncoderFactory, VectorEncoderFactory
 from torch import Tensor, nn
 
 from marl_wm_agents import CQL, CQLConfig
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.networks.actor import Actors
 from marl_wm_agents.cql_training import Training
-from marl_wm_agents.critic import Critic
+from marl_wm_agents.networks.critic import Critic
 from marl_wm_agents.replay import Frames
 from marl_wm_envs import Dataset
 from marl_wm_envs.nn.layers import normalised

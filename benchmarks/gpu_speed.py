@@ -23,7 +23,7 @@ from marl_wm_envs import (
     report,
     scripted_policy,
 )
-from marl_wm_envs.nn.capture import SWITCH, WARM_UP
+from marl_wm_envs._accelerate.cuda_graphs import SWITCH, WARM_UP
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.world_model.provenance import predict_logged
 from rows import Row, markdown

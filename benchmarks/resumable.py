@@ -8,7 +8,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from marl_wm_envs.core.files import write_text
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.run import locked
 
 Results = dict[str, dict[str, dict[str, dict]]]
 """By task or stream, row and seed."""

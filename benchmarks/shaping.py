@@ -18,7 +18,7 @@ from marl_wm_envs import Dataset, SolarShaping, WorldModel, behaviour_policy, ev
 from marl_wm_envs import Run as Folder
 from marl_wm_envs.core.doubt import PROBES
 from marl_wm_envs.core.policy import Policy, RandomPolicy
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.run import locked
 from resumable import complete
 from simulated import EVALUATION_SEED, LOGGED_EPISODES, Figures, Run, real_logs
 

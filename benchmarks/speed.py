@@ -24,8 +24,8 @@ from marl_wm_envs import (
     make,
     record,
 )
-from marl_wm_envs.nn.fusion.fused import SWITCH
-from marl_wm_envs.nn.fusion.graph import Op
+from marl_wm_envs._accelerate.fusion.fused import SWITCH
+from marl_wm_envs._accelerate.fusion.graph import Op
 from rows import Row, markdown
 
 TASK, ROUNDS, EPISODES = "cn/3", 21, 1024

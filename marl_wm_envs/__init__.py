@@ -20,7 +20,7 @@ from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
-from marl_wm_envs.runs.run import Run
+from marl_wm_envs.training.run import Run
 from marl_wm_envs.shaping.batches import shape_dataset, transition_bonuses
 from marl_wm_envs.shaping.cooperative import CooperativePotential
 from marl_wm_envs.shaping.gate import PlateauGate

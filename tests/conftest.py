@@ -17,7 +17,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _plot_metrics_without_rendering(request, monkeypatch):
     """Every run ends with metrics.png, which takes longer to render than most tests' runs. `rendered` keeps it."""
-    from marl_wm_envs.runs import plots
+    from marl_wm_envs.training import plots
 
     if not request.node.get_closest_marker("rendered"):
         save = plots.save

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.networks.actor import Actors
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs._accelerate.fusion.fused import Fused
 
 LARGEST = 1e37
 

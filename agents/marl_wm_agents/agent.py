@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy, TeamPolicy
-from marl_wm_agents.action_codes import action_limits
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.networks.actions import action_limits
+from marl_wm_agents.networks.actor import Actors
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.journals import agent_journal
@@ -24,11 +24,11 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.missing import usable
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
-from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, all_finite, digest, means
-from marl_wm_envs.runs.parts import Attributes, Part
-from marl_wm_envs.runs.run import Run, opened
+from marl_wm_envs.training.trainer import METRICS_EVERY, Journal, all_finite, digest, means
+from marl_wm_envs.training.state import Attributes, Part
+from marl_wm_envs.training.run import Run, opened
 
 KIND = "marl-wm-envs agent"
 

@@ -10,11 +10,11 @@ from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.config import CQLConfig
 from marl_wm_agents.cql_training import RolloutModel, Training
-from marl_wm_agents.critic import Critic
+from marl_wm_agents.networks.critic import Critic
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.runs.run import Run
+from marl_wm_envs.training.run import Run
 from marl_wm_envs.world_model.model import identity_of
 
 TWINS = 2

@@ -8,10 +8,10 @@ import torch
 
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
-from marl_wm_envs.runs.identity import code_identity, digest, fingerprint, is_users_code
-from marl_wm_envs.runs.journal import Journal
-from marl_wm_envs.runs.parts import Part
-from marl_wm_envs.runs.run import LAST_AGENT, Run
+from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
+from marl_wm_envs.training.trainer import Journal
+from marl_wm_envs.training.state import Part
+from marl_wm_envs.training.run import LAST_AGENT, Run
 
 
 class Learner(Protocol):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_wm_agents.actors import sharing_groups
-from marl_wm_agents.critic import agent_kinds
+from marl_wm_agents.networks.actor import sharing_groups
+from marl_wm_agents.networks.critic import agent_kinds
 from marl_wm_envs.core.spec import TaskSpec
 
 

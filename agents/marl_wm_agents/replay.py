@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.values import ValueScale
 from marl_wm_envs.data.episodes import Episodes
 
@@ -57,7 +57,7 @@ class Replay:
         self.frames, self.starts, self.actions, self.rewards = frames, starts, actions, rewards
 
     @classmethod
-    def of(cls, data: Episodes, codes: ActionCodes, values: ValueScale | None = None) -> Self:
+    def of(cls, data: Episodes, codes: ActionCodec, values: ValueScale | None = None) -> Self:
         """On the device of `codes`. For a critic with those `values`, only the steps whose outcome is known."""
 
         def placed(array: np.ndarray) -> Tensor:

@@ -16,7 +16,7 @@ from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
-from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs._accelerate.fusion.fused import Fused
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.provenance import Provenance

@@ -16,10 +16,10 @@ from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.splitting import held_out_episodes
 from marl_wm_envs.data.wild import tame_steps
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
-from marl_wm_envs.runs.journal import digest
-from marl_wm_envs.runs.run import Run, opened
+from marl_wm_envs.training.identity import digest
+from marl_wm_envs.training.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
 from marl_wm_envs.world_model.fitting import fit_network, usable_steps

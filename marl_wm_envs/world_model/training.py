@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_wm_envs.nn.capture import Captured
-from marl_wm_envs.nn.fusion.fused import FusedLoss
+from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, means
-from marl_wm_envs.runs.parts import Attributes, Part
-from marl_wm_envs.runs.run import Run
+from marl_wm_envs.training.trainer import METRICS_EVERY, Journal, means
+from marl_wm_envs.training.state import Attributes, Part
+from marl_wm_envs.training.run import Run
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.forecast import Forecast
 from marl_wm_envs.world_model.stage import Stage

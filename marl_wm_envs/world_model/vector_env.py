@@ -17,7 +17,7 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.nn.capture import Captured
+from marl_wm_envs._accelerate.cuda_graphs import Captured
 from marl_wm_envs.nn.devices import Device
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.imagination import Step, StepFunction, StepRules

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from marl_wm_agents import BC, CQL, BCConfig, CQLConfig, load_agent
 from marl_wm_envs import ConfigError, DataError, Dataset, DivergenceError, FileFormatError, MarlWmError, make, record
 from marl_wm_envs.core.policy import RandomPolicy
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from toys import Corridor, Drift, Mixed
 
 ENVS = {"masks": Corridor, "box": Drift, "mixed": Mixed, "layout": lambda: make("cn/2")}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from marl_wm_agents import equations
-from marl_wm_agents.candidates import draw
+from marl_wm_agents.networks.candidates import draw
 
 
 def test_bellman_target_averages_the_samples_and_stops_at_an_ending():

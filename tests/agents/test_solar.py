@@ -18,7 +18,7 @@ from marl_wm_envs import (
     evaluate,
     shape_dataset,
 )
-from marl_wm_envs.runs.journal import Journal
+from marl_wm_envs.training.trainer import Journal
 from marl_wm_envs.tasks.base import TeamTask
 from toys import Corridor
 

@@ -63,7 +63,7 @@ def test_an_overwrite_that_stops_late_leaves_the_old_run_and_can_go_on(error, st
     before, line = contents("out"), "train data.h5 --agent out/agent.safetensors --updates 1 --out out --overwrite"
     assert stop_before_saving(line, monkeypatch, error) == status
     assert before.items() <= contents("out").items()
-    monkeypatch.setattr("marl_wm_agents.bc.Cloning.__call__", raising(AssertionError("it has not resumed")))
+    monkeypatch.setattr("marl_wm_agents.algorithms.bc.Cloning.__call__", raising(AssertionError("it has not resumed")))
     assert run(capsys.readouterr().err.partition("To go on: marl-wm ")[2] or line) == 0
     assert load_agent("out/agent.safetensors").updates_done == 3 and not Path("out/.train.new").exists()
     assert [row["update"] for row in Run("out").metrics] == [3]

@@ -8,7 +8,7 @@ import pytest
 from marl_wm_agents import load_agent
 from marl_wm_envs import Dataset, WorldModelEnv, evaluate
 from marl_wm_envs.data import storage
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.shaping import gate
 from stored import behaviour
 

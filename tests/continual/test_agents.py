@@ -25,7 +25,7 @@ from marl_wm_agents import (
     load_agent,
 )
 from marl_wm_envs import ConfigError, DataError, Dataset, DivergenceError, Layout, Run, Slot, make, record
-from marl_wm_envs.nn.fusion import fused
+from marl_wm_envs._accelerate.fusion import fused
 from signals import SMALL
 from toys import Corridor, Drift, Mixed
 

@@ -156,7 +156,7 @@ def test_comad_resumes_bit_for_bit_at_and_beyond_a_boundary(stop_at, tmp_path, m
         return score(judge, policy, task)
 
     monkeypatch.setenv("MARL_WM_FUSION", "0")
-    monkeypatch.setattr("marl_wm_envs.runs.run.draw_metrics", lambda *_: None)
+    monkeypatch.setattr("marl_wm_envs.training.run.draw_metrics", lambda *_: None)
     whole, calls, score = run(tmp_path / "whole"), [], Judge.score
     monkeypatch.setattr(Judge, "score", stopping)
     with pytest.raises(KeyboardInterrupt):

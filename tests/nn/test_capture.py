@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fitted import barely_fitted, logs, tiny
 from marl_wm_agents import BC, COMAD, CQL, BCConfig, COMADConfig, CQLConfig
-from marl_wm_agents.bc import Cloning
+from marl_wm_agents.algorithms.bc import Cloning
 from marl_wm_agents.continual.course import Course
 from marl_wm_agents.cql_training import Training
 from marl_wm_envs import VectorWorldModelEnv, WorldModel
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.nn import capture, encoder
-from marl_wm_envs.nn.capture import WARM_UP, Captured
+from marl_wm_envs._accelerate.cuda_graphs import WARM_UP, Captured
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import imagination_of
 from marl_wm_envs.world_model.training import Batch, Fitting, Trainer

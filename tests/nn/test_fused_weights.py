@@ -11,8 +11,8 @@ from torch import nn
 
 from fitted import barely_fitted, logs
 from marl_wm_agents import BC, BCConfig
-from marl_wm_envs.nn.fusion import fused, kernels, snapshot
-from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs._accelerate.fusion import fused, kernels, snapshot
+from marl_wm_envs._accelerate.fusion.fused import Fused
 from marl_wm_envs.nn.layers import EnsembleLinear
 
 pytestmark = [

@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from fitted import barely_fitted, logs, tiny
 from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
 from marl_wm_envs import WorldModel, WorldModelEnv
-from marl_wm_envs.nn.fusion import fused, graph, kernels
-from marl_wm_envs.nn.fusion.fused import Fused, FusedLoss
+from marl_wm_envs._accelerate.fusion import fused, graph, kernels
+from marl_wm_envs._accelerate.fusion.fused import Fused, FusedLoss
 from marl_wm_envs.nn.layers import SelfAttention
 from marl_wm_envs.world_model.imagination import Stepper
 

@@ -13,7 +13,7 @@ from fitted import ENVS, logs, tiny
 from marl_wm_agents import COMAD, MAPPO, SOLAR, COMADConfig, MAPPOConfig, SOLARConfig, load_agent
 from marl_wm_envs import ConfigError, LearnedPotential, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, report
 from marl_wm_envs.nn.devices import pick_device, seeded
-from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs._accelerate.fusion.fused import Fused
 from marl_wm_envs.nn.layers import SelfAttention
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from marl_wm_agents import SOLAR
 from marl_wm_agents.cli.commands import DATA, MODEL, REPORT, describe
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
-from marl_wm_agents.solar.agent import FIGURE
+from marl_wm_agents.algorithms.solar import FIGURE
 from marl_wm_envs import WorldModel, WorldModelConfig, evaluate, make, record, report, scripted_policy
 from marl_wm_envs.core.errors import check_counts
 

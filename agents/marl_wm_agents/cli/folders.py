@@ -12,7 +12,7 @@ from marl_wm_agents.conventions import SUMMARY
 from marl_wm_agents.streaming.progress import PROGRESS
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import read_json, write_text
-from marl_wm_envs.runs.run import MANIFEST
+from marl_wm_envs.training.run import MANIFEST
 
 FLAGS = "run.toml"
 # A flag that each command always records, and none of those after it.

@@ -26,10 +26,10 @@ from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import expanded, write_text
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.runs.identity import digest, fingerprint
-from marl_wm_envs.runs.run import (
+from marl_wm_envs.training.identity import digest, fingerprint
+from marl_wm_envs.training.run import (
     CHECKPOINTS,
     LAST_AGENT,
     LOCK,

@@ -10,8 +10,8 @@ from marl_wm_agents.cli.folders import FLAGS, TELLTALES, claimed_by_others, file
 from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json, write_text
-from marl_wm_envs.runs.plots import draw_metrics
-from marl_wm_envs.runs.run import LOCK, MANIFEST, METRICS, PLOT, Row, Run, files_of_stage, read_manifest, write_record
+from marl_wm_envs.training.plots import draw_metrics
+from marl_wm_envs.training.run import LOCK, MANIFEST, METRICS, PLOT, Row, Run, files_of_stage, read_manifest, write_record
 
 PLAN, MERGED = ".plan.json", ".merged"
 

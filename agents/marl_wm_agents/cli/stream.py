@@ -24,8 +24,8 @@ from marl_wm_agents.streaming.result import PLOT, StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.runs.identity import code_identity, digest
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.identity import code_identity, digest
+from marl_wm_envs.training.run import locked
 from marl_wm_envs.tasks.behaviours import Quality
 
 TABLES = ("comad", "omiga", "cql", "bc")

@@ -13,8 +13,8 @@ from marl_wm_agents.cli.commands import describe
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, OMIGAFlags, SOLARFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
-from marl_wm_agents.loading import AnyAgent
-from marl_wm_agents.solar.agent import FIGURE
+from marl_wm_agents.registry import AnyAgent
+from marl_wm_agents.algorithms.solar import FIGURE
 from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, WorldModel, evaluate, make
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.policy import Policy

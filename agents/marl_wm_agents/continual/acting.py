@@ -5,14 +5,14 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import TeamPolicy, checked_batch, readable
-from marl_wm_agents.actors import ILLEGAL
+from marl_wm_agents.networks.actor import ILLEGAL
 from marl_wm_agents.continual.heads import Head
 from marl_wm_agents.continual.layers import PopulationEncoder
 from marl_wm_agents.continual.task import Task
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import remembered
 from marl_wm_envs.nn.devices import seeded
-from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs._accelerate.fusion.fused import Fused
 
 
 class SkillPolicy(TeamPolicy):

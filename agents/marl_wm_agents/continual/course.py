@@ -12,12 +12,12 @@ from marl_wm_agents.continual.anchors import Pull, named_weights
 from marl_wm_agents.continual.imagining import Imagining
 from marl_wm_agents.continual.lesson import Lesson
 from marl_wm_agents.continual.steps import Sample
-from marl_wm_envs.nn.capture import Captured
-from marl_wm_envs.nn.fusion.fused import FusedLoss
+from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.layers import EnsembleLinear
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.runs.journal import Journal, all_finite
-from marl_wm_envs.runs.parts import Part
+from marl_wm_envs.training.trainer import Journal, all_finite
+from marl_wm_envs.training.state import Part
 
 
 class Plan(NamedTuple):

@@ -8,7 +8,7 @@ from marl_wm_agents.continual.equations import contrastive_loss, softplus
 from marl_wm_agents.continual.growing import KeyedLinear
 from marl_wm_agents.continual.reading import STATE, Scales, columns_by_kind, kinds_of, own_key
 from marl_wm_agents.continual.scales import entity_scales, state_rows
-from marl_wm_agents.inputs import shares_scales
+from marl_wm_agents.networks.inputs import shares_scales
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes

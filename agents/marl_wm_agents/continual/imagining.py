@@ -13,7 +13,7 @@ from marl_wm_agents.continual.steps import Sample, Steps
 from marl_wm_agents.replay import steps_with_outcome
 from marl_wm_agents.solar.features import Features
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.runs.parts import Part
+from marl_wm_envs.training.state import Part
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.world_model.model import WorldModel
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from marl_wm_agents.action_codes import action_limits
+from marl_wm_agents.networks.actions import action_limits
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.continual.acting import SkillPolicy
@@ -21,14 +21,14 @@ from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.reading import Scales
 from marl_wm_agents.continual.scales import fit_task_scales
 from marl_wm_agents.continual.task import Task
-from marl_wm_agents.inputs import without_bounds
+from marl_wm_agents.networks.inputs import without_bounds
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import recalled
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
-from marl_wm_envs.runs.run import Run
+from marl_wm_envs.training.run import Run
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.replay import Batch, Replay, steps_with_outcome
 from marl_wm_agents.values import ValueScale
 from marl_wm_envs.data.episodes import Episodes
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Steps:
-    def __init__(self, data: Episodes, codes: ActionCodes, values: ValueScale, history: int) -> None:
+    def __init__(self, data: Episodes, codes: ActionCodec, values: ValueScale, history: int) -> None:
         known, device = steps_with_outcome(data), codes.box.device
         self.replay, self.lags = Replay.of(data, codes, values), torch.arange(1 + history, device=device)
         ages = np.arange(data.n_transitions) - data.first_steps[data.step_episodes]

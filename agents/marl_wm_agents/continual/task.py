@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.action_codes import ActionCodes
-from marl_wm_agents.actors import ILLEGAL, sharing_groups
+from marl_wm_agents.networks.actions import ActionCodec
+from marl_wm_agents.networks.actor import ILLEGAL, sharing_groups
 from marl_wm_agents.continual.growing import key_of
 from marl_wm_agents.continual.reading import STATE, Reading, Scales, kind_key, scale_in, space_key
 from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
@@ -122,10 +122,10 @@ class Task(nn.Module):
         self.register_buffer("order", torch.tensor(np.concatenate(members).argsort()))
         self.register_buffer("observed", torch.tensor(np.flatnonzero(observed)))
 
-    def _codes(self, scales: Scales) -> ActionCodes:
+    def _codes(self, scales: Scales) -> ActionCodec:
         spec, forms = self.spec, {agent: group.form for group in self.groups for agent in group.agents.tolist()}
         own = [None if form.discrete else scale_in(scales, form.key, agent) for agent, form in sorted(forms.items())]
-        return ActionCodes.of(spec, own, np.reshape(scales.get(LIMITS, spec.action_bounds), spec.action_bounds.shape))
+        return ActionCodec.of(spec, own, np.reshape(scales.get(LIMITS, spec.action_bounds), spec.action_bounds.shape))
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """[rows, ...] of each group to [batch, agents, ...]."""

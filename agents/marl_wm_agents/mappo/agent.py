@@ -23,11 +23,11 @@ from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
-from marl_wm_envs.runs.journal import all_finite
-from marl_wm_envs.runs.parts import Attributes
-from marl_wm_envs.runs.run import Run, opened
+from marl_wm_envs.training.trainer import all_finite
+from marl_wm_envs.training.state import Attributes
+from marl_wm_envs.training.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
 
 

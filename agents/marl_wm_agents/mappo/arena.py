@@ -18,7 +18,7 @@ from marl_wm_envs.core.errors import ActionError, ConfigError, DataError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.runs.parts import State
+from marl_wm_envs.training.state import State
 from marl_wm_envs.shaping.recipe import raw_and_bonus, team_raw_reward
 from marl_wm_envs.tasks.registry import make
 from marl_wm_envs.world_model.model import WorldModel

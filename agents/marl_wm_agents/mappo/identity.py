@@ -24,8 +24,8 @@ from marl_wm_envs.core.env import layers, unshaped
 from marl_wm_envs.core.evaluation import ask, live_agents, raw_step
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
 from marl_wm_envs.core.spaces import flatten
-from marl_wm_envs.runs.identity import code_identity, fingerprint, is_users_code, readable
-from marl_wm_envs.runs.run import Run, read_manifest
+from marl_wm_envs.training.identity import code_identity, fingerprint, is_users_code, readable
+from marl_wm_envs.training.run import Run, read_manifest
 from marl_wm_envs.shaping.gate import SETTINGS
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.shaping.recipe import Recipe, reads_observations

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.actors import ILLEGAL
+from marl_wm_agents.networks.actor import ILLEGAL
 from marl_wm_agents.equations import gaussian_log_density
 from marl_wm_agents.mappo.scales import Moments, RewardLimits
 from marl_wm_envs.core.spec import TaskSpec

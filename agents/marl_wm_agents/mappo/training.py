@@ -13,7 +13,7 @@ from marl_wm_agents.mappo.networks import Networks
 from marl_wm_agents.mappo.scales import ROUNDING
 from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy
 from marl_wm_envs.nn.optimiser import Adam, rate_on
-from marl_wm_envs.runs.parts import Attributes, Part
+from marl_wm_envs.training.state import Attributes, Part
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
 
 

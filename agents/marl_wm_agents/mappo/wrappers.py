@@ -10,7 +10,7 @@ import torch
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.env import layers
-from marl_wm_envs.runs.parts import State
+from marl_wm_envs.training.state import State
 from marl_wm_envs.shaping.ledger import Ledger
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.streams.stream import TaskStream

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.networks.actor import Actors
 from marl_wm_agents.config import SOLARConfig
 from marl_wm_agents.cql_training import Training
-from marl_wm_agents.critic import Critic
+from marl_wm_agents.networks.critic import Critic
 from marl_wm_agents.replay import steps_with_outcome
 from marl_wm_agents.solar.features import Features
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import seeded
-from marl_wm_envs.runs.journal import Journal
-from marl_wm_envs.runs.parts import Attributes, Part, State
+from marl_wm_envs.training.trainer import Journal
+from marl_wm_envs.training.state import Attributes, Part, State
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.search import WeightSearch
 from marl_wm_envs.world_model.model import WorldModel

@@ -10,7 +10,7 @@ import numpy as np
 from marl_wm_agents.agent import Agent
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.policy import RandomPolicy
-from marl_wm_envs.runs.identity import code_identity, fingerprint, readable
+from marl_wm_envs.training.identity import code_identity, fingerprint, readable
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.world_model.env import WorldModelEnv
 from marl_wm_envs.world_model.model import identity_of

@@ -22,8 +22,8 @@ from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import pick_device, seeded
-from marl_wm_envs.runs.identity import digest
-from marl_wm_envs.runs.run import Run, locked
+from marl_wm_envs.training.identity import digest
+from marl_wm_envs.training.run import Run, locked
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.world_model.model import WorldModel, identity_of

@@ -11,7 +11,7 @@ from marl_wm_agents.streaming.learners import offered
 from marl_wm_agents.streaming.result import PLOT, StreamResult
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import read_json, write_text
-from marl_wm_envs.runs.run import CHECKPOINTS, check_same_run, of_an_earlier_release
+from marl_wm_envs.training.run import CHECKPOINTS, check_same_run, of_an_earlier_release
 
 FOLDER = f"{CHECKPOINTS}/stream"
 PROGRESS = f"{FOLDER}/progress.json"

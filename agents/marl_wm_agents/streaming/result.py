@@ -8,8 +8,8 @@ import numpy as np
 from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import PathLike, expanded, read_json
-from marl_wm_envs.runs import plots
-from marl_wm_envs.runs.run import differences
+from marl_wm_envs.training import plots
+from marl_wm_envs.training.run import differences
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 
 PLOT = "stream.png"

@@ -9,13 +9,13 @@ import numpy as np
 from marl_wm_agents.agent import KIND, Agent
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.continual.omiga import OMIGA
-from marl_wm_agents.loading import AnyAgent
+from marl_wm_agents.registry import AnyAgent
 from marl_wm_agents.streaming.progress import PROGRESS
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json
 from marl_wm_envs.core.policy import BatchPolicy, recalled
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.streams.padding import Padding, paddings
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.registry import task_spec

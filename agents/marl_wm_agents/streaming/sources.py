@@ -14,7 +14,7 @@ from marl_wm_envs.core.files import checksum
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.run import locked
 from marl_wm_envs.streams.named import ALIASES, STREAMS
 from marl_wm_envs.streams.padding import is_padded
 from marl_wm_envs.streams.stream import TaskStream

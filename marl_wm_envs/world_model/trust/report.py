@@ -13,7 +13,7 @@ from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.runs import plots
+from marl_wm_envs.training import plots
 from marl_wm_envs.world_model.fitting import usable_steps
 from marl_wm_envs.world_model.imagination import Imagination, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of

@@ -22,7 +22,7 @@ from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.nn.devices import pick_device
-from marl_wm_envs.runs.run import locked, versions
+from marl_wm_envs.training.run import locked, versions
 from marl_wm_envs.tasks.behaviours import Quality
 
 TABLE, CURVES = "table.md", "curves.png"

@@ -14,7 +14,7 @@ from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartil
 from marl_wm_agents.cli.sweep.trials import Trial
 from marl_wm_envs import ConfigError, Run
 from marl_wm_envs.core.files import read_json
-from marl_wm_envs.runs import plots
+from marl_wm_envs.training import plots
 from marl_wm_envs.streams.named import reference_returns
 
 OVERALL = "all tasks"

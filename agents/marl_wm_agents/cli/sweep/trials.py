@@ -22,8 +22,8 @@ from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, MarlWmError
 from marl_wm_envs.core.files import write_text
-from marl_wm_envs.runs.identity import digest
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.identity import digest
+from marl_wm_envs.training.run import locked
 
 JOBS: dict[str, type[Job]] = {"record": Record, "fit": Fit, "train": Train, "evaluate": Evaluate, "stream": Stream}
 LOG, ERROR = "log.txt", "error.txt"

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from marl_wm_envs.nn.fusion.graph import MATRICES, Node, Op
-from marl_wm_envs.nn.fusion.kernels import Kernels
-from marl_wm_envs.nn.fusion.listing import Listing, Plan
+from marl_wm_envs._accelerate.fusion.graph import MATRICES, Node, Op
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.listing import Listing, Plan
 
 MOST_PIECES = 8  # of one matrix product
 FEWEST_TO_SPLIT = 64  # numbers that a node reads

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.actors import Actors, Choices
+from marl_wm_agents.networks.actor import Actors, Choices
 from marl_wm_agents.replay import Frames
 
 NOISE_REACH = 3.0  # standard deviations of the logged actions, where a Box allows that much

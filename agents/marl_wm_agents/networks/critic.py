@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.equations import value_moments
-from marl_wm_agents.inputs import aim_table, fit_inputs, thinned, without_bounds
+from marl_wm_agents.networks.inputs import aim_table, fit_inputs, thinned, without_bounds
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec

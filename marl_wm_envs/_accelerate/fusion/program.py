@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from marl_wm_envs.nn.fusion.kernels import Kernels
-from marl_wm_envs.nn.fusion.listing import Plan
-from marl_wm_envs.nn.fusion.many_rows import ManyRows
-from marl_wm_envs.nn.fusion.one_row import OneRow
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.listing import Plan
+from marl_wm_envs._accelerate.fusion.many_rows import ManyRows
+from marl_wm_envs._accelerate.fusion.one_row import OneRow
 
 CACHE_LINE = 16  # floats
 ROWS_FOR_A_THREAD = 64

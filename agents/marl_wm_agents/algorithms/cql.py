@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.acting import ActorPolicy
-from marl_wm_agents.action_codes import ActionCodes
-from marl_wm_agents.actors import Actors, Choices
-from marl_wm_agents.candidates import draw, list_candidates
+from marl_wm_agents.networks.actions import ActionCodec
+from marl_wm_agents.networks.actor import Actors, Choices
+from marl_wm_agents.networks.candidates import draw, list_candidates
 from marl_wm_agents.config import CQLConfig
-from marl_wm_agents.critic import Critic
+from marl_wm_agents.networks.critic import Critic
 from marl_wm_agents.equations import (
     anchor_weight,
     bellman_target,
@@ -21,17 +21,17 @@ from marl_wm_agents.equations import (
     improved_policy,
     value_spreads,
 )
-from marl_wm_agents.inputs import thinned
+from marl_wm_agents.networks.inputs import thinned
 from marl_wm_agents.replay import Batch, Replay
 from marl_wm_agents.values import ValueScale
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn.capture import Captured
-from marl_wm_envs.nn.fusion.fused import FusedLoss
+from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.runs.journal import Journal, all_finite
-from marl_wm_envs.runs.parts import Attributes, Part
+from marl_wm_envs.training.trainer import Journal, all_finite
+from marl_wm_envs.training.state import Attributes, Part
 
 ANCHOR_ROWS = 10_000
 LEAST_SPREAD = 0.25  # of the range of the imagined returns, where the logs have none
@@ -49,7 +49,7 @@ class RolloutModel(Protocol):
     ) -> Dataset: ...
 
 
-def anchor_weights(data: Dataset, codes: ActionCodes) -> list[float]:
+def anchor_weights(data: Dataset, codes: ActionCodec) -> list[float]:
     """One for each agent. That of a discrete one is not used."""
     spec, actions, weights = data.spec, codes.encode(data).cpu().numpy(), []
     for agent, count in enumerate(spec.action_counts):

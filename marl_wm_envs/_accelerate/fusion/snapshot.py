@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_envs.nn.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
 
 # Asking torch for each tensor's address and strides would add a fifth to a single episode's step. So the checksums also
 # cover the fields that hold them. These are the offset and the length, past the counts of references.

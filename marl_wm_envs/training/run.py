@@ -14,8 +14,8 @@ from marl_wm_envs.core.errors import ConfigError, FileFormatError, check_counts,
 from marl_wm_envs.core.extras import installed_version, require
 from marl_wm_envs.core.files import PathLike, expanded, read_json, write_text
 from marl_wm_envs.core.policy import Policy
-from marl_wm_envs.runs.identity import code_identity
-from marl_wm_envs.runs.plots import draw_metrics
+from marl_wm_envs.training.identity import code_identity
+from marl_wm_envs.training.plots import draw_metrics
 
 MANIFEST, METRICS, PLOT, CHECKPOINTS, LOCK = "run.json", "metrics.jsonl", "metrics.png", "checkpoints", ".lock"
 BOARDS = "tensorboard"

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from marl_wm_envs.nn.fusion import kernels
-from marl_wm_envs.nn.fusion.graph import UnsuitableError
-from marl_wm_envs.nn.fusion.kernels import Kernels
-from marl_wm_envs.nn.fusion.snapshot import Snapshot, sees_changes
-from marl_wm_envs.nn.fusion.trace import Trace, leaves
+from marl_wm_envs._accelerate.fusion import kernels
+from marl_wm_envs._accelerate.fusion.graph import UnsuitableError
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.snapshot import Snapshot, sees_changes
+from marl_wm_envs._accelerate.fusion.trace import Trace, leaves
 from marl_wm_envs.nn.layers import GPU_CHUNK
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.nn.weights import Holders, Weights, storage_of
+from marl_wm_envs._accelerate.weights import Holders, Weights, storage_of
 
 SWITCH = "MARL_WM_FUSION"
 FEWEST_UPDATES = 100  # below this, tracing costs more than it saves

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from marl_wm_envs.nn.generators import generators
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.nn.weights import Weights
+from marl_wm_envs._accelerate.weights import Weights
 
 SWITCH = "MARL_WM_CUDA_GRAPHS"
 WARM_UP = 3  # calls before the capture, in which libraries make their handles and workspaces

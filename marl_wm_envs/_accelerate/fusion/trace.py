@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from marl_wm_envs.nn.fusion import kernels
-from marl_wm_envs.nn.fusion.graph import Graph
-from marl_wm_envs.nn.fusion.listing import Plan
-from marl_wm_envs.nn.fusion.program import Code, Program
-from marl_wm_envs.nn.fusion.tracing import PlainAttention, Tracer
+from marl_wm_envs._accelerate.fusion import kernels
+from marl_wm_envs._accelerate.fusion.graph import Graph
+from marl_wm_envs._accelerate.fusion.listing import Plan
+from marl_wm_envs._accelerate.fusion.program import Code, Program
+from marl_wm_envs._accelerate.fusion.tracing import PlainAttention, Tracer
 
 MANY_ROWS = 3  # from here on, a full register with idle lanes beats one row after another
 CPU = torch.device("cpu")

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from marl_wm_envs.nn.fusion.graph import Node, Op
-from marl_wm_envs.nn.fusion.kernels import Kernels
-from marl_wm_envs.nn.fusion.listing import Listing, Plan
+from marl_wm_envs._accelerate.fusion.graph import Node, Op
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.listing import Listing, Plan
 
 LONG = {Op.SUM: Op.LONG_SUM, Op.DOT: Op.LONG_DOT}
 

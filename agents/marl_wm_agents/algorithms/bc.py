@@ -5,17 +5,17 @@ from typing import Self
 
 from torch import Tensor
 
-from marl_wm_agents.actors import Actors
+from marl_wm_agents.networks.actor import Actors
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.config import BCConfig
 from marl_wm_agents.replay import Frames, Replay
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn.capture import Captured
-from marl_wm_envs.nn.fusion.fused import FusedLoss
+from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.runs.journal import Journal
-from marl_wm_envs.runs.run import Run
+from marl_wm_envs.training.trainer import Journal
+from marl_wm_envs.training.run import Run
 
 
 class BC(Agent[BCConfig]):

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from marl_wm_envs.runs.identity import code_identity, fingerprint
+from marl_wm_envs.training.identity import code_identity, fingerprint
 
 SOURCE = """
 RATE = 0.1

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from marl_wm_envs.nn.fusion.graph import ONE, ZERO, Graph, Op, Slots, UnsuitableError
-from marl_wm_envs.nn.fusion.rewrites import REWRITES
-from marl_wm_envs.nn.weights import storage_of
+from marl_wm_envs._accelerate.fusion.graph import ONE, ZERO, Graph, Op, Slots, UnsuitableError
+from marl_wm_envs._accelerate.fusion.rewrites import REWRITES
+from marl_wm_envs._accelerate.weights import storage_of
 
 # For each, the op and the order of its operands.
 MAPS = {

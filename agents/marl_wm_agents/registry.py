@@ -1,16 +1,16 @@
 """From a checkpoint to the agent that wrote it."""
 
 from marl_wm_agents.agent import KIND
-from marl_wm_agents.bc import BC
+from marl_wm_agents.algorithms.bc import BC
 from marl_wm_agents.continual.baselines import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
 from marl_wm_agents.continual.comad import COMAD
 from marl_wm_agents.continual.omiga import OMIGA
-from marl_wm_agents.cql import CQL
+from marl_wm_agents.algorithms.cql import CQL
 from marl_wm_agents.mappo.agent import MAPPO
-from marl_wm_agents.solar.agent import SOLAR
+from marl_wm_agents.algorithms.solar import SOLAR
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device
 
 AnyAgent = BC | CQL | MAPPO | OMIGA

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.nn.fusion.graph import Node, Op, Slots
-from marl_wm_envs.nn.fusion.kernels import Kernels
+from marl_wm_envs._accelerate.fusion.graph import Node, Op, Slots
+from marl_wm_envs._accelerate.fusion.kernels import Kernels
 
 
 class Plan(NamedTuple):

@@ -7,14 +7,14 @@ import numpy as np
 
 from marl_wm_agents.checks import check_model
 from marl_wm_agents.config import SOLARConfig
-from marl_wm_agents.cql import CQL
+from marl_wm_agents.algorithms.cql import CQL
 from marl_wm_agents.solar.training import ShapedTraining
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
-from marl_wm_envs.runs import plots
-from marl_wm_envs.runs.run import Run, opened
+from marl_wm_envs.training import plots
+from marl_wm_envs.training.run import Run, opened
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
 FIGURE = "shaping.png"

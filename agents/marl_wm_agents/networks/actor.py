@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.action_codes import ActionCodes
+from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
-from marl_wm_agents.inputs import (
+from marl_wm_agents.networks.inputs import (
     MOST_EXAMPLES,
     acting_rows,
     aim_table,
@@ -151,7 +151,7 @@ class Actors(nn.Module):
 
     order: Tensor
 
-    def __init__(self, spec: TaskSpec, codes: ActionCodes, groups: Sequence[SharedActor]) -> None:
+    def __init__(self, spec: TaskSpec, codes: ActionCodec, groups: Sequence[SharedActor]) -> None:
         super().__init__()
         self.spec, self.codes, self.groups = spec, codes, nn.ModuleList(groups)
         self.register_buffer("order", torch.cat([group.agents for group in groups]).argsort(), persistent=False)
@@ -160,14 +160,14 @@ class Actors(nn.Module):
     def fit(cls, data: Episodes, size: EncoderSize, limits: np.ndarray | None = None) -> Self:
         """Untrained actors, with their scales taken from `data`. They act within `limits`, by default its bounds."""
         spec, groups = data.spec, groups_in_same_units(data)
-        codes = ActionCodes.fit(data, groups, spec.action_bounds if limits is None else limits)
+        codes = ActionCodec.fit(data, groups, spec.action_bounds if limits is None else limits)
         width = codes.box.shape[1]
         return cls(spec, codes, [SharedActor(spec, g, *SharedActor.fit_inputs(data, g), size, width) for g in groups])
 
     @classmethod
     def read(cls, spec: TaskSpec, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> Self:
         """Untrained actors, with their scales taken from a checkpoint."""
-        codes, groups = ActionCodes.read(tensors, f"{prefix}.codes"), list[SharedActor]()
+        codes, groups = ActionCodec.read(tensors, f"{prefix}.codes"), list[SharedActor]()
         while f"{(name := f'{prefix}.groups.{len(groups)}')}.agents" in tensors:
             inputs, scaled = EntityInputs.read(tensors, f"{name}.encoder.inputs"), f"{name}.own_scales"
             own_scales = Features.read(tensors, scaled) if f"{scaled}.kinds" in tensors else None

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from marl_wm_envs.core.errors import ConfigError, DivergenceError, is_out_of_memory
 from marl_wm_envs.core.files import writing
 from marl_wm_envs.core.progress import counted
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import own_streams
-from marl_wm_envs.runs.identity import digest as digest
-from marl_wm_envs.runs.identity import fingerprint
-from marl_wm_envs.runs.parts import Part, RandomStreams
-from marl_wm_envs.runs.run import (
+from marl_wm_envs.training.identity import digest as digest
+from marl_wm_envs.training.identity import fingerprint
+from marl_wm_envs.training.state import Part, RandomStreams
+from marl_wm_envs.training.run import (
     BOARDS,
     CHECKPOINTS,
     METRICS,

@@ -15,10 +15,10 @@ from fitted import barely_fitted, logs, tiny
 from folders import contents
 from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, MultiTask, OMIGAConfig, load_agent
 from marl_wm_envs import ConfigError, DivergenceError, FileFormatError, Run, WorldModel, scripted_policy
-from marl_wm_envs.nn import checkpoint
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.optimiser import Adam
-from marl_wm_envs.runs.journal import KIND
-from marl_wm_envs.runs.run import locked
+from marl_wm_envs.training.trainer import KIND
+from marl_wm_envs.training.run import locked
 from toys import Corridor, Mixed
 
 SMALL = {"width": 8, "layers": 0, "batch_size": 8}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.inputs import kept_scale, shares_scales, thinned
+from marl_wm_agents.networks.inputs import kept_scale, shares_scales, thinned
 from marl_wm_envs.core.scaling import Scale
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
@@ -43,7 +43,7 @@ def action_limits(logged: Episodes, usable: Episodes) -> np.ndarray:
     return limits
 
 
-class ActionCodes(Tables):
+class ActionCodec(Tables):
     """All but `limits` are [agents, width], the width being that of the widest code."""
 
     box: Tensor  # which entries belong to a Box
