@@ -1,18 +1,20 @@
-"""Trained actors as a policy."""
+"""Between an environment's arrays and an agent's `act`."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from marl_wm_agents.networks.actor import Actors
-from marl_wm_envs.core.errors import DataError
-from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_agents.networks.distribution import ActionDistribution
+from marl_wm_envs.core.errors import ActionError, DataError
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs._accelerate.fusion.fused import Fused
 
 LARGEST = 1e37
+
+Choice = Tensor | Distribution | ActionDistribution
+"""What `Agent.act` gives: actions, or a distribution over them."""
 
 
 def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -36,34 +38,21 @@ def readable(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
     return observations.clip(-LARGEST, LARGEST).astype(spec.dtype)
 
 
-class TeamPolicy(BatchPolicy):
-    """Refuses another task's agents, which would otherwise get no actions and no explanation."""
-
-    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
-        agents = self.spec.agents
-        if unknown := [agent for agent in observations if agent not in agents]:
-            raise DataError(f"this policy does not know the agents {unknown}: it learned to play {list(agents)}")
-        return super().__call__(observations, infos)
-
-
-class ActorPolicy(TeamPolicy):
-    """Samples each agent's action, or with `greedy` takes the likeliest. Only `live` actors may change meanwhile."""
-
-    def __init__(self, actors: Actors, seed: int, greedy: bool = False, live: bool = False) -> None:
-        super().__init__(actors.spec)
-        self.actors, self.greedy = actors, greedy
-        self._choices = Fused(self._by_row, actors.parameters() if live else ())
-        self.reset(seed)
-
-    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        spec, codes = self.spec, self.actors.codes
-        given = [torch.tensor(part, device=codes.box.device) for part in checked_batch(spec, observations, masks)]
-        if not len(observations):
-            return np.zeros((0, *spec.action_shape), spec.action_dtype)
-        scores, boxes, log_std = (part.numpy() for part in self._choices(*given).cpu().unbind(1))
-        return codes.choose(spec, scores, boxes, log_std, None if self.greedy else self.rng)
-
-    @torch.no_grad()
-    def _by_row(self, observations: Tensor, masks: Tensor) -> Tensor:
-        """The three parts of Choices, as [batch, 3, agents, width]."""
-        return torch.stack(self.actors(observations, masks)).permute(2, 0, 1, 3)
+def encoded_actions(choice: Any, shape: tuple[int, ...], rng: np.random.Generator | None) -> np.ndarray:
+    """`choice` as an array of `shape` [batch, agents, width]. Without `rng`, a distribution gives its mode."""
+    if isinstance(choice, ActionDistribution):
+        return choice.choose(rng)
+    if isinstance(choice, Distribution):
+        choice = choice.mode if rng is None else choice.sample()
+    if isinstance(choice, Tensor):
+        if choice.shape == shape[:2] and not choice.is_floating_point() and ((choice >= 0) & (choice < shape[2])).all():
+            choice = torch.nn.functional.one_hot(choice.long(), shape[2])
+        if choice.shape == shape and choice.isnan().any():
+            raise ActionError("act gave NaN")
+        if choice.shape == shape:
+            return choice.cpu().numpy()
+    found = f"a {choice.dtype} tensor of shape {tuple(choice.shape)}" if isinstance(choice, Tensor) else repr(choice)
+    raise ActionError(
+        f"act must give indices from 0 to {shape[2] - 1} of shape {shape[:2]}, encoded actions of shape {shape}, "
+        f"or a distribution over either, but gave {found}"
+    )

@@ -1,225 +1,412 @@
-"""What all agents share: the learning loop, acting, and the checkpoint."""
+"""The base class of every agent. A subclass writes `build`, `update` and `act`, and inherits the rest."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, nullcontext
+from copy import copy, deepcopy
 from dataclasses import asdict, fields
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from marl_wm_agents.acting import ActorPolicy, TeamPolicy
-from marl_wm_agents.networks.actions import action_limits
-from marl_wm_agents.networks.actor import Actors
-from marl_wm_agents.checks import check_same_task
+from marl_wm_agents.acting import Choice, checked_batch, encoded_actions
+from marl_wm_agents.checks import check_model, check_outcomes, check_same_task
 from marl_wm_agents.config import AgentConfig
-from marl_wm_agents.journals import agent_journal
-from marl_wm_agents.migrations import migrated
-from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError, check_counts
+from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.networks.actions import ActionCodec, action_limits
+from marl_wm_agents.networks.scaling import Scaling
+from marl_wm_agents.replay import Replay
+from marl_wm_envs._accelerate.fusion.fused import Fused
+from marl_wm_envs.core.errors import ActionError, ConfigError, DataError, FileFormatError, check_counts
 from marl_wm_envs.core.files import PathLike
-from marl_wm_envs.core.policy import BatchPolicy
+from marl_wm_envs.core.policy import BatchPolicy, Memory
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.missing import usable
+from marl_wm_envs.data.wild import without_wild_steps
+from marl_wm_envs.nn.devices import Device, pick_device, seeded
 from marl_wm_envs.training import checkpoint
-from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
-from marl_wm_envs.training.trainer import METRICS_EVERY, Journal, all_finite, digest, means
-from marl_wm_envs.training.state import Attributes, Part
-from marl_wm_envs.training.run import Run, opened
+from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
+from marl_wm_envs.training.loop import LOG_EVERY, Loop, Metrics
+from marl_wm_envs.training.run import LAST_AGENT, Run
+from marl_wm_envs.training.state import Attributes, has_state, packed, restored, state_of
+from marl_wm_envs.training.trainer import Trainer, all_finite
+from marl_wm_envs.world_model.model import WorldModel, identity_of
 
 KIND = "marl-wm-envs agent"
 
-Config = TypeVar("Config", bound=AgentConfig)
+Config = TypeVar("Config")
 
 
-class Training(Protocol):
-    """What lives for one call to `learn`."""
+class Agent(BatchPolicy, Generic[Config]):
+    """A learner that is also its own policy.
 
-    @property
-    def parts(self) -> Mapping[str, Part]:
-        """All that an update changes, beside the agent's networks."""
+    Whatever `__init__`, `build` and `update` keep in attributes is the agent's state: modules, optimisers, tensors,
+    arrays, numbers, and lists or dicts of those. It is moved to the device, saved, loaded and resumed for you.
 
-    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor] | None:
-        """Takes one gradient step, and returns its metrics as scalars on the device. None if it was spent elsewhere."""
+    Args:
+        config: An instance of the class's `config_type`. By default its defaults.
+        seed: Fixes the first weights and all that learning draws from torch.
+        device: By default a GPU if there is one.
+    """
 
+    algorithm: ClassVar[str]
+    """The name in its files and runs. By default the class's own."""
+    config_type: ClassVar[type] = AgentConfig
+    """A frozen dataclass, whose fields become the method's flags on the command line."""
+    imitates: ClassVar[bool] = False
+    """True if `update` reads no reward and no next frame. It then learns from all steps, and takes no model."""
+    accelerated: ClassVar[bool] = False
+    """True promises that `update` and `act` only compute on tensors and never branch on their values. They then run as
+    a CUDA graph or as native code, where either is faster."""
+    counter: ClassVar[str] = "update"
+    """What the first column of its metrics counts."""
 
-class Agent(TeamPolicy, Generic[Config]):
-    """An offline learner that is also its own policy. Its networks are built when it first sees a dataset."""
+    scaling: Scaling
+    replay: Replay
+    """Exists during `learn` only."""
 
-    algorithm: str
-    config_type: type[Config]
-    _records: tuple[str, ...] = ("metrics",)  # attributes that are saved as JSON
-    _keeps_part_of_a_call = True  # the updates before an interruption
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.algorithm = vars(cls).get("algorithm", cls.__name__)
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
         if config is not None and not isinstance(config, self.config_type):
             raise ConfigError(f"{self.algorithm} takes a {self.config_type.__name__}, not a {type(config).__name__}")
         check_counts(0, seed=seed)
         # Another agent's config may extend this one's, and only this one's settings can be read back from a file.
-        own = {part.name: getattr(config, part.name) for part in fields(self.config_type)} if config else {}
-        self.config = self.config_type(**own)
-        self.seed, self.device = int(seed), pick_device(device)
+        own = {field.name: getattr(config, field.name) for field in fields(self.config_type)} if config else {}
+        self.config: Config = self.config_type(**own)
+        self.seed, self.device, self.greedy = int(seed), pick_device(device), False
         self.updates_done = 0
-        self.metrics: list[dict[str, float]] = []
-        """One dict for every 100 updates: `update`, and the mean of each loss since the one before."""
-        self._networks = nn.ModuleDict()
-        self._acting: BatchPolicy | None = None  # dropped whenever the networks change
+        self.metrics: list[dict[str, Any]] = []
+        """One dict for every 100 updates: `update`, and the mean of each metric since the one before."""
+        self._temporary = set[str]()  # the attributes that last for one call to `learn`
+        self._acting: Callable[..., Any] | None = None
         self.reset(self.seed)
+
+    # What a subclass writes.
+
+    @abstractmethod
+    def build(self, scaling: Scaling) -> None:
+        """Make the networks, as attributes. It is called before the first update, and when the agent is loaded."""
+
+    def prepare(self, data: Dataset, updates: int) -> None:
+        """Called at the start of each `learn`. New attributes last until it returns: they resume but are not saved."""
+
+    @abstractmethod
+    def update(self, batch: Any) -> Metrics | None:
+        """Take one gradient step on a `Batch`, and give a dict of single numbers to log."""
+
+    @abstractmethod
+    def act(self, observations: Tensor, masks: Tensor, memory: Tensor | None) -> tuple[Choice, Tensor | None]:
+        """From raw `observations` [batch, agents, features] and `masks` [batch, agents, actions], the team's choice.
+
+        That is indices [batch, agents], actions encoded as in a `Batch`, or a distribution over either. The `memory`
+        [batch, ...] is what the last step gave. At an episode's start it is None, which must mean the same as zeros.
+        """
+
+    def sample(self, index: int) -> Any:
+        """The batch for the update with that index. If it is None, that update is skipped."""
+        self.replay.advance(index)
+        return self.replay.sample(*self._settings.batch_shape())
+
+    def make_replay(self, data: Dataset, model: WorldModel | None) -> Replay:
+        """Called before `prepare`, with the logs less their wild steps."""
+        actions, returns = self.scaling.actions(), None if self.imitates else self.scaling.returns(self.gamma)
+        if model is None or returns is None:
+            return Replay(data, actions, returns, 0.0 if returns is None else self.gamma)
+        return ImaginedReplay(data, actions, returns, model, self.live_policy, self._settings)
+
+    def check_sources(self, dataset: Dataset, model: WorldModel | None) -> None:
+        """Raise if `learn` cannot use them."""
+        if hasattr(self, "scaling"):
+            check_same_task(dataset.spec, "the dataset", self.spec, "this agent")
+        if self.imitates and model is not None:
+            raise ConfigError(f"{self.algorithm} only imitates the logs, so it takes no model")
+        check_model(dataset.spec, model, "branch")
+        if not self.imitates:
+            check_outcomes(dataset)
+
+    # What it inherits.
 
     @property
     def spec(self) -> TaskSpec:  # type: ignore[override]
-        """The task of the first dataset that the agent learned from."""
-        return self._actors.spec
+        """The task that the agent plays."""
+        if not hasattr(self, "scaling"):
+            raise ConfigError(f"this {self.algorithm} agent has not learned yet: call learn first")
+        return self.scaling.spec
+
+    @property
+    def codec(self) -> ActionCodec:
+        """Turns what `act` chooses into the task's actions."""
+        return self.scaling.actions()
+
+    @property
+    def gamma(self) -> float:
+        """The discount: the config's, or else one that suits the task's time limit."""
+        return self._settings.discount(self.spec.horizon)
 
     @property
     def provenance(self) -> Mapping[str, Any]:  # type: ignore[override]
         return {"behaviour": self.algorithm, "updates": self.updates_done}
 
-    @property
-    def _actors(self) -> Actors:
-        if not self._networks:
-            raise ConfigError(f"this {self.algorithm} agent has not learned yet: call learn(dataset) first")
-        actors = self._networks["actors"]
-        assert isinstance(actors, Actors)
-        return actors
-
-    @abstractmethod
     def learn(
         self,
         dataset: Dataset,
         updates: int | None = None,
         *,
+        model: WorldModel | None = None,
         progress: bool = False,
         run: Run | PathLike | None = None,
         after_update: Callable[[int], None] | None = None,
     ) -> Self:
         """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
 
-        `run` is a folder for metrics and checkpoints, from which the same call resumes. `after_update` is called with
-        the number of this call's updates so far.
+        Args:
+            dataset: The logs.
+            updates: Gradient steps.
+            model: With one, part of each batch comes from short rollouts of the agent that start at logged steps.
+            progress: Shows a bar.
+            run: A folder for metrics and checkpoints, from which the same call resumes.
+            after_update: Called with the number of this call's updates so far.
         """
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
+        self.check_sources(dataset, model)
+        updates = self._settings.updates if updates is None else updates
+        check_counts(updates=updates)
+        self._settings.check_trainable(dataset.spec.n_agents, self.device)
 
-    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        return self._present_policy().act_batch(observations, masks)
+        def after_step(done: int) -> None:
+            assert after_update is not None
+            after_update(done)
 
-    def _present_policy(self) -> BatchPolicy:
-        if self._acting is None:
-            self._acting = self.policy()
-        self._acting.rng = self.rng
-        return self._acting
+        with self.training(run, progress) as trainer:
+            data = without_wild_steps(dataset)
+            if not hasattr(self, "scaling"):
+                self.initialise(Scaling(data.spec, data), action_limits(dataset, data))
+            with self.temporary_attributes():
+                self.replay = self.make_replay(data, model)
+                self.prepare(data, updates)
+            if trainer.run is not None:
+                trainer.settings |= {"updates": updates, "data": digest(dataset), "model": identity_of(model)}
+            self.train(trainer, updates, after_step=after_update and after_step)
+        return self
 
-    def policy(self, task: int | None = None, *, greedy: bool = False) -> BatchPolicy:
-        """A copy of the actors, which later learning leaves alone. It is the same for every `task` of a stream.
+    def policy(self, task: int | None = None, *, greedy: bool = False) -> Self:
+        """A copy to act with, which later learning leaves alone. It is the same for every `task` of a stream.
 
         `greedy` takes the likeliest action instead of sampling, which can leave a team stuck in a loop.
         """
-        return ActorPolicy(deepcopy(self._actors), self.seed, greedy)
+        self.spec  # noqa: B018
+        policy = deepcopy(self._without_training())
+        policy.greedy = greedy
+        policy.reset(self.seed)
+        return policy
+
+    def live_policy(self) -> Self:
+        """The agent with a random stream and a memory of its own. It shares the networks, so it is cheap to make."""
+        if self.accelerated:
+            self._fused_act()
+        return copy(self)
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return self.act_with_memory(observations, masks, None)[0]
+
+    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        spec, rows = self.spec, len(observations)
+        arrays = *checked_batch(spec, observations, masks), memory
+        if not rows:
+            return np.zeros((0, *spec.action_shape), spec.action_dtype), memory
+        act = self._fused_act() if self.accelerated else self.act
+        with nullcontext() if self.accelerated else self._evaluating():
+            result = act(*(None if part is None else torch.tensor(part, device=self.device) for part in arrays))
+            if type(result) is not tuple or len(result) != 2:
+                raise ActionError(f"{self.algorithm}.act must give its choice and its memory, which may be None")
+            choice, kept = result
+            actions = encoded_actions(choice, (rows, *self.codec.box.shape), None if self.greedy else self.rng)
+        if kept is not None and (not isinstance(kept, Tensor) or kept.shape[:1] != (rows,)):
+            raise ActionError(f"the memory of {self.algorithm} must be one tensor whose first axis is the batch")
+        return self.codec.decode(spec, actions), None if kept is None else kept.cpu().numpy()
+
+    def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
+        agents = self.spec.agents
+        if unknown := [agent for agent in observations if agent not in agents]:
+            raise DataError(f"this policy does not know the agents {unknown}: it learned to play {list(agents)}")
+        return super().__call__(observations, infos)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_agent` reads."""
-        header = {
-            "algorithm": self.algorithm,
-            "config": asdict(self.config),
-            "spec": self.spec.to_dict(),
-            "seed": self.seed,
-            "updates_done": self.updates_done,
-            **{name: getattr(self, name) for name in self._records},
-        }
-        checkpoint.write(path, KIND, header, self._networks.state_dict())
+        kind, spec = type(self), self.spec.to_dict()
+        content, tensors = packed({"config": asdict(self._settings), **state_of(self._state())})
+        header = {"algorithm": self.algorithm, "class": f"{kind.__module__}:{kind.__qualname__}", "spec": spec}
+        progress = {"seed": self.seed, "updates_done": self.updates_done, "metrics": self.metrics}
+        checkpoint.write(path, KIND, header | progress | {"state": content}, tensors)
 
     @classmethod
-    def _restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Device) -> Self:
-        header, tensors = migrated(header, tensors)
-        agent = cls(cls.config_type(**header["config"]), seed=header["seed"], device=device)
-        for name in ("updates_done", *cls._records):
-            setattr(agent, name, header[name])
-        agent._networks.update(agent._read_networks(TaskSpec.from_dict(header["spec"]), tensors))
-        agent._networks.load_state_dict(tensors)
+    def _restore(cls, header: Mapping[str, Any], state: dict[str, Any], device: Device) -> Self:
+        agent = cls(cls.config_type(**state.pop("config")), seed=header["seed"], device=device)
+        agent.updates_done, agent.metrics = header["updates_done"], header["metrics"]
+        # What `__init__` made comes first, since `build` may depend on it.
+        Attributes(agent, *agent._state().keys() & state.keys()).load_state_dict(state)
+        agent.initialise(Scaling(TaskSpec.from_dict(header["spec"]), state["scaling"]))
+        if missing := agent._state().keys() - state.keys():
+            raise KeyError(f"it lacks the {min(missing)} that {cls.__name__}.build makes")
+        _AgentState(agent).load_state_dict(state)
         return agent
 
-    def _fit_networks(self, data: Dataset, limits: np.ndarray) -> dict[str, nn.Module]:
-        """From usable steps, and the `limits` of the actions."""
-        return {"actors": Actors.fit(data, self.config.encoder_size(1), limits)}
-
-    def _read_networks(self, spec: TaskSpec, tensors: Mapping[str, Tensor]) -> dict[str, nn.Module]:
-        return {"actors": Actors.read(spec, tensors, "actors", self.config.encoder_size(1))}
-
-    def _check_dataset(self, dataset: Dataset) -> None:
-        if not isinstance(dataset, Dataset):
-            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
-        if self._networks:
-            check_same_task(dataset.spec, "the dataset", self.spec, "this agent")
-
-    def _train(
-        self,
-        dataset: Dataset,
-        updates: int | None,
-        progress: bool,
-        run: Run | PathLike | None,
-        start: Callable[[Dataset, int], Training],
-        after_update: Callable[[int], None] | None,
-        **sources: object,
-    ) -> Self:
-        """Build the networks if there are none, and repeat the update that `start(usable steps, updates)` returns.
-
-        `sources` name what else the result depends on, for the run's record.
-        """
-        updates = self.config.updates if updates is None else updates
-        check_counts(updates=updates)
-        before = self.updates_done
-        seed = int(np.random.SeedSequence([self.seed, before]).generate_state(1)[0])
-        with self._undone_on_failure(), opened(run) as folder, seeded(seed, self.device), torch.enable_grad():
-            data = usable(dataset)
-            if not self._networks:
-                self._networks = nn.ModuleDict(self._fit_networks(data, action_limits(dataset, data))).to(self.device)
-            training, recent = start(data, updates), []
-            parts: dict[str, Part] = {
-                "networks": self._networks,
-                "agent": Attributes(self, "updates_done", *self._records),
-                **training.parts,
-            }
-            settings = {"updates": updates, "data": folder and digest(dataset), **sources}
-            journal = agent_journal(self, folder, before, settings, updates, parts)
-            self._acting = None
-            for turn in journal.turns({"update": before}, f"Training {self.algorithm}", progress):
-                if (measures := training(turn, journal)) is not None:
-                    recent.append(measures)
-                self.updates_done, self._acting = self.updates_done + 1, None
-                if after_update is not None:
-                    self._report(after_update, turn + 1, journal)
-                if (turn + 1) % METRICS_EVERY == 0 or turn == updates - 1:
-                    self.metrics.append({"update": self.updates_done, **(means(recent) if recent else {})})
-                    journal.record(turn + 1, self.metrics[-1])
-                    recent.clear()
-        return self
+    # What an agent with a `learn` of its own builds that from.
 
     @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """No agent is left with networks that were built, half restored or ruined by a call that failed."""
-        before = deepcopy({name: getattr(self, name) for name in ("_networks", "updates_done", *self._records)})
+    def training(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:
+        """The Trainer for one call to `learn`. If the block fails before its first update or diverges, it is undone."""
+        before = deepcopy(self._without_training()).__dict__ | {"metrics": list(self.metrics)}
+        seed = int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
+        self._acting = None
         try:
-            yield
+            with Trainer(seed=seed, device=self.device, run=run, progress=progress) as trainer:
+                yield trainer
         except BaseException as error:
-            learned = self._keeps_part_of_a_call and self.updates_done > before["updates_done"]
-            if not learned or isinstance(error, FileFormatError) or not all_finite(self._networks.parameters()):
-                vars(self).update(before)
+            if not self.keeps_updates(before["updates_done"]) or isinstance(error, FileFormatError):
+                self.__dict__ = before
             raise
         finally:
-            self._acting = None
+            self.__dict__ = vars(self._without_training()) | {"metrics": self.metrics}
 
-    def _report(self, after_update: Callable[[int], None], done: int, journal: Journal) -> None:
-        """Before the checkpoint, so that a resumed run misses no call. What it draws does not change the learning."""
+    def keeps_updates(self, before: int) -> bool:
+        """Whether a call to `learn` that began after `before` updates, and failed, leaves the agent as it is now."""
+        return self.updates_done > before and all_finite(self._networks())
+
+    def initialise(self, scaling: Scaling, limits: np.ndarray | None = None) -> None:
+        """Call `build`, and move what it made to the device. Actions stay within `limits` [2, agents, size]."""
+        self.scaling = scaling
+        scaling.actions(limits)
+        if not self.imitates:
+            scaling.returns(self.gamma)
+        self.build(scaling)
+        scaling.forget_source()
+        self._move_to_device()
+
+    @contextmanager
+    def temporary_attributes(self) -> Iterator[None]:
+        """The attributes that the block adds last until the end of this call to `learn`."""
+        known = set(vars(self))
         try:
-            with own_streams(self.device):
-                after_update(done)
-        except MarlWmError as error:
-            if all_finite(self._networks.parameters()):
-                raise
-            raise journal.diverged("a weight is NaN") from error
+            yield
+        finally:
+            self._temporary = self._temporary | vars(self).keys() - known
+        self._move_to_device()
+
+    def train(
+        self,
+        trainer: Trainer,
+        steps: int,
+        *,
+        after_step: Callable[[int], object] | None = None,
+        stride: int = 1,
+        log_every: int = LOG_EVERY,
+    ) -> None:
+        """Repeat `sample` and `update`. Each step adds `stride` to `updates_done`; the rest is as for a `Loop`."""
+        first, run = self.updates_done, trainer.run
+        if self.accelerated:
+            with self.temporary_attributes():
+                self.update = trainer.capture(self.update)  # type: ignore[method-assign]
+
+        def step(index: int) -> Metrics | None:
+            metrics = None if (batch := self.sample(index)) is None else self.update(batch)
+            self.updates_done += stride
+            return metrics
+
+        loop = Loop(
+            name=self.stage,
+            steps=steps,
+            step=step,
+            networks=self._networks(),
+            state={"agent": _AgentState(self), "progress": Attributes(self, "updates_done", "metrics")},
+            counter=self.counter,
+            first=first,
+            stride=stride,
+            log_every=log_every,
+            on_row=lambda row: self.metrics.append(row),
+            after_step=after_step,
+        )
+        if run is not None:
+            trainer.settings = {"seed": self.seed, **trainer.settings, "config": asdict(self._settings)}
+            trainer.settings |= {"earlier_learning": fingerprint(self.metrics)} if first else {}
+            trainer.settings |= {"code": code_identity(type(self))["code"]} if is_users_code(type(self)) else {}
+            loop.on_checkpoint = lambda: self.save(run.folder / LAST_AGENT)
+            if (evaluate := run.evaluate) is not None:
+                loop.evaluate = lambda: evaluate(self.policy())
+        trainer.train(loop)
+
+    @property
+    def stage(self) -> str:
+        """The name of the next call to `learn` in a run's folder. Each has its own, so that a whole script resumes."""
+        return f"{self.algorithm}-from-{self.updates_done}" if self.updates_done else self.algorithm
+
+    @property
+    def _settings(self) -> Any:
+        return self.config
+
+    def _state(self, temporary: bool = False) -> dict[str, Any]:
+        skipped = _BOOKKEEPING if temporary else _BOOKKEEPING | self._temporary
+        return {name: value for name, value in vars(self).items() if name not in skipped and has_state(value)}
+
+    def _networks(self, temporary: bool = False) -> nn.Module:
+        return nn.ModuleList(leaf for leaf in tree_leaves(self._state(temporary)) if isinstance(leaf, nn.Module))
+
+    def _move_to_device(self) -> None:
+        self._networks(temporary=True).to(self.device)
+        for leaf in tree_leaves(self._state(temporary=True)):
+            if isinstance(leaf, Tensor):
+                leaf.data = leaf.data.to(self.device)
+
+    def _without_training(self) -> Self:
+        """A shallow copy with neither the metrics nor what lasts for one call to `learn`."""
+        view = copy(self)
+        view.__dict__ = {name: value for name, value in vars(self).items() if name not in self._temporary}
+        view.metrics, view._temporary, view._acting = [], set(), None
+        return view
+
+    def _fused_act(self) -> Callable[..., Any]:
+        self._acting = self._acting or Fused(self._without_training().act)
+        return self._acting
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Dropout is off, and what `act` draws from torch follows from the policy's seed."""
+        training = [module for module in self._networks().modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with seeded(int(self.rng.integers(2**63)), self.device), torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
 
     def __repr__(self) -> str:
-        learned = f"{self.spec.name}: {self.updates_done} updates" if self._networks else "not learned yet"
+        learned = f"{self.spec.name}: {self.updates_done} {self.counter}s" if self.updates_done else "not learned yet"
         return f"{self.algorithm}({learned})"
+
+
+_BOOKKEEPING = {"config", "seed", "device", "greedy", "updates_done", "metrics", "rng", "_memory", "_acting"}
+
+
+class _AgentState:
+    """All of an agent's attributes that can change as it learns, whenever it made them."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the networks, which a loop keeps itself."""
+        networks = {name for name, value in self.agent._state().items() if isinstance(value, nn.Module)}
+        return {name: state_of(value) for name, value in self.agent._state(True).items() if name not in networks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in state.items():
+            setattr(self.agent, name, restored(getattr(self.agent, name, None), part))

@@ -1,28 +1,39 @@
-"""From a checkpoint to the agent that wrote it."""
+"""The one table of methods, from which the commands and `load_agent` take their classes."""
 
-from marl_wm_agents.agent import KIND
-from marl_wm_agents.algorithms.bc import BC
-from marl_wm_agents.continual.baselines import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
-from marl_wm_agents.continual.comad import COMAD
-from marl_wm_agents.continual.omiga import OMIGA
-from marl_wm_agents.algorithms.cql import CQL
-from marl_wm_agents.mappo.agent import MAPPO
-from marl_wm_agents.algorithms.solar import SOLAR
+from pkgutil import resolve_name
+from typing import Any
+
+from marl_wm_agents.agent import KIND, Agent
+from marl_wm_agents.migrations import migrated
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
-from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.training import checkpoint
+from marl_wm_envs.training.state import unpacked
 
-AnyAgent = BC | CQL | MAPPO | OMIGA
-KINDS = (BC, CQL, MAPPO, SOLAR, OMIGA, COMAD, FromScratch, FineTuning, MultiTask, Rehearsal, EWC, OWL)
-ALGORITHMS: dict[str, type[AnyAgent]] = {kind.algorithm: kind for kind in KINDS}
+METHODS = {
+    "bc": "marl_wm_agents.algorithms.bc:BC",
+    "cql": "marl_wm_agents.algorithms.cql:CQL",
+    "solar": "marl_wm_agents.algorithms.solar:SOLAR",
+    "mappo": "marl_wm_agents.mappo.agent:MAPPO",
+    "omiga": "marl_wm_agents.continual.omiga:OMIGA",
+    "comad": "marl_wm_agents.continual.comad:COMAD",
+    "scratch": "marl_wm_agents.continual.baselines:FromScratch",
+    "finetune": "marl_wm_agents.continual.baselines:FineTuning",
+    "multitask": "marl_wm_agents.continual.baselines:MultiTask",
+    "rehearsal": "marl_wm_agents.continual.baselines:Rehearsal",
+    "ewc": "marl_wm_agents.continual.baselines:EWC",
+    "owl": "marl_wm_agents.continual.baselines:OWL",
+}
 
 
-def load_agent(path: PathLike, device: Device = None) -> AnyAgent:
+def load_agent(path: PathLike, device: Device = None, *, method: type[Agent] | None = None) -> Any:
     """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
     with checkpoint.reading(path, KIND) as (header, tensors):
-        if (name := header["algorithm"]) not in ALGORITHMS:
-            raise FileFormatError(f"{path} holds a {name} agent, which this release lacks: upgrade marl-wm-envs")
-        agent = ALGORITHMS[name]._restore(header, tensors, device)
-    agent._networks.to(agent.device)  # outside the block, so that a full GPU is not blamed on the file
-    return agent
+        if method is None:
+            name = header["algorithm"]
+            if not (found := [target for target in METHODS.values() if target.endswith(f":{name}")]):
+                raise FileFormatError(f"{path} holds a {name} agent, which this release lacks: upgrade marl-wm-envs")
+            method = resolve_name(found[0])
+        header, state = (header, unpacked(header["state"], tensors)) if "state" in header else migrated(header, tensors)
+        return method._restore(header, state, device)

@@ -1,48 +1,61 @@
-"""Transitions on the device, and batches of them."""
+"""The logs on the device, and batches of single steps or of sequences from them."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from marl_wm_agents.networks.actions import ActionCodec
-from marl_wm_agents.values import ValueScale
-from marl_wm_envs.data.episodes import Episodes
+from marl_wm_agents.networks.values import ValueScale
+from marl_wm_envs.data.episodes import Episodes, ranges
 
 
 class Frames(NamedTuple):
-    """Moments of episodes."""
+    """Moments of episodes, in the task's own units."""
 
     states: Tensor
-    """[batch, features]"""
+    """[..., features]"""
     observations: Tensor
-    """[batch, agents, features]"""
+    """[..., agents, features]"""
     masks: Tensor
-    """[batch, agents, actions]"""
+    """[..., agents, actions]: true for a legal discrete action."""
     alive: Tensor
-    """[batch, agents]"""
-
-    def take(self, rows: Tensor) -> "Frames":
-        return Frames(*(part.index_select(0, rows) for part in self))
+    """[..., agents]"""
 
 
 class Batch(NamedTuple):
+    """What `Agent.update` learns from. The leading axes are [batch] for single steps and [batch, time] for sequences."""
+
     now: Frames
     actions: Tensor
-    """[batch, agents, width], as codes."""
+    """[..., agents, width]: one-hot for a discrete agent, standard scores for a Box, and zeros for an absent agent."""
     rewards: Tensor
-    """[batch]: the team's, in the critic's units."""
-    after: Frames
-    """Nobody is alive here if the task ended. After a time limit they are, so that a learner bootstraps."""
+    """[...]: the team's, scaled so that discounted returns have about a mean of 0 and a standard deviation of 1."""
+    next: Frames
+    valid: Tensor
+    """[...]: false for a step of a sequence that must not count in a loss, such as padding."""
+    logged: Tensor
+    """[...]: false for a step that a world model imagined."""
+    earlier: Tensor | None = None
+    """[..., history, agents, features]: the observations before `now`, the latest first, if the agent has a history."""
 
-    def joined(self, other: "Batch") -> "Batch":
-        now, after = (
-            Frames(*map(torch.cat, zip(ours, theirs, strict=True)))
-            for ours, theirs in ((self.now, other.now), (self.after, other.after))
-        )
-        return Batch(now, torch.cat([self.actions, other.actions]), torch.cat([self.rewards, other.rewards]), after)
+    @property
+    def continues(self) -> Tensor:
+        """[...]: false if the task ended. It is true after a time limit, so that a learner bootstraps there."""
+        return self.next.alive.any(-1)
+
+    def flat(self) -> "Batch":
+        """With each step of a sequence as a row of its own."""
+        return self if self.valid.ndim == 1 else combine(lambda part: part.flatten(0, 1), self)
+
+
+def combine(function: Callable[..., Tensor], *batches: Batch) -> Batch:
+    """Apply `function` to each tensor of one batch, or to the matching tensors of several."""
+    return tree_map(lambda *parts: None if parts[0] is None else function(*parts), *batches)
 
 
 def steps_with_outcome(data: Episodes) -> np.ndarray:
@@ -50,40 +63,103 @@ def steps_with_outcome(data: Episodes) -> np.ndarray:
     return data.logged_frames[data.step_frames + 1] | data.team_ended
 
 
+class Steps(NamedTuple):
+    """Episodes on the device. All but `frames` are [steps, ...]."""
+
+    frames: Frames
+    starts: Tensor  # the frame from which each step starts
+    ages: Tensor  # the steps before it in its episode
+    actions: Tensor
+    rewards: Tensor
+
+
 class Replay:
-    """Steps to draw batches from. `starts` [steps] is the row of `frames` at which each begins."""
+    """Draws batches from logs, on the device of `actions`. Every step is equally likely to be drawn.
 
-    def __init__(self, frames: Frames, starts: Tensor, actions: Tensor, rewards: Tensor) -> None:
-        self.frames, self.starts, self.actions, self.rewards = frames, starts, actions, rewards
+    Args:
+        data: The logs.
+        actions: Encodes their actions.
+        returns: Scales their rewards, for the discount `gamma`. Only steps with a known outcome are then drawn.
+            Without it, all steps are drawn, and their rewards are zero.
+        history: Earlier observations that come with each step. An episode's first one stands for all before it.
+    """
 
-    @classmethod
-    def of(cls, data: Episodes, codes: ActionCodec, values: ValueScale | None = None) -> Self:
-        """On the device of `codes`. For a critic with those `values`, only the steps whose outcome is known."""
+    def __init__(
+        self, data: Episodes, actions: ActionCodec, returns: ValueScale | None, gamma: float, history: int = 0
+    ) -> None:
+        self.codec, self.returns, self.gamma, self.history = actions, returns, gamma, history
+        self.device, self.steps = actions.box.device, self.load(data)
+        bounds = (0.0, 0.0) if returns is None else returns.bounds(data.team_rewards, data.team_ended, gamma)
+        self.value_bounds = torch.tensor(bounds, device=self.device)
+        """[2]: the lowest and the highest value that the rewards can add up to."""
+        self._windows: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def load(self, data: Episodes) -> Steps:
+        """Other episodes of the task, scaled like the logs."""
 
         def placed(array: np.ndarray) -> Tensor:
-            return torch.as_tensor(array, device=codes.box.device)
+            return torch.as_tensor(array, device=self.device)
 
+        steps, rewards = np.arange(data.n_transitions), np.zeros(data.n_transitions)
+        if self.returns is not None:
+            steps, rewards = steps[steps_with_outcome(data)], self.returns.rewards(data, self.gamma)
         frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
-        steps = slice(None) if values is None else steps_with_outcome(data)
-        rewards = (np.zeros(data.n_transitions) if values is None else values.rewards(data)[steps]).astype(np.float32)
-        actions = codes.encode(data)[placed(np.arange(data.n_transitions)[steps])]
-        return cls(frames, placed(data.step_frames[steps]), actions, placed(rewards))
+        ages, actions = steps - data.first_steps[data.step_episodes[steps]], self.codec.encode(data)[placed(steps)]
+        return Steps(frames, placed(data.step_frames[steps]), placed(ages), actions, placed(rewards[steps]).float())
 
-    def emptied(self) -> "Replay":
-        """One with no steps, on the same device."""
-        return Replay(self.frames.take(self.starts[:0]), self.starts[:0], self.actions[:0], self.rewards[:0])
+    def advance(self, update: int) -> None:
+        """Called before each update, with its index. The logs never change."""
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return self.frames._asdict() | {"starts": self.starts, "actions": self.actions, "rewards": self.rewards}
+    def sample(self, size: int, length: int | None = None) -> Batch:
+        """`size` single steps, or as many sequences of at most `length` steps. No sequence crosses an episode's end."""
+        return self.take(self.steps, *self.draw(size, length))
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        placed = {name: tensor.to(self.starts.device) for name, tensor in state.items()}
-        self.starts, self.actions, self.rewards = (placed.pop(name) for name in ("starts", "actions", "rewards"))
-        self.frames = Frames(**placed)
+    def draw(self, size: int, length: int | None) -> tuple[Tensor, Tensor]:
+        """The indices of steps, and which of them are valid. Both are [size] or [size, time]."""
+        if length is None:
+            indices = torch.randint(len(self.steps.starts), (size,), device=self.device)
+            return indices, torch.ones_like(indices, dtype=torch.bool)
+        if length not in self._windows:
+            self._windows[length] = _windows(self.steps.ages, length)
+        first, last, totals = self._windows[length]
+        chosen = torch.searchsorted(totals, totals[-1] * totals.new_empty(size).uniform_())
+        indices = first[chosen, None] + torch.arange(self.longest(length), device=self.device)
+        return indices.minimum(last[chosen, None]), indices <= last[chosen, None]
 
-    def sample(self, size: int) -> Batch:
-        return self.take(torch.randint(len(self.starts), (size,), device=self.starts.device))
+    def longest(self, length: int) -> int:
+        """The time axis of sequences of at most `length` steps."""
+        return min(length, self._longest_episode)
 
-    def take(self, steps: Tensor) -> Batch:
-        rows = self.starts[steps]
-        return Batch(self.frames.take(rows), self.actions[steps], self.rewards[steps], self.frames.take(rows + 1))
+    @cached_property
+    def _longest_episode(self) -> int:
+        return int(self.steps.ages.max()) + 1
+
+    def take(self, steps: Steps, indices: Tensor, valid: Tensor, logged: bool = True) -> Batch:
+        rows, earlier = steps.starts[indices], None
+        if self.history:
+            lags = torch.arange(1, self.history + 1, device=self.device).minimum(steps.ages[indices][..., None])
+            earlier = steps.frames.observations[rows[..., None] - lags]
+        now, after = (Frames(*(_rows(part, at) for part in steps.frames)) for at in (rows, rows + 1))
+        actions, rewards = steps.actions[indices], steps.rewards[indices]
+        return Batch(now, actions, rewards, after, valid, torch.full_like(valid, logged), earlier)
+
+
+def _rows(table: Tensor, rows: Tensor) -> Tensor:
+    """Several times faster than `table[rows]` on a CPU."""
+    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def _windows(ages: Tensor, length: int) -> Any:
+    """The first and last step of each sequence that can be drawn, and the running total of their weights.
+
+    An episode of at most `length` steps is drawn whole. A longer one is covered by windows at every offset, which are
+    cut at its ends, so that its first and last steps are drawn as often as the others.
+    """
+    starts = np.flatnonzero(ages.cpu().numpy() == 0)
+    sizes = np.diff(starts, append=len(ages))
+    is_long = sizes > length
+    counts = np.where(is_long, sizes + length - 1, 1)
+    offsets, episodes = ranges(np.where(is_long, 1 - length, 0), counts), np.repeat(np.arange(len(sizes)), counts)
+    first, last = offsets.clip(min=0), np.minimum(offsets + length, sizes[episodes]) - 1
+    totals = np.cumsum(np.where(is_long, 1 / length, 1.0)[episodes])
+    return [torch.as_tensor(part, device=ages.device) for part in (starts[episodes] + first, starts[episodes] + last, totals)]

@@ -15,6 +15,10 @@ Policy = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
 """(observations, infos) -> actions over the live agents. `reset(seed)`, if it exists, is called before an episode."""
 
 
+Memory = np.ndarray | None
+"""What a policy carries from step to step, with one row for each episode. It is None at an episode's start."""
+
+
 def reset_policy(policy: Policy, seed: int) -> None:
     if hasattr(policy, "reset"):
         policy.reset(seed)
@@ -27,50 +31,36 @@ def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
     return np.random.SeedSequence(seed).generate_state(2 * episodes).reshape(-1, 2).tolist()
 
 
-def remembered(observations: np.ndarray, earlier: np.ndarray | None, memory: int) -> np.ndarray:
-    """The `earlier` [batch, memory, agents, features] of the next step, for a policy that has a `memory`.
-
-    >>> remembered(np.array([[[3]]]), remembered(np.array([[[1]]]), None, 2), 2).ravel().tolist()
-    [3, 1]
-    """
-    now = observations[:, None]
-    return now.repeat(memory, 1) if earlier is None else np.concatenate([now, earlier], 1)[:, :memory]
-
-
-def recalled(earlier: np.ndarray | None) -> tuple[np.ndarray, ...]:
-    """The further arguments of `act_batch`, which one with no memory does not take."""
-    return () if earlier is None else (earlier,)
-
-
 class BatchPolicy(ABC):
     """A policy that acts on arrays, and through them on PettingZoo's dicts. `act_batch` remembers nothing.
 
-    One with a `memory` takes that many `earlier` observations as a third argument, in an episode or a rollout.
+    One that does remember overrides `act_with_memory`, through which episodes and rollouts play it.
     """
 
     provenance: Mapping[str, Any] = MappingProxyType({})
     """What `record` notes in a dataset's metadata."""
 
-    memory = 0
-    _earlier: np.ndarray | None = None
+    _memory: Memory = None
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec
         self.rng = np.random.default_rng()
 
     def reset(self, seed: int | None = None) -> None:
-        self.rng, self._earlier = np.random.default_rng(seed), None
+        self.rng, self._memory = np.random.default_rng(seed), None
 
     @abstractmethod
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         """Observations [batch, agents, features] and masks [batch, agents, actions] to actions [batch, agents, ...]."""
 
+    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        """As `act_batch`, and also the memory for the next step."""
+        return self.act_batch(observations, masks), None
+
     def __call__(self, observations: dict[str, Any], infos: dict[str, Any] | None = None) -> dict[str, Any]:
         packed, masks = pack_observations(self.spec, observations, infos or {})
-        actions = self.act_batch(packed[None], masks[None], *recalled(self._earlier))[0]
-        if self.memory:
-            self._earlier = remembered(packed[None], self._earlier, self.memory)
-        return unpack_actions(self.spec, actions, [agent in observations for agent in self.spec.agents])
+        actions, self._memory = self.act_with_memory(packed[None], masks[None], self._memory)
+        return unpack_actions(self.spec, actions[0], [agent in observations for agent in self.spec.agents])
 
 
 class RandomPolicy(BatchPolicy):
@@ -95,16 +85,20 @@ class NoisyPolicy(RandomPolicy):
     def __init__(self, base: BatchPolicy, noise: float) -> None:
         check_range(0, 1, noise=noise)
         super().__init__(base.spec)
-        self.base, self.noise, self.memory = base, noise, base.memory
+        self.base, self.noise = base, noise
         self.provenance = {**base.provenance, "noise": float(noise)}
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
         self.base.reset(int(self.rng.integers(2**32)))
 
-    def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return self.act_with_memory(observations, masks, None)[0]
+
+    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
         actions = super().act_batch(observations, masks)
         follows = self.rng.random(actions.shape[:2]) >= self.noise
-        if follows.any():
-            actions[follows] = self.base.act_batch(observations, masks, *recalled(earlier))[follows]
-        return actions
+        if follows.any() or type(self.base).act_with_memory is not BatchPolicy.act_with_memory:  # it sees every step
+            chosen, memory = self.base.act_with_memory(observations, masks, memory)
+            actions[follows] = chosen[follows]
+        return actions, memory

@@ -46,6 +46,13 @@ class Optimiser:
         rest = [parameter for parameter in self.parameters if id(parameter) not in taken]
         self.adam = Adam(rest, self.rate, betas=(0.9, 0.99), weight_decay=weight_decay)
 
+    def minimise(self, loss: Tensor) -> None:
+        """Take one step down the gradient of `loss`."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        loss.backward()
+        self.step()
+
     def step(self) -> None:
         """Follow the parameters' `grad`."""
         nn.utils.clip_grad_norm_(self.parameters, 5.0)

@@ -1,1 +1,1 @@
-"""A folder in which training leaves its record, and from which it resumes."""
+"""The one training loop, its checkpoints, and the folder in which it leaves its record."""

@@ -1,197 +1,148 @@
-"""Follows one training loop: logs it, stops it if it diverges, saves its whole state, and restores that."""
+"""The one loop on which every agent and every model trains."""
 
-import json
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from numbers import Real
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from marl_wm_envs.core.errors import ConfigError, DivergenceError, is_out_of_memory
-from marl_wm_envs.core.files import writing
+from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs.core.errors import ConfigError, DivergenceError
+from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.progress import counted
-from marl_wm_envs.training import checkpoint
-from marl_wm_envs.nn.devices import own_streams
-from marl_wm_envs.training.identity import digest as digest
-from marl_wm_envs.training.identity import fingerprint
-from marl_wm_envs.training.state import Part, RandomStreams
-from marl_wm_envs.training.run import (
-    BOARDS,
-    CHECKPOINTS,
-    METRICS,
-    Row,
-    Run,
-    check_same_run,
-    checkpoint_path,
-    note_stage,
-    of_an_earlier_release,
-)
+from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.nn.generators import own_streams
+from marl_wm_envs.training.checkpointer import Checkpointer
+from marl_wm_envs.training.loop import Loop, Metrics
+from marl_wm_envs.training.run import CHECKPOINTS, Row, Run, opened
 
-KIND = "marl-wm-envs training state"
-METRICS_EVERY = 100
-REVISION = 2  # of training itself. A loop that another began would end as neither would have.
+Result = TypeVar("Result")
 
 
-def means(recent: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-    """The one moment at which the host waits for a GPU."""
-    stacked = torch.stack([torch.stack([row[name] for row in recent]).mean() for name in recent[0]])
-    return dict(zip(recent[0], stacked.tolist(), strict=True))
+class Trainer:
+    """Runs loops with metrics, progress, checkpoints and exact resume, and stops one that diverges.
 
-
-def all_finite(tensors: Iterable[Tensor]) -> bool:
-    return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
-
-
-class Journal:
-    """`parts` must hold all that the loop changes. With no `run`, it only watches for divergence.
+    Within its `with` block the run's folder is locked, and torch draws from `seed`.
 
     Args:
-        stage: Names the loop in its folder.
-        settings: All that fixes the result. A checkpoint with other settings is refused.
-        total: Turns of the loop.
-        on_save: Called at each checkpoint.
-        evaluate: Gives the number that `Run.evaluate` has for the learner as it is now.
-        start: Networks that have learned before, so that their present weights are an input too.
+        seed: Fixes all that torch draws in the block.
+        device: Where the networks are.
+        run: A folder, from which the same loops resume. Without one, nothing is written.
+        progress: Shows a bar for each loop.
+
+    >>> line = nn.Linear(1, 1)
+    >>> optimiser = torch.optim.SGD(line.parameters(), 0.1)
+    >>> def step(index):
+    ...     optimiser.zero_grad()
+    ...     (loss := (line(torch.ones(1)) - 3).square().mean()).backward()
+    ...     optimiser.step()
+    ...     return {"loss": loss}
+    >>> with Trainer(seed=0, device="cpu") as trainer:
+    ...     trainer.train(Loop(name="line", steps=50, step=step, networks=line, state={"optimiser": optimiser}))
+    >>> round(line(torch.ones(1)).item(), 3)
+    3.0
     """
 
     def __init__(
-        self,
-        run: Run | None,
-        stage: str,
-        settings: Mapping[str, Any],
-        total: int,
-        parts: Mapping[str, Part],
-        device: torch.device,
-        on_save: Callable[[], None] = lambda: None,
-        evaluate: Callable[[], float] | None = None,
-        start: Part | None = None,
+        self, *, seed: int = 0, device: Device = None, run: Run | PathLike | None = None, progress: bool = False
     ) -> None:
-        self.run, self.stage, self.total, self.device = run, stage, total, device
-        self.settings = json.loads(json.dumps(settings, default=lambda number: number.item()))
-        self.parts = {**parts, "random": RandomStreams(device)}
-        self.on_save, self.evaluate = on_save, evaluate
-        self.done, self.rows = 0, list[Row]()
-        self._saved_at = -math.inf
-        self._board: Any = None
-        self._new_evaluator = False
-        if run is not None:
-            # By kind of device, since each draws other weights for the layers that this loop has added.
-            self._start = {} if start is None else {device.type: fingerprint(start.state_dict())}
-            self._evaluator = run._evaluator if evaluate else None
-            if checkpoint_path(run.folder, stage).exists():
-                self._restore(run)
-            note_stage(run.folder, stage, self.settings, self.rows)
+        self.seed, self.device, self.progress, self._folder = seed, pick_device(device), progress, run
+        self.settings: dict[str, Any] = {}
+        """Everything that fixes the result, as JSON. A checkpoint with other settings is refused."""
 
-    def turns(self, first: Row, title: str, progress: bool) -> Iterator[int]:
-        """The turns that remain. `first` holds the counter, `update` or `step`, as it stands before the first."""
-        self._open_board()
-        with closing(self._board) if self._board else nullcontext():
-            if self.done == 0 and not self.rows:
-                self.record(0, first)
-            elif self.evaluate and self._new_evaluator:
-                self._evaluate_again(self.evaluate)
-            yield from counted(self.total, title, progress, self.done)
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.run = stack.enter_context(opened(self._folder))
+            stack.enter_context(seeded(self.seed, self.device))
+            stack.enter_context(torch.enable_grad())
+            self._stack = stack.pop_all()
+        return self
 
-    def record(self, done: int, row: Row) -> None:
-        """After `done` turns, with the counter first in `row`. Only here can a checkpoint be written."""
-        weights = [w for part in self.parts.values() if isinstance(part, nn.Module) for w in part.parameters()]
-        faults = [f"{name} is {value}" for name, value in row.items() if not math.isfinite(value or 0)]
-        if faults or not all_finite(weights):
-            raise self.diverged(
-                f"by {' '.join(map(str, next(iter(row.items()))))}, {(faults or ['a weight is NaN'])[0]}"
-            )
-        before, self.done = self.done, done
-        if (run := self.run) is None:
-            return
-        if self.evaluate and (
-            not done or run.evaluations * done // self.total > run.evaluations * before // self.total
-        ):
-            row = row | {"evaluation": self._evaluation(self.evaluate)}
-        if len(row) > 1:
-            self._log(run, row)
-        if done == self.total or time.monotonic() - self._saved_at >= run.checkpoint_seconds:
-            self.save()
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
-    def diverged(self, detail: str) -> DivergenceError:
-        kept = "" if self.run is None else f" The last good checkpoint is in {self.run.folder / CHECKPOINTS}."
-        return DivergenceError(f"{self.stage} diverged: {detail}. Lower learning_rate.{kept}")
+    def capture(self, update: Callable[..., Result]) -> Callable[..., Result]:
+        """`update` as a CUDA graph, if the device is a GPU. It must change tensors in place, and no Python value."""
+        return Captured(update, self.device)
 
-    def save(self) -> None:
+    def train(self, loop: Loop) -> None:
+        """Take the steps of `loop` that its checkpoint, if it has one, has not taken."""
         if self.run is None:
-            return
-        state = {
-            f"{name}.{key}": value for name, part in self.parts.items() for key, value in part.state_dict().items()
-        }
-        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-        values = {key: value for key, value in state.items() if key not in tensors}
-        header = {"settings": self.settings, "done": self.done, "rows": self.rows, "values": values}
-        header |= {"revision": REVISION, "start": self._start, "evaluator": self._evaluator}
-        self.on_save()  # first, since a resumed run that finds its last checkpoint saves nothing more
-        checkpoint.write(checkpoint_path(self.run.folder, self.stage), KIND, header, tensors)
-        self._saved_at = time.monotonic()
+            return self._take_steps(loop, 0, lambda done, row: None)
+        checkpointer = Checkpointer(self.run, loop, self.settings, self.device)
+        try:
+            if not checkpointer.done and not checkpointer.rows:
+                checkpointer.record(0, {loop.counter: loop.first})
+            self._take_steps(loop, checkpointer.done, checkpointer.record)
+        finally:
+            checkpointer.logger.close()
 
-    def _evaluation(self, evaluate: Callable[[], float]) -> float:
-        with own_streams(self.device):
-            value = evaluate()
-        if not isinstance(value, Real) or not math.isfinite(value):
-            raise ConfigError(f"evaluate must give a finite number, such as evaluate(env, policy).mean, not {value!r}")
-        return float(value)
-
-    def _evaluate_again(self, evaluate: Callable[[], float]) -> None:
-        """A finished loop has only its last policy to show. Another function's curve is kept under another name."""
-        assert self.run is not None
-        value = self._evaluation(evaluate)
-        self.rows = [{f"earlier_{k}" if k == "evaluation" else k: v for k, v in row.items()} for row in self.rows]
-        self.rows[-1]["evaluation"] = value
-        self.save()
-        note_stage(self.run.folder, self.stage, self.settings, self.rows)
-
-    def _restore(self, run: Run) -> None:
-        with checkpoint.reading(checkpoint_path(run.folder, self.stage), KIND) as (header, tensors):
-            if header.get("revision") != REVISION:
-                raise of_an_earlier_release(run.folder)
-            state, settings = header["values"] | tensors, header["settings"]
-            self.done, self.rows, start = header["done"], header["rows"], self._start | header["start"]
-        check_same_run(run.folder, settings, self.settings)
-        if not self._start.items() <= start.items():
-            raise ConfigError(f"{run.folder} holds a run that started from other weights. Choose another folder")
-        self._start, self._new_evaluator = start, self.done == self.total and header["evaluator"] != self._evaluator
-        for name, part in self.parts.items():
-            prefix = f"{name}."
+    def _take_steps(self, loop: Loop, start: int, record: Callable[[int, Row], None]) -> None:
+        recent: list[Metrics] = []
+        for index in counted(loop.steps, f"Training {loop.name}", self.progress, start):
+            done, row = index + 1, None
             try:
-                part.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
-            except (KeyError, RuntimeError) as error:
-                if is_out_of_memory(error):
+                recent.append(_detached(loop.step(index), loop.name))
+                if done % loop.log_every == 0 or done == loop.steps:
+                    row, recent = self._row(loop, done, recent), []
+                # Before the checkpoint, so that a resumed run misses no call. What it draws changes no later step.
+                stops = loop.after_step is not None and self._aside(loop.after_step, done)
+            except DivergenceError:
+                raise
+            except Exception as error:
+                if all_finite(loop.networks):
                     raise
-                raise ConfigError(
-                    f"{run.folder} holds another run: its {name} would not fit this one's. Choose another folder"
-                ) from error
-        self._saved_at = time.monotonic()
+                raise self._diverged(loop, "a weight is NaN") from error
+            if row is not None:
+                record(loop.steps if stops else done, row)
+                if stops:
+                    return
 
-    def _log(self, run: Run, row: Row) -> None:
-        self.rows.append({"stage": self.stage, **row})
-        with writing(run.folder / METRICS), (run.folder / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.rows[-1]) + "\n")
-        self._show(self.rows[-1])
+    def _row(self, loop: Loop, done: int, recent: Sequence[Metrics]) -> Row:
+        count, means = loop.first + done * loop.stride, _means(recent)
+        faults = [f"{name} is {value}" for name, value in means.items() if not math.isfinite(value or 0)]
+        if faults or not all_finite(loop.networks):
+            raise self._diverged(loop, f"by {loop.counter} {count}, {(faults or ['a weight is NaN'])[0]}")
+        if taken := means.keys() & {loop.counter, "stage", "evaluation"}:
+            raise ConfigError(f"{loop.name} gave a metric called {min(taken)!r}, a name that the Trainer uses itself")
+        row = {loop.counter: count, **means}
+        if loop.on_row is not None:
+            loop.on_row(row)
+        return row
 
-    def _open_board(self) -> None:
-        if self.run is None or not self.run.tensorboard:
-            return
-        from torch.utils.tensorboard import SummaryWriter
+    def _aside(self, function: Callable[[int], object], done: int) -> object:
+        with own_streams(self.device):
+            return function(done)
 
-        # Written anew, so that it shows no turn twice and none that a kill undid.
-        for old in (folder := self.run.folder / BOARDS / self.stage).glob("events.out.tfevents.*"):
-            old.unlink()
-        self._board = SummaryWriter(str(folder), flush_secs=10)
-        for row in self.rows:
-            self._show(row)
+    def _diverged(self, loop: Loop, detail: str) -> DivergenceError:
+        kept = "" if self.run is None else f" The last good checkpoint is in {self.run.folder / CHECKPOINTS}."
+        return DivergenceError(f"{loop.name} diverged: {detail}. Lower learning_rate.{kept}")
 
-    def _show(self, row: Row) -> None:
-        _, (_, count), *measures = row.items()
-        for name, value in measures:
-            if self._board and value is not None:
-                self._board.add_scalar(name, value, count)
+
+def all_finite(networks: nn.Module) -> bool:
+    flags = [weight.isfinite().all() for weight in networks.parameters()]
+    return not flags or bool(torch.stack(flags).all())
+
+
+def _detached(metrics: Metrics | None, owner: str) -> Metrics:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise ConfigError(f"an update of {owner} must give a dict of metrics or None, not a {type(metrics).__name__}")
+    for name, value in metrics.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else value is None or isinstance(value, Real)):
+            raise ConfigError(f"the metric {name!r} of {owner} must be one number: take its mean")
+    return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+
+
+def _means(recent: Sequence[Metrics]) -> dict[str, float | None]:
+    """Of each metric, over the steps that have it. This is the one moment at which the host waits for a GPU."""
+    columns: dict[str, list[Any]] = defaultdict(list)
+    for metrics in recent:
+        for name, value in metrics.items():
+            columns[name] += [] if value is None else [value]
+    return {name: sum(map(float, values)) / len(values) if values else None for name, values in columns.items()}

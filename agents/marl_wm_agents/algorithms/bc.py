@@ -1,21 +1,19 @@
 """Behaviour cloning."""
 
-from collections.abc import Callable
-from typing import Self
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from marl_wm_agents.networks.actor import Actors
 from marl_wm_agents.agent import Agent
-from marl_wm_agents.config import BCConfig
-from marl_wm_agents.replay import Frames, Replay
-from marl_wm_envs.core.files import PathLike
+from marl_wm_agents.config import MemoryConfig
+from marl_wm_agents.networks import ActionDistribution, Actors, Optimiser, Scaling
+from marl_wm_agents.replay import Batch
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs._accelerate.cuda_graphs import Captured
-from marl_wm_envs._accelerate.fusion.fused import FusedLoss
-from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.training.trainer import Journal
-from marl_wm_envs.training.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCConfig(MemoryConfig):
+    """Settings of behaviour cloning."""
 
 
 class BC(Agent[BCConfig]):
@@ -28,50 +26,21 @@ class BC(Agent[BCConfig]):
     (2,)
     """
 
-    algorithm = "BC"
     config_type = BCConfig
+    imitates = accelerated = True
 
-    def learn(
-        self,
-        dataset: Dataset,
-        updates: int | None = None,
-        *,
-        progress: bool = False,
-        run: Run | PathLike | None = None,
-        after_update: Callable[[int], None] | None = None,
-    ) -> Self:
-        """Take `updates` gradient steps, by default the config's. A later call goes on from the present weights.
+    def build(self, scaling: Scaling) -> None:
+        self.actors = Actors(scaling, self.config)
 
-        `run` is a folder for metrics and checkpoints, from which the same call resumes. `after_update` is called with
-        the number of this call's updates so far.
-        """
-        self._check_dataset(dataset)
+    def prepare(self, data: Dataset, updates: int) -> None:
+        self.optimiser = Optimiser(self.actors, self.config.learning_rate, updates, self.config.weight_decay)
 
-        def start(data: Dataset, count: int) -> Cloning:
-            return Cloning(self.config, self._actors, data, count)
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        policy, _ = self.actors(batch.now.observations, batch.now.masks)
+        acting = batch.now.alive & batch.valid[..., None]
+        loss = -(policy.log_prob(batch.actions) * acting).sum() / acting.sum()
+        self.optimiser.minimise(loss)
+        return {"actor_loss": loss.detach()}
 
-        return self._train(dataset, updates, progress, run, start, after_update)
-
-
-class Cloning:
-    def __init__(self, config: BCConfig, actors: Actors, data: Dataset, updates: int) -> None:
-        self.actors, self.batch_size, self.logs = actors, config.batch_size, Replay.of(data, actors.codes)
-        self.optimiser = Optimiser(actors, config.learning_rate, updates, config.weight_decay)
-        self._differentiate = FusedLoss(self._losses, actors.parameters(), updates)
-        self.parts = {"optimiser": self.optimiser}
-        self._captured = Captured(self.update, actors.codes.box.device)
-
-    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor]:
-        return self._captured()
-
-    def update(self) -> dict[str, Tensor]:
-        now, actions, _, _ = self.logs.sample(self.batch_size)
-        losses = self._differentiate(now, actions, now.alive / now.alive.sum())
-        self.optimiser.step()
-        return {"actor_loss": losses.sum()}
-
-    def _losses(self, now: Frames, actions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """[batch], twice, given `weights` [batch, agents]."""
-        choices = self.actors(now.observations, now.masks)
-        likelihood = self.actors.log_likelihood(choices, actions.transpose(0, 1)[:, :, None])[..., 0]
-        return (losses := -(likelihood.T * weights).sum(1)), losses
+    def act(self, observations: Tensor, masks: Tensor, memory: Tensor | None) -> tuple[ActionDistribution, Tensor]:
+        return self.actors(observations, masks, memory)

@@ -97,3 +97,29 @@ def seen_by(data: Episodes, agent: int) -> np.ndarray:
     """[rows, features]: a sample of the observations on which the agent acted."""
     steps, _ = acting_rows(data, [agent])
     return data.observations[data.step_frames[steps], agent, : data.spec.observation_sizes[agent]]
+
+
+def sharing_groups(spec: TaskSpec) -> list[list[int]]:
+    """The agents' indices, grouped where their spaces and the structure of what they see are the same."""
+    groups = defaultdict(list)
+    spaces = [(spec.observation_spaces[agent], spec.action_spaces[agent]) for agent in spec.agents]
+    for index, agent in enumerate(spec.agents):
+        entities = observed_entities(spec, agent)
+        structure = [replace(entity, name=None) for entity in entities], aimed_entities(spec, agent, entities)
+        groups[spaces.index(spaces[index]), repr(structure)].append(index)
+    return list(groups.values())
+
+
+def groups_in_same_units(data: Episodes) -> list[list[int]]:
+    """Who shares an actor. Where a group would share its scales too, an agent in other units leaves it."""
+    groups = sharing_groups(without_bounds(data.spec))
+    if not shares_scales(data):
+        return groups
+    parted: list[list[int]] = []
+    for group in groups:
+        first, seen = len(parted), {agent: seen_by(data, agent) for agent in group}
+        for agent in group:
+            if (own := next((p for p in parted[first:] if are_alike([seen[p[0]], seen[agent]])), None)) is None:
+                parted.append(own := [])
+            own.append(agent)
+    return parted

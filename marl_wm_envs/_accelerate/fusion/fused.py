@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from marl_wm_envs._accelerate.fusion import kernels
 from marl_wm_envs._accelerate.fusion.graph import UnsuitableError
@@ -23,7 +23,6 @@ from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs._accelerate.weights import Holders, Weights, storage_of
 
 SWITCH = "MARL_WM_FUSION"
-FEWEST_UPDATES = 100  # below this, tracing costs more than it saves
 CPU_CHUNK = 512  # rows that torch takes at once. More fall out of the processor's cache.
 
 Result = TypeVar("Result")
@@ -113,7 +112,7 @@ class Fused(Generic[Result]):
     through attributes, containers and closures: new parameters are copied in, and any other change is traced anew.
     """
 
-    def __init__(self, function: Callable[..., Result], watched: Iterable[Tensor] = ()) -> None:
+    def __init__(self, function: Callable[..., Result]) -> None:
         self.function, self._traces = function, _Traces(uuid.uuid4().hex)
         self._filled: dict[Hashable, _Filled] = {}
 
@@ -121,7 +120,7 @@ class Fused(Generic[Result]):
         given, last = leaves(inputs), () if generator is None else (generator,)
         rows = given[0].shape[0]
         if given[0].is_cpu and rows:
-            form = len(last), *[(tensor.dtype, tensor.shape[1:]) for tensor in given]
+            form = len(last), len(given), *[(tensor.dtype, tensor.shape[1:]) for tensor in given]
             filled = self._filled.get(form)
             if filled is None or filled.holders.changed() or filled.snapshot.changed():
                 filled = self._fill(form, inputs, last)
@@ -132,8 +131,8 @@ class Fused(Generic[Result]):
             if rows <= size:
                 return self.function(*inputs, *last)
             chunks = (slice(start, start + size) for start in range(0, rows, size))
-            results = [self.function(*tree_map(itemgetter(chunk), inputs), *last) for chunk in chunks]
-            return tree_map(lambda *parts: torch.cat(parts), *results)
+            results = [self.function(*tree_map_only(Tensor, itemgetter(chunk), inputs), *last) for chunk in chunks]
+            return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *results)
 
     def _fill(self, form: Hashable, inputs: tuple[Any, ...], last: tuple[Any, ...]) -> _Filled | None:
         """None if torch is to take this call, and the next is to try again."""
@@ -157,41 +156,3 @@ class Fused(Generic[Result]):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_filled": {}}  # which watches the original's tensors
-
-
-class FusedLoss(Generic[Result]):
-    """Sets the `grad` of `parameters` for the sum of a loss, and gives what else was computed with it.
-
-    `function(*inputs)` gives the loss [rows] and those other tensors, as for `Fused`. `watched` are all further tensors
-    that it reads and that change between calls, of which there will be `updates`.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., tuple[Tensor, Result]],
-        parameters: Iterable[Tensor],
-        updates: int,
-        watched: Iterable[Tensor] = (),
-    ) -> None:
-        self.function, self.parameters, self.watched = function, list(parameters), list(watched)
-        self._due = updates >= FEWEST_UPDATES and fuses(self.parameters[0].device)
-        self._trace: Trace | None = None
-
-    def __call__(self, *inputs: Any) -> Result:
-        changing = [*self.parameters, *self.watched]
-        if self._due:
-            self._due, self._trace = False, _trace(self.function, inputs, changing, self.parameters)
-        if self._trace is None:
-            for parameter in self.parameters:
-                parameter.grad = None
-            losses, rest = self.function(*inputs)
-            losses.sum().backward()
-            return tree_map(Tensor.detach, rest)
-        self._trace.fill(changing)
-        (_, rest), totals = self._trace(leaves(inputs))
-        trained = self._trace.trained
-        for parameter, gradient in zip(
-            trained, torch.from_numpy(totals).split([p.numel() for p in trained]), strict=True
-        ):
-            parameter.grad = gradient.view_as(parameter)
-        return rest

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from marl_wm_envs._accelerate.fusion import kernels
 from marl_wm_envs._accelerate.fusion.graph import Graph
@@ -34,7 +34,7 @@ class Trace:
         parameters: Sequence[Tensor] = (),
     ) -> None:
         graph = Graph(tiled_products=bool(parameters))
-        tracer, row = Tracer(graph), tree_map(lambda tensor: tensor[:1].detach().clone(), inputs)
+        tracer, row = Tracer(graph), tree_map_only(Tensor, lambda tensor: tensor[:1].detach().clone(), inputs)
         given = [graph.varying(tensor.numel()) for tensor in leaves(row)]
         for tensor, slots in zip(leaves(row), given, strict=True):
             tracer.assign(tensor, slots.reshape(tensor.shape))
@@ -59,7 +59,7 @@ class Trace:
             (slice(*span), result.shape[1:], result.detach().numpy().dtype)
             for span, result in zip(spans, results, strict=True)
         ]
-        self.form = tree_map(Tensor.detach, example)
+        self.form = tree_map_only(Tensor, Tensor.detach, example)
         self.read, self.pool = tracer.read, np.concatenate(graph.pool)
         self._codes: dict[bool, Code] = {}
         self._programs: dict[bool, Program] = {}
@@ -105,10 +105,12 @@ class Trace:
 def leaves(tree: Any) -> list[Tensor]:
     if isinstance(tree, tuple | dict):
         return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(part)]
-    return [tree]
+    return [] if tree is None else [tree]
 
 
 def _shaped_as(tree: Any, tensors: Iterator[Tensor]) -> Any:
+    if tree is None:
+        return None
     if isinstance(tree, tuple):
         return tuple.__new__(type(tree), [_shaped_as(part, tensors) for part in tree])
     return {key: _shaped_as(part, tensors) for key, part in tree.items()} if isinstance(tree, dict) else next(tensors)

@@ -1,0 +1,113 @@
+"""What an agent's networks know of its first logs: the task, and the scales of its columns."""
+
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from marl_wm_agents.networks.actions import ActionCodec
+from marl_wm_agents.networks.inputs import groups_in_same_units, seen_by, shares_scales, thinned
+from marl_wm_agents.networks.values import ValueScale
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.scaling import scale_of
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.nn.features import CLIP
+from marl_wm_envs.nn.tables import Tables
+
+Table = TypeVar("Table", bound=Tables)
+
+
+class Scaler(Tables):
+    """Gives float32 standard scores, clipped so that a wild reading does no harm. A constant reads as zero."""
+
+    mean: Tensor
+    scale: Tensor
+
+    @classmethod
+    def fit(cls, examples: list[np.ndarray], dtype: type) -> Self:
+        """From one table [rows, features] for each row of `mean`. Narrower ones are padded."""
+        mean, scale = np.zeros((2, len(examples), max(table.shape[1] for table in examples)))
+        for row, found in enumerate(map(scale_of, examples)):
+            mean[row, : len(found.mean)] = found.mean
+            scale[row, : len(found.std)] = 1 / np.where(found.std > 0, found.std, np.inf)
+        return cls(dtype, mean=mean, scale=scale)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP).float()
+
+
+class Groups(Tables):
+    """Agents who see and act alike, and so share an actor."""
+
+    group: Tensor  # [agents]
+    share_scales: Tensor
+
+    @classmethod
+    def fit(cls, data: Episodes) -> Self:
+        group = np.zeros(data.spec.n_agents, np.int64)
+        for index, members in enumerate(groups_in_same_units(data)):
+            group[members] = index
+        return cls(group=group, share_scales=shares_scales(data))
+
+    @property
+    def members(self) -> list[list[int]]:
+        return [(self.group == index).nonzero()[:, 0].tolist() for index in range(int(self.group.max()) + 1)]
+
+
+class Scaling(nn.Module):
+    """`Agent.build` gets this, and makes its networks from it.
+
+    Each scale is read from the logs when `build` first asks for it. It is then saved with the agent, so the same
+    `build` works when the agent is loaded without its logs.
+    """
+
+    def __init__(self, spec: TaskSpec, source: Episodes | Mapping[str, Tensor]) -> None:
+        """`source` is the logs, or the `state_dict` of a Scaling that has seen them."""
+        super().__init__()
+        self.spec, self.tables = spec, nn.ModuleDict()
+        self._source: Episodes | Mapping[str, Tensor] | None = source
+
+    def observations(self) -> nn.Module:
+        """A layer that turns observations [..., agents, features] into standard scores."""
+
+        def fit(data: Episodes) -> Scaler:
+            return Scaler.fit([seen_by(data, agent) for agent in range(self.spec.n_agents)], self.spec.dtype)
+
+        return self.table("observations", Scaler, fit)
+
+    def states(self) -> nn.Module:
+        """A layer that turns states [..., features] into standard scores."""
+
+        def fit(data: Episodes) -> Scaler:
+            return Scaler.fit([data.states[thinned(data.step_frames)]], self.spec.dtype)
+
+        return self.table("states", Scaler, fit)
+
+    def actions(self, limits: np.ndarray | None = None) -> ActionCodec:
+        """Turns the task's actions into the networks' and back. By default its `limits` are the spaces' bounds."""
+        limits = self.spec.action_bounds if limits is None else limits
+        return self.table("actions", ActionCodec, lambda data: ActionCodec.fit(data, self.groups().members, limits))
+
+    def groups(self) -> Groups:
+        """Which agents share an actor."""
+        return self.table("groups", Groups, Groups.fit)
+
+    def returns(self, gamma: float) -> ValueScale:
+        """A layer that turns values, in the units of a batch's rewards, into the task's returns."""
+        return self.table("returns", ValueScale, lambda data: ValueScale.fit(data, gamma))
+
+    def table(self, name: str, kind: type[Table], fit: Callable[[Episodes], Table]) -> Table:
+        """The constants of that name: as they were saved, or else as `fit` reads them from the logs."""
+        if name not in self.tables:
+            if self._source is None:
+                raise ConfigError(f"the scale of the {name} was first asked for after build(): ask for it there")
+            is_saved = isinstance(self._source, Mapping)
+            self.tables[name] = kind.read(self._source, f"tables.{name}") if is_saved else fit(self._source)  # type: ignore[arg-type]
+        table = self.tables[name]
+        assert isinstance(table, kind)
+        return table
+
+    def forget_source(self) -> None:
+        self._source = None

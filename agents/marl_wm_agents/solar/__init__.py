@@ -1,1 +1,0 @@
-"""SOLAR: CQL in a world model, with shaping that sets in on a plateau."""
