@@ -23,7 +23,7 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.missing import usable
+from marl_wm_envs.data.wild import without_wild_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
 from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, all_finite, digest, means
@@ -169,10 +169,11 @@ class Agent(TeamPolicy, Generic[Config]):
         """
         updates = self.config.updates if updates is None else updates
         check_counts(updates=updates)
+        self.config.check_trainable(dataset.spec.n_agents, self.device)
         before = self.updates_done
         seed = int(np.random.SeedSequence([self.seed, before]).generate_state(1)[0])
         with self._undone_on_failure(), opened(run) as folder, seeded(seed, self.device), torch.enable_grad():
-            data = usable(dataset)
+            data = without_wild_steps(dataset)
             if not self._networks:
                 self._networks = nn.ModuleDict(self._fit_networks(data, action_limits(dataset, data))).to(self.device)
             training, recent = start(data, updates), []

@@ -1,9 +1,13 @@
 """The agents' settings. One set of defaults serves all tasks."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args, get_type_hints
 
+import torch
+
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.nn.encoder import EncoderSize
 
 
@@ -35,6 +39,9 @@ class AgentConfig:
 
     def encoder_size(self, members: int) -> EncoderSize:
         return EncoderSize(members, self.width, self.layers, self.heads, 2 * self.width, self.width)
+
+    def check_trainable(self, agents: int, device: torch.device) -> None:
+        self.encoder_size(1).check_trainable(self.batch_size, agents, device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +108,12 @@ class CQLConfig(DiscountedConfig):
         check_range(0, 1, imagined_share=self.imagined_share)
         if self.pessimism is not None:
             check_range(0, pessimism=self.pessimism)
+
+    def check_trainable(self, agents: int, device: torch.device) -> None:
+        super().check_trainable(agents, device)
+        sizes = {"batch_size": self.batch_size, "action_samples": self.action_samples}
+        if device.type == "cpu":  # the critic values each sample
+            check_memory(4 * agents * math.prod(map(int, sizes.values())), "training", **sizes)
 
 
 @dataclass(frozen=True, kw_only=True)

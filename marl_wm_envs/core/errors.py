@@ -41,6 +41,10 @@ class DivergenceError(MarlWmError, ArithmeticError):
     """A loss or a weight has turned NaN or infinite."""
 
 
+class OutOfMemoryError(MarlWmError, MemoryError):
+    """A batch, a network or a count is too large for the machine or for its GPU."""
+
+
 class SimulatorVersionWarning(UserWarning):
     """A policy plays in another version of the simulator than the one that it came from."""
 

@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,13 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             scratch.unlink()
 
 
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace all the files, or none if one cannot be written."""
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            stack.enter_context(atomic_path(path)).write_bytes(content)
+
+
 def write_text(path: PathLike, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -82,9 +89,9 @@ def memory_bytes() -> int:
     if not hasattr(os, "sysconf"):  # Windows refuses an oversized allocation by itself
         return 2**63
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit_file = Path("/sys/fs/cgroup/memory.max")
-    limit = limit_file.read_text().strip() if limit_file.exists() else "max"
-    return physical if limit == "max" else min(physical, int(limit))
+    files = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def check_fits_memory(path: PathLike, claimed: int, copies: float = 1) -> None:

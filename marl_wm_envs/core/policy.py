@@ -9,10 +9,12 @@ import numpy as np
 
 from marl_wm_envs.core.arrays import pack_observations, unpack_actions
 from marl_wm_envs.core.errors import check_counts, check_range
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.spec import TaskSpec
 
 Policy = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
 """(observations, infos) -> actions over the live agents. `reset(seed)`, if it exists, is called before an episode."""
+EPISODE_BYTES = 144  # of its pair of seeds alone
 
 
 def reset_policy(policy: Policy, seed: int) -> None:
@@ -24,6 +26,7 @@ def episode_seeds(seed: int | None, episodes: int) -> list[list[int]]:
     """An (environment, policy) pair of seeds per episode. Runs with different seeds share no episodes."""
     if seed is not None:
         check_counts(0, seed=seed)
+    check_memory(EPISODE_BYTES * int(episodes), "playing", episodes=episodes)
     return np.random.SeedSequence(seed).generate_state(2 * episodes).reshape(-1, 2).tolist()
 
 

@@ -129,6 +129,12 @@ class TaskSpec:
         """[agents, most actions]: true for each discrete action that exists."""
         return np.arange(max(self.action_counts)) < np.array(self.action_counts)[:, None]
 
+    @cached_property
+    def frame_bytes(self) -> int:
+        """Of one state, with its observations and masks."""
+        numbers = self.state_size + self.n_agents * max(self.observation_sizes)
+        return numbers * np.dtype(self.dtype).itemsize + self.full_masks.size
+
     def join(self, observations: np.ndarray) -> np.ndarray:
         """[..., agents, widest observation] to [..., all features], without the padding."""
         return np.concatenate([observations[..., i, :size] for i, size in enumerate(self.observation_sizes)], axis=-1)

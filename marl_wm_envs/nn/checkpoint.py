@@ -12,6 +12,9 @@ from torch import Tensor
 
 from marl_wm_envs.core.errors import FileFormatError, MarlWmError
 from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
+from marl_wm_envs.core.memory import memory_errors
+from marl_wm_envs.nn.generators import own_streams
+from marl_wm_envs.nn.settings import own_settings
 
 VERSION = 2
 
@@ -29,7 +32,7 @@ def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[st
     """Yield the header and the tensors, on the CPU. What does not fit together in the block is the file's fault."""
     check_fits_memory(path, existing_file(path).stat().st_size)
     try:
-        with safe_open(path, "np") as file:
+        with memory_errors(), safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             if (found := metadata.get("format")) != kind:
                 known = str(found).startswith("marl-wm-envs")
@@ -38,7 +41,8 @@ def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[st
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if checksum(metadata["header"], arrays) != metadata["checksum"]:
             raise FileFormatError(f"{path} is damaged: its content does not match its checksum")
-        with torch.random.fork_rng(devices=[]):  # building a network draws weights that the file then replaces
+        # Building a network draws weights that the file then replaces.
+        with own_streams(torch.device("cpu")), own_settings(), memory_errors():
             yield json.loads(metadata["header"]), {name: torch.from_numpy(array) for name, array in arrays.items()}
     except MarlWmError:
         raise

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.nn.generators import generators
 from marl_wm_envs.nn.generators import own_streams as own_streams
 from marl_wm_envs.nn.settings import own_settings
@@ -41,7 +42,7 @@ def halved_precision(device: torch.device, width: int) -> AbstractContextManager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Run a block on its own random streams and settings, and leave the caller's as they were."""
     check_counts(0, seed=seed)
-    with own_streams(device), own_settings():
+    with own_streams(device), own_settings(), memory_errors():
         for generator in generators(device).values():
             generator.manual_seed(int(seed))
         yield

@@ -1,7 +1,7 @@
 """A Transformer over entities, shared by the world model and the agents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_envs.core.entities import Entity
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.nn.devices import halved_precision
 from marl_wm_envs.nn.features import Features, Token, share_units
 from marl_wm_envs.nn.geometry import Geometry
@@ -24,6 +25,16 @@ class EncoderSize:
     heads: int
     feedforward: int
     pair_width: int
+
+    def check_trainable(self, batch_size: int, tokens: int, device: torch.device) -> None:
+        """Refuse sizes that the host cannot hold. A GPU says so by itself."""
+        members, width, layers, _, hidden, pair_width = map(int, astuple(self))
+        weights = members * width * (2 * (layers + 1) * hidden + 4 * layers * width + 3 * pair_width)
+        kept = members * tokens * ((layers + 1) * (2 * width + hidden) + 6 * layers * width + tokens * pair_width)
+        # Each weight has a gradient and a momentum, and the backward pass needs what each row has kept.
+        floats = 3 * weights + int(batch_size) * kept if device.type == "cpu" else weights
+        sizes = {name: size for name, size in asdict(self).items() if size > 1}
+        check_memory(4 * floats, "training", batch_size=batch_size, **sizes)
 
 
 class EntityInputs(Tables):

@@ -33,6 +33,7 @@ def fit_network(data: Dataset, training: np.ndarray, held_out: np.ndarray, train
     """From the steps `training` [rows] of the logs, calibrated on the steps `held_out` [rows]."""
     config, device = trainer.config, trainer.device
     columns, size = StepColumns(FrameFormat(data.spec), config.history), config.encoder_size
+    size.check_trainable(config.batch_size, data.spec.n_agents, device)
     now = data.step_frames[training]
     agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
     steps, held = (Transitions.of(data, columns, agents_join, rows) for rows in (training, held_out))

@@ -11,10 +11,11 @@ import torch
 from marl_wm_envs.core.doubt import state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.splitting import held_out_episodes
+from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
@@ -29,7 +30,7 @@ from marl_wm_envs.world_model.migration import migrated
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
-from marl_wm_envs.world_model.rollout import Rollout, play
+from marl_wm_envs.world_model.rollout import Rollout, play, rollout_bytes
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.training import Trainer
 
@@ -71,9 +72,11 @@ class WorldModel:
         if not isinstance(config, WorldModelConfig):
             raise ConfigError(f"config must be a WorldModelConfig or a preset's name, not {type(config).__name__}")
         device = pick_device(device)
+        frames = int(config.history) * data.n_transitions
+        check_memory(frames * data.states[0].nbytes, "fitting", history=config.history)
         with seeded(seed, device), torch.enable_grad():
-            held, usable = held_out_episodes(data, config.held_out, seed), usable_steps(data, config.history)
-            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (~held, held))
+            (kept, held), usable = split_episodes(data, config.held_out, seed), usable_steps(data, config.history)
+            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held))
             if not len(training):
                 raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
             settings = {} if run is None else {"seed": seed, "data": digest(data), "config": asdict(config)}
@@ -83,6 +86,7 @@ class WorldModel:
             return cls(config, network, provenance, FittedLogs.of(data.select(~held), data.select(held)))
 
     @classmethod
+    @memory_errors()
     def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
         """Needs that one file, and no simulator."""
         device = pick_device(device)
@@ -118,12 +122,14 @@ class WorldModel:
     def _logged_action_bounds(self) -> np.ndarray:
         return self._network.logged.action_bounds(self._network.columns)
 
+    @memory_errors()
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)
         network, provenance = deepcopy(self._network).to(device), deepcopy(self._provenance).to(device)
         return WorldModel(self.config, network, provenance, self._fitted_logs)
 
+    @memory_errors()
     def rollout(
         self,
         start: Start,
@@ -145,8 +151,11 @@ class WorldModel:
         check_counts(samples=samples)
         check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
+        least = rollout_bytes(imagination, samples, horizon)
+        check_memory(least, "a rollout", samples=samples, horizon=horizon)
         return play(imagination, imagination.start(start, samples), policy, horizon, seed)
 
+    @memory_errors()
     def branch(
         self,
         data: Dataset,
@@ -161,6 +170,7 @@ class WorldModel:
         check_counts(episodes=episodes, horizon=horizon)
         check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
+        check_memory(rollout_bytes(imagination, episodes, horizon), "rollouts", episodes=episodes, horizon=horizon)
         if data not in _TAME:  # a learner branches from the same logs many times
             _TAME[data] = np.flatnonzero(tame_steps(data))
         rows = np.random.default_rng(seed).choice(_TAME[data], episodes)

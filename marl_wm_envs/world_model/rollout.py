@@ -9,6 +9,7 @@ import torch
 from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.evaluation import check_policy
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.policy import (
     BatchPolicy,
     Policy,
@@ -81,6 +82,12 @@ Entries = defaultdict[str, list[tuple[np.ndarray, int, np.ndarray]]]
 """For each array of a Rollout, (samples, step, their values)."""
 
 
+def rollout_bytes(imagination: Imagination, samples: int, horizon: int | None) -> int:
+    """The least that `play` takes: the Rollout, and once more each frame that is sure to be played."""
+    played = 1 if imagination.network.facts.terminates else int(horizon or imagination.horizon)
+    return int(samples) * (2 + int(horizon or played) + played) * imagination.spec.frame_bytes
+
+
 def play(
     imagination: Imagination, starts: Situation, policy: Policy | None, horizon: int | None, seed: int | None
 ) -> Rollout:
@@ -115,7 +122,7 @@ def _play_together(
     horizon: int | None,
     entries: Entries,
 ) -> None:
-    format, step = imagination.format, 0
+    format, step, count = imagination.format, 0, len(samples)
 
     def note(step: int, **tensors: torch.Tensor) -> dict[str, np.ndarray]:
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
@@ -140,6 +147,7 @@ def _play_together(
         flags = {"terminated": result.terminated, "truncated": result.truncated}
         noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)
         situation, step = result.situation, step + 1
+        check_memory(2 * len(samples) * step * imagination.spec.frame_bytes, "a rollout", samples=count, steps=step)
         earlier = {"earlier": remembered(seen["observations"], seen["earlier"], memory)} if memory else {}
         seen, going = note_frame() | earlier, ~result.over.cpu().numpy()
         situation, samples, uncertainty = situation.take(~result.over), samples[going], noted["uncertainty"][going]

@@ -15,6 +15,7 @@ from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.lineage import Lineage
+from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.capture import Captured
@@ -49,6 +50,7 @@ class VectorWorldModelEnv(VectorEnv):
 
     imagined = True
 
+    @memory_errors()
     def __init__(
         self,
         model: WorldModel,
@@ -78,6 +80,8 @@ class VectorWorldModelEnv(VectorEnv):
         self._imagination = imagination_of(model, rules)
         self.model, self.num_envs, self.render_mode = model, num_envs, render_mode
         self.task_spec = spec = self._imagination.served_spec
+        # The spaces hold two bounds for each number, beside the frames before and after a step.
+        check_memory(4 * int(num_envs) * spec.frame_bytes, "a VectorWorldModelEnv", num_envs=num_envs)
         self.metadata = {"autoreset_mode": AUTORESET_MODES[autoreset_mode], "render_modes": ["rgb_array"]}
         self.single_observation_space = _box_with_zero(spec.observation_bounds)
         self.single_action_space = _joint_action_space(spec)
@@ -99,6 +103,7 @@ class VectorWorldModelEnv(VectorEnv):
         """Takes the constructor's options."""
         return cls(WorldModel.load(path, device), num_envs, **options)
 
+    @memory_errors()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options["start"]` is a logged step, a state, or one state for each episode. Autoresets do not reuse it."""
         if (seed := self._lineage.seed_for(seed)) is not None:
@@ -108,6 +113,7 @@ class VectorWorldModelEnv(VectorEnv):
         self._over = torch.zeros_like(self._over)
         return self._view(self._situation, self._over.float(), self._over)
 
+    @memory_errors()
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         situation, resetting = self._running("step"), self._over
         # An episode that is about to be reset ignores its actions, as absent agents do.

@@ -3,6 +3,7 @@
 import errno
 
 from marl_wm_envs.core.errors import MarlWmError, is_out_of_memory
+from marl_wm_envs.core.memory import shortage
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -11,8 +12,7 @@ def explain(error: BaseException) -> str | None:
     """None for a fault in code, whose traceback is needed to mend it."""
     causes = [error, *filter(None, [error.__cause__])]  # a reader may have blamed its file
     if lack := next((cause for cause in causes if is_out_of_memory(cause)), None):
-        detail = str(lack).strip().partition("\n")[0].rpartition("DefaultCPUAllocator: ")[2]
-        text = f"out of memory{f' ({detail[:200]})' * bool(detail)}. Ask for less: a smaller batch, network or count"
+        text = str(shortage(lack))
     elif isinstance(error, OSError) and error.errno in NO_ROOM:
         text = f"cannot write {error.filename or 'the results'}: {error.strerror}. Make room, and run it again"
     elif isinstance(error, MarlWmError | OSError):

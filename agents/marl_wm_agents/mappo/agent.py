@@ -18,7 +18,7 @@ from marl_wm_agents.journals import agent_journal
 from marl_wm_agents.mappo.arena import Playground, open_arena
 from marl_wm_agents.mappo.identity import identity
 from marl_wm_agents.mappo.networks import Networks
-from marl_wm_agents.mappo.training import Training
+from marl_wm_agents.mappo.training import Training, check_round_fits
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
@@ -95,8 +95,9 @@ class MAPPO(TeamPolicy):
         if teacher is not None and not isinstance(teacher, BatchPolicy):
             raise ConfigError(f"teacher must be a scripted policy or an agent, not a {type(teacher).__name__}")
         seeds = np.random.SeedSequence([self.seed, self.steps_done]).generate_state(3).tolist()
-        arena = open_arena(env, self.config.episodes, seeds[0])
+        arena = open_arena(env, self.config.episodes, seeds[0], self.config.gamma)
         with closing(arena), opened(run) as folder, seeded(seeds[0], self.device), torch.enable_grad():
+            check_round_fits(self.config, arena)
             if teacher is not None:
                 check_same_task(teacher.spec, "the teacher", arena.spec, "the environment")
             settings: dict[str, Any] = {"steps": steps}

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from pettingzoo import ParallelEnv
 
-from marl_wm_agents.mappo.wrappers import resume_ledgers, resume_shaped_episode, shaping_state, stream_of
+from marl_wm_agents.mappo.wrappers import resume_ledgers, resume_shaped_episode, shapers_of, shaping_state
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe, with_seen_precision
+from marl_wm_envs.core.env import stream_in
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
+from marl_wm_envs.core.memory import many
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.runs.parts import State
@@ -61,28 +63,34 @@ class Arena(Protocol):
     def load_state_dict(self, state: State) -> None: ...
 
 
-def open_arena(env: Playground, episodes: int, seed: int) -> Arena:
+def open_arena(env: Playground, episodes: int, seed: int, gamma: float) -> Arena:
+    def copies(make_one: Callable[[], ParallelEnv]) -> list[ParallelEnv]:
+        return many(make_one, "MAPPO's copies of the environment", "episodes", episodes)
+
     if isinstance(env, WorldModel):
         env = VectorWorldModelEnv(env, episodes, autoreset_mode="same-step")
     if isinstance(env, VectorWorldModelEnv):
         return Imagined(env, seed)
     if isinstance(env, str):
-        return Copies([make(env) for _ in range(episodes)], seed)
+        return Copies(copies(partial(make, env)), seed, gamma)
     if callable(env):
-        return Copies([env() for _ in range(episodes)], seed, env)
+        return Copies(copies(env), seed, gamma, env)
     check_parallel(env)
-    return Copies([deepcopy(env) for _ in range(episodes)], seed, partial(deepcopy, env))
+    return Copies(copies(partial(deepcopy, env)), seed, gamma, partial(deepcopy, env))
 
 
 class Copies:
     """ParallelEnvs, stepped one after another. `make` gives a further one, unless their name says all about them."""
 
-    def __init__(self, envs: list[ParallelEnv], seed: int, make: Callable[[], ParallelEnv] | None = None) -> None:
+    def __init__(
+        self, envs: list[ParallelEnv], seed: int, gamma: float, make: Callable[[], ParallelEnv] | None = None
+    ) -> None:
         check_parallel(envs[0])
         if len(set(map(id, envs))) < len(envs):
             raise ConfigError("the factory gave the same environment twice: it must make a new one on each call")
         self.envs, self.make, self._rng = envs, make, np.random.default_rng(seed)
-        self._streams = list(map(stream_of, envs))
+        self._gamma = gamma
+        self._streams = list(map(stream_in, envs))
         self._positions: list[State | None] = [None] * len(envs)  # of the streams, before each running episode
         self._seeds = [0] * len(envs)
         self._taken: list[list[np.ndarray]] = [[] for _ in envs]  # the actions of each running episode
@@ -168,6 +176,8 @@ class Copies:
         self._seeds[index] = int(self._rng.integers(2**31)) if seed is None else seed
         observations, infos = env.reset(seed=self._seeds[index])
         check_same_spaces(env, self.spec)
+        for shaper in shapers_of(env):  # with any discount but the learner's, a bonus changes which policy is best
+            shaper.gamma = self._gamma
         return self._see(env, observations, infos, env.agents)
 
     def _see(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> Sight:

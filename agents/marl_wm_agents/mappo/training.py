@@ -11,6 +11,7 @@ from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
 from marl_wm_agents.mappo.arena import Arena, Sight
 from marl_wm_agents.mappo.networks import Networks
 from marl_wm_agents.mappo.scales import ROUNDING
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy
 from marl_wm_envs.nn.optimiser import Adam, rate_on
 from marl_wm_envs.runs.parts import Attributes, Part
@@ -123,6 +124,13 @@ class Training:
         std = advantages.std(correction=0)
         standard = torch.where(std > ROUNDING * targets.abs().max(), (advantages - advantages.mean()) / std, 0)
         return standard.float(), ((targets - returns.mean) * returns.scale).float()
+
+
+def check_round_fits(config: MAPPOConfig, arena: Arena) -> None:
+    """A round's frames are held twice. Two networks have a gradient and two moments for each weight."""
+    episodes, width = len(arena.now.alive), int(config.width)
+    least = 2 * int(config.rollout_steps) * episodes * arena.spec.frame_bytes + 2 * 4 * 4 * width**2
+    check_memory(least, "MAPPO", episodes=episodes, rollout_steps=config.rollout_steps, width=width)
 
 
 def _nested(policy: BatchPolicy | None) -> list[BatchPolicy]:

@@ -10,10 +10,9 @@ import numpy as np
 from rich.console import Console, Group
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
-from marl_wm_envs.core.files import PathLike, write_text
+from marl_wm_envs.core.files import PathLike, write_together
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.runs import plots
 from marl_wm_envs.world_model.fitting import usable_steps
 from marl_wm_envs.world_model.imagination import Imagination, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
@@ -47,9 +46,10 @@ class TrustReport:
 
     def save(self, folder: PathLike) -> None:
         """Write report.txt, report.json and report.png."""
-        for name, text in (("txt", str(self)), ("json", json.dumps(self.to_dict(), indent=1, allow_nan=False))):
-            write_text(Path(folder, f"report.{name}"), text)
-        plots.save(self.figure(), Path(folder, "report.png"))
+        self.figure().savefig(picture := io.BytesIO(), format="png")
+        measures = json.dumps(self.to_dict(), indent=1, allow_nan=False)
+        contents = {"txt": str(self).encode(), "json": measures.encode(), "png": picture.getvalue()}
+        write_together({Path(folder, f"report.{name}"): content for name, content in contents.items()})
 
     def __rich__(self) -> Group:
         return display.table(self.measures, self.warnings)
