@@ -26,6 +26,7 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.wild import without_wild_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.runs.journal import METRICS_EVERY, Journal, all_finite, digest, means
 from marl_wm_envs.runs.parts import Attributes, Part
 from marl_wm_envs.runs.run import Run, opened
@@ -111,6 +112,7 @@ class Agent(TeamPolicy, Generic[Config]):
         self._acting.rng = self.rng
         return self._acting
 
+    @own_settings()
     def policy(self, task: int | None = None, *, greedy: bool = False) -> BatchPolicy:
         """A copy of the actors, which later learning leaves alone. It is the same for every `task` of a stream.
 
@@ -153,6 +155,7 @@ class Agent(TeamPolicy, Generic[Config]):
         if self._networks:
             check_same_task(dataset.spec, "the dataset", self.spec, "this agent")
 
+    @own_settings()
     def _train(
         self,
         dataset: Dataset,

@@ -10,14 +10,18 @@ from marl_wm_agents.mappo.agent import MAPPO
 from marl_wm_agents.solar.agent import SOLAR
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.settings import own_settings
 
 AnyAgent = BC | CQL | MAPPO | OMIGA
 KINDS = (BC, CQL, MAPPO, SOLAR, OMIGA, COMAD, FromScratch, FineTuning, MultiTask, Rehearsal, EWC, OWL)
 ALGORITHMS: dict[str, type[AnyAgent]] = {kind.algorithm: kind for kind in KINDS}
 
 
+@own_settings()
+@memory_errors()
 def load_agent(path: PathLike, device: Device = None) -> AnyAgent:
     """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
     with checkpoint.reading(path, KIND) as (header, tensors):

@@ -17,6 +17,7 @@ from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.fusion.fused import Fused
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.world_model.frames import Situation
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.provenance import Provenance
@@ -178,6 +179,7 @@ class Imagination:
             raise ConfigError(f"{name} gave NaN or an infinite value")
         return torch.tensor(answer, device=self.device).reshape(len(state), -1).expand_as(situation.alive)
 
+    @own_settings()
     def _states(self, given: Any, count: int) -> Tensor:
         """[1 or count, features]"""
         spec, given = self.spec, given.cpu().numpy() if isinstance(given, Tensor) else given

@@ -19,6 +19,7 @@ from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.runs.journal import digest
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
@@ -87,6 +88,7 @@ class WorldModel:
 
     @classmethod
     @memory_errors()
+    @own_settings()
     def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
         """Needs that one file, and no simulator."""
         device = pick_device(device)
@@ -123,6 +125,7 @@ class WorldModel:
         return self._network.logged.action_bounds(self._network.columns)
 
     @memory_errors()
+    @own_settings()
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)

@@ -10,7 +10,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fitted import ENVS, logs, tiny
-from marl_wm_agents import COMAD, MAPPO, SOLAR, COMADConfig, MAPPOConfig, SOLARConfig, load_agent
+from marl_wm_agents import (
+    BC,
+    COMAD,
+    MAPPO,
+    SOLAR,
+    BCConfig,
+    COMADConfig,
+    MAPPOConfig,
+    SOLARConfig,
+    load_agent,
+    run_stream,
+)
 from marl_wm_envs import ConfigError, LearnedPotential, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, report
 from marl_wm_envs.nn.devices import pick_device, seeded
 from marl_wm_envs.nn.fusion.fused import Fused
@@ -62,6 +73,12 @@ def comad(data, folder):
     return agent.policy(0).act_batch(data.observations, data.masks), agent.metrics
 
 
+def stream(data, folder):
+    agent, tasks = COMAD(COMADConfig(**SMALL), device="cpu"), [ENVS["navigation"]]
+    result = run_stream(agent, tasks, datasets=[data], evaluations=1, episodes=1, reference_returns=[(0, 1)])
+    return result.scores, result.unlabelled_scores
+
+
 def mappo(data, folder):
     agent = MAPPO(MAPPOConfig(episodes=2, rollout_steps=4), device="cpu").learn(ENVS["navigation"], 8)
     return reloaded(agent, folder).learn(fit(data), 8).act_batch(data.observations, data.masks), agent.metrics
@@ -76,7 +93,7 @@ def assert_same(ours, theirs):
         np.testing.assert_array_equal(one, other, strict=True)
 
 
-@pytest.mark.parametrize("work", [world_model, solar, comad, mappo, potential])
+@pytest.mark.parametrize("work", [world_model, solar, comad, stream, mappo, potential])
 def test_unusual_settings_and_another_thread_give_the_same_bits(work, tmp_path, unfused, brief_potentials):
     def unusual():
         with unusual_settings():
@@ -86,6 +103,17 @@ def test_unusual_settings_and_another_thread_give_the_same_bits(work, tmp_path, 
     with ThreadPoolExecutor(1) as thread:
         assert_same(thread.submit(unusual).result(), plain)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_call_that_fails_in_inference_mode_leaves_an_agent_that_can_learn(tmp_path, unfused):
+    def agent(seed):
+        return BC(BCConfig(**SMALL), seed=seed, device="cpu").learn(logs("navigation", 8))
+
+    agent(0).learn(logs("navigation", 8), run=tmp_path)
+    refused = agent(1)
+    with torch.inference_mode(), pytest.raises(ConfigError, match="another run"):
+        refused.learn(logs("navigation", 8), run=tmp_path)
+    assert refused.learn(logs("navigation", 8)).metrics == agent(1).learn(logs("navigation", 8)).metrics
 
 
 def test_a_trace_is_the_same_under_unusual_settings():

@@ -25,6 +25,7 @@ from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.settings import own_settings
 
 CONFIDENCE_ROWS = 4096
 
@@ -51,6 +52,7 @@ class COMAD(OMIGA):
         """For each task, the mean confidence in its states of each head that was there when it came."""
         self._ranges: list[Scales] = []
 
+    @own_settings()
     def identify(self, spec: TaskSpec, state: Any, observations: Mapping[str, Any]) -> int:
         """Which task so far this state is likeliest to be from, by the heads' densities alone. Pass it to `policy`.
 

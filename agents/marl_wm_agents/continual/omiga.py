@@ -28,6 +28,7 @@ from marl_wm_envs.core.policy import recalled
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.runs.run import Run
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -105,6 +106,7 @@ class OMIGA(Agent[OMIGAConfig]):
         models = None if run is None else [identity_of(given) for given in (model, *old_models)]
         return self._train(dataset, updates, progress, run, start, after_update, models=models)
 
+    @own_settings()
     def policy(self, task: int | None = None, *, greedy: bool = False) -> SkillPolicy:
         """A copy that plays the task with that index, by default the latest. Later learning leaves it alone.
 

@@ -11,8 +11,10 @@ from rich.console import Console, Group
 
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_together
+from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.world_model.fitting import usable_steps
 from marl_wm_envs.world_model.imagination import Imagination, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
@@ -60,6 +62,8 @@ class TrustReport:
         return text.getvalue()
 
 
+@own_settings()
+@memory_errors()
 def report(
     model: WorldModel, data: Dataset, policy: Policy | None = None, *, episodes: int = 256, seed: int = 0
 ) -> TrustReport:
