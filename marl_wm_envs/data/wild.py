@@ -1,18 +1,23 @@
-"""Finds the few cells of a dataset that are faults of the logging, such as one reading of -999. Nothing learns them."""
+"""Finds the cells of a dataset that are faults of the logging, such as one reading of -999. Nothing learns them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from marl_wm_envs.core.scaling import fences
+from marl_wm_envs.core.scaling import FAR, fences
+from marl_wm_envs.data.causes import has_a_cause, onsets
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP, Episodes, ranges
 
 # Far values that stand more often than this are part of the task.
-FEW, LARGEST_SHARE, MOST_REWARDS = 5, 0.01, 20
+FEW, LARGEST_SHARE, MOST_REWARDS = 5, 0.02, 20
+IMPLAUSIBLE, ABSURD = 2e3, 1e6  # in spans of a column's core
+# What loggers write for a missing value: nines, or the limit of a 16-bit integer.
+CODE = re.compile(r"9{3,}(\.9+|\.25)?|3276[78]|65535")
 GAP = 3.0  # times as far out as the value before it. The values of a heavy tail follow each other more closely.
-COINCIDENCE = 0.01
 LEAST_KEPT = 0.5  # of the steps
 
 Data = TypeVar("Data", bound=Episodes)
@@ -31,13 +36,12 @@ class WildCells(NamedTuple):
 
 
 def wild_cells(data: Episodes) -> list[WildCells]:
-    """Cells that are few, lie far from all the rest of their column, and follow from nothing else in the logs."""
+    """Cells that lie far from the rest of their column, are few or a code, and follow from nothing else in the logs."""
     found = []
     for array, agent, column, rows, values in _columns(data):
-        most = max(FEW, LARGEST_SHARE * len(rows))
-        for side in _isolated(values, min(most, MOST_REWARDS) if array == "rewards" else most):
-            cells = WildCells(array, agent, column, rows[side], values[side])
-            if not _has_a_cause(data, cells):
+        for group, spans in _isolated(values):
+            cells = WildCells(array, agent, column, rows[group], values[group])
+            if _is_suspect(cells, spans, len(rows)) and not has_a_cause(data, array, cells.rows, rows):
                 found.append(cells)
     found.sort(key=lambda cells: len(cells.rows))
     while found and _untouched(data, found).mean() < LEAST_KEPT:
@@ -92,36 +96,24 @@ def _columns(data: Episodes) -> Iterator[tuple[str, str | None, int, np.ndarray,
         yield "states", None, column, rows, data.states[rows, column]
 
 
-def _isolated(values: np.ndarray, most: float) -> Iterator[np.ndarray]:
-    """For each side that has any, the indices of at `most` far `values` [rows] that a gap parts from the others."""
+def _isolated(values: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """The indices of each group of far `values` [rows] that gaps part from the others, and how many spans out it is."""
     low, high = fences(values)
+    span = (high - low) / (1 + 2 * FAR)
     for side in (-1, 1) if ((values < low) | (values > high)).any() else ():
         distances = side * (values.astype(float) - (low + high) / 2)
-        ordered = np.sort(distances)[-1 - int(most) :]
-        if len(gaps := np.flatnonzero((ordered[1:] > (high - low) / 2) & (ordered[1:] > GAP * ordered[:-1]))):
-            yield np.flatnonzero(distances > ordered[gaps[0]])
+        ordered = np.sort(distances)
+        starts = ordered[1:][(ordered[1:] > (high - low) / 2) & (ordered[1:] > GAP * ordered[:-1])]
+        for start, end in pairwise([*starts, np.inf]):
+            yield np.flatnonzero((distances >= start) & (distances < end)), start / span
 
 
-def _has_a_cause(data: Episodes, cells: WildCells) -> bool:
-    """Whether the steps that lead to the cells have more in common than chance explains, as a rare bonus's do."""
-    now = data.step_frames
-    onsets = cells.rows[np.diff(cells.rows, prepend=-2) > 1]  # a sensor that fails for a while fails once
-    steps = np.searchsorted(now, onsets - 1).clip(max=len(now) - 1) if cells.array in PER_FRAME else onsets
-    ended = np.any(data.terminated, axis=1)
-    if cells.array == "rewards" and ended[steps].mean() > 0.5 and ended.mean() ** ended[steps].sum() < 0.2:
-        return True
-    if (count := len(steps)) < 2:
-        return False
-    others = np.random.default_rng(0).integers(len(now), size=5000)
-    rows, ages = np.append(steps, others), np.arange(len(now)) - data.first_steps[data.step_episodes]
-    arrays = [array[now[rows] + later] for array in (data.states, data.observations) for later in (0, 1)]
-    arrays += [data.actions[rows], ended[rows], ages[rows]]
-    table = np.column_stack([array.reshape(len(rows), -1) for array in arrays])
-    low, high = table[:count].min(0), table[:count].max(0)
-    shares = ((table[count:] >= low) & (table[count:] <= high)).mean(0).clip(min=1 / len(others))
-    for column in np.flatnonzero(count * shares ** (count - 1) * len(shares) < COINCIDENCE):
-        lowest, highest = fences(table[count:, column])
-        # Columns that go wild together are no evidence for each other.
-        if lowest <= low[column] and high[column] <= highest:
-            return True
-    return False
+def _is_suspect(cells: WildCells, spans: float, total: int) -> bool:
+    """Whether far cells, `spans` out in a column of `total`, look like a fault and not like something that recurs."""
+    count, most = len(cells.rows), max(FEW, LARGEST_SHARE * total)
+    if not np.ptp(cells.values) and (spans > ABSURD or CODE.fullmatch(f"{abs(cells.values[0]):.6g}")):
+        # A learner can read a code among its inputs, but it would take a reward or an action at its word.
+        return count <= most or cells.array not in PER_FRAME
+    if spans > IMPLAUSIBLE:
+        return count <= (min(most, MOST_REWARDS) if cells.array == "rewards" else most)
+    return count <= most and len(onsets(cells.rows)) <= FEW

@@ -20,7 +20,7 @@ from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.runs.journal import digest
+from marl_wm_envs.runs.identity import digest, fingerprint
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
@@ -223,7 +223,7 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
 
 
 def identity_of(model: object) -> str | None:
-    """For a run's record: a hash of a WorldModel's weights, or the class of whatever stands in for one."""
+    """For a run's record: a hash of all that a WorldModel plays by, or of whatever stands in for one."""
     if isinstance(model, WorldModel):
-        return digest(model._network)
-    return None if model is None else type(model).__qualname__
+        return fingerprint([type(model), model.spec.to_dict(), model._network, model._network.facts, model._provenance])
+    return None if model is None else fingerprint(model)

@@ -11,7 +11,7 @@ from marl_wm_agents import BC, COMAD, CQL, EWC, OMIGA, OWL, FromScratch, MultiTa
 from marl_wm_agents.continual.scales import state_rows
 from marl_wm_envs import CooperativePotential, Dataset, Layout, LearnedPotential, Slot, TaskSpec
 from marl_wm_envs.core.spaces import unbounded
-from marl_wm_envs.data.missing import usable, usable_steps
+from marl_wm_envs.data.wild import tame_steps, without_wild_steps
 
 pytestmark = pytest.mark.usefixtures("unfused")
 
@@ -181,7 +181,7 @@ def test_wild_cells_and_missing_values_leave_the_potentials_about_as_they_were(n
 @pytest.mark.parametrize("name", ["actions", "rewards"])
 def test_exactly_the_steps_with_a_missing_value_are_left_out(name):
     data = dataset(**spoiled(name, 0.05))
-    kept, rest = getattr(data, name).reshape(STEPS, -1)[:, 0] != -999, usable(data)
+    kept, rest = getattr(data, name).reshape(STEPS, -1)[:, 0] != -999, without_wild_steps(data)
     np.testing.assert_array_equal(rest.rewards, data.rewards[kept])
     np.testing.assert_array_equal(rest.states[rest.step_frames + 1], data.states[data.step_frames[kept] + 1])
     assert not rest.team_ended.any() and rest.truncated.all(1).sum() == rest.n_episodes
@@ -193,7 +193,7 @@ def test_a_far_reward_or_action_that_has_a_cause_is_kept():
     collided = np.linalg.norm(places[:, 0] - places[:, 1], axis=1) < 0.6
     arrays["rewards"] = np.where(collided[:, None], -999, arrays["rewards"])
     arrays["actions"] = np.where(places < 0.2, 100, arrays["actions"])
-    assert 20 < collided.sum() < 60 and usable_steps(dataset(**arrays)).all()
+    assert 20 < collided.sum() < 60 and tame_steps(dataset(**arrays)).all()
 
 
 @pytest.mark.parametrize("kind", [CQL, OMIGA])

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from marl_wm_envs import Dataset
+from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.data.wild import tame_steps, wild_cells, without_wild_steps
-from units import carts
+from units import cart_arrays, carts
 
 
 def with_cells(data, array, index, value):
@@ -87,3 +89,31 @@ def test_a_wild_cell_beyond_a_frequent_code_is_found():
         with_cells(carts(), "observations", (slice(0, None, 17), 0, 0), -999), "observations", (5, 0, 0), -1e9
     )
     assert [cells.values.tolist() for cells in wild_cells(data)] == [[-1e9]]
+
+
+@pytest.mark.parametrize(
+    ("array", "share"), [("observations", 0.01), ("rewards", 0.01), ("rewards", 0.1), ("actions", 0.1)]
+)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_code_for_missing_values_is_found_in_every_column(array, share, seed):
+    data = Dataset.from_arrays(**cart_arrays(), action_space=unbounded(1))
+    missing = np.random.default_rng(seed).random(getattr(data, array).shape) < share
+    found = wild_cells(with_cells(data, array, missing, -9999))
+    assert sum(len(cells.rows) for cells in found) == missing.sum()
+
+
+@pytest.mark.parametrize(("array", "index", "value"), [("rewards", (), 100), ("observations", (0, 1), 99)])
+def test_a_rare_bonus_or_category_that_recurs_is_kept(array, index, value):
+    assert wild_cells(with_cells(carts(), array, (np.arange(8) * 211 + 7, *index), value)) == []
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_a_penalty_for_meeting_is_kept_though_it_looks_like_a_code(count):
+    data = carts()
+    apart = np.ptp(data.observations[data.step_frames + 1, :, 0], axis=1)
+    assert wild_cells(with_cells(data, "rewards", np.argsort(apart)[:count], -999)) == []
+
+
+def test_a_wild_reward_is_told_from_a_real_penalty_on_the_same_side():
+    data = with_cells(with_cells(carts(), "rewards", (np.arange(12) * 151, 0), -50), "rewards", (77, 0), -1e5)
+    assert [cells.values.tolist() for cells in wild_cells(data)] == [[-1e5]]

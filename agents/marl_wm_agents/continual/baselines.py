@@ -13,7 +13,7 @@ from marl_wm_agents.continual.omiga import OMIGA
 from marl_wm_agents.continual.reading import Scales
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.missing import usable
+from marl_wm_envs.data.wild import without_wild_steps
 
 
 class FineTuning(OMIGA):
@@ -57,7 +57,7 @@ class MultiTask(OMIGA):
             raise ConfigError("MultiTask needs all datasets at once: call foresee(datasets) first, or use run_stream")
         scales, own, self._others = list[Scales](), None, []
         for other in self._foreseen:
-            steps = data if other is logged else usable(other)
+            steps = data if other is logged else without_wild_steps(other)
             scales.append(self._fit_scales(other, steps, scales))
             if other is logged:
                 own = scales[-1]

@@ -35,8 +35,8 @@ def _about_data(data: Measures) -> Iterator[Caution]:
     if not data["held_out_verified"]:
         yield Caution(
             "unverified-held-out",
-            "This model's file remembers only whole episodes, and some of them are not here. If these are its logs, cut "
-            "or stored differently, the figures flatter it. Pass its logs as they were, or fit it again.",
+            "This model's file remembers only whole episodes, and some of them are not here. If these are its logs, "
+            "cut or stored differently, the figures flatter it. Pass its logs as they were, or fit it again.",
         )
     if data["wild_cells"]:
         yield Caution(
