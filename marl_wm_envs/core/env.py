@@ -1,11 +1,11 @@
 """What all of our ParallelEnvs share."""
 
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
@@ -16,27 +16,9 @@ Observations = dict[str, Any]
 Infos = dict[str, dict[str, Any]]
 UNCERTAINTY, TASK_INDEX = "uncertainty", "task_index"  # keys of the infos
 StepResult = tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]
-Result = TypeVar("Result")
 
 # Where wrappers, conversions, our views and a stream keep what they play.
 INNER = ("env", "aec_env", "par_env", "_env", "_team", "_view")
-_UNSHAPED = ContextVar("unshaped", default=False)
-
-
-def unshaped(call: Callable[..., Result], *args: Any, **options: Any) -> Result:
-    """Call an environment's `reset` or `step` with all shaping idle, however deep it lies.
-
-    No switch is set, so none needs putting back, and copies that train in other threads notice nothing.
-    """
-    token = _UNSHAPED.set(True)
-    try:
-        return call(*args, **options)
-    finally:
-        _UNSHAPED.reset(token)
-
-
-def is_unshaped() -> bool:
-    return _UNSHAPED.get()
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -49,6 +31,11 @@ def layers(env: Any) -> Iterator[Any]:
         env = next((own[name] for name in INNER if hasattr(own.get(name), "reset")), None)
 
 
+def stream_in(env: Any) -> Any:
+    """The outermost TaskStream among the layers of `env`, or None."""
+    return next((layer for layer in layers(env) if hasattr(type(layer), "set_task")), None)
+
+
 def holder_of_training(env: Any) -> Any:
     """The outermost layer of `env` that has the switch `training`, through other people's wrappers. Or None."""
     while env is not None and "training" not in vars(env) and not hasattr(type(env), "training"):
@@ -59,6 +46,8 @@ def holder_of_training(env: Any) -> Any:
 def pass_on_training(env: Any, training: bool) -> None:
     if (holder := holder_of_training(env)) is not None:
         holder.training = training
+    elif isinstance(batch := getattr(env, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv):
+        batch.set_attr("training", training)
 
 
 class SpecEnv(ParallelEnv):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_envs.core.env import SpecEnv, StepResult, unshaped
+from marl_wm_envs.core.env import Infos, SpecEnv, StepResult, layers
 from marl_wm_envs.core.errors import ConfigError, DataError, SimulatorVersionWarning, check_counts
 from marl_wm_envs.core.legality import check_legal
 from marl_wm_envs.core.policy import Policy, episode_seeds, reset_policy
 from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
+from marl_wm_envs.core.unshaped import unshaped
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ def ask(policy: Policy, env: ParallelEnv, observations: dict[str, Any], infos: d
     return policy({agent: observations[agent] for agent in agents}, {agent: infos.get(agent, {}) for agent in agents})
 
 
+def in_play(env: ParallelEnv, acting: list[str], infos: Infos) -> list[str]:
+    """Without those whom a view keeps in the team after they have left. Their zeros would lower the team's mean."""
+    present = [agent for agent in acting if (infos.get(agent) or {}).get("alive") is not False]
+    kept = len(present) < len(acting) and any(hasattr(type(layer), "keeps_absent_agents") for layer in layers(env))
+    return present if kept and present else acting
+
+
 def raw_step(env: ParallelEnv, actions: dict[str, Any], where: str) -> StepResult:
     """A step with the task's own rewards."""
     result = unshaped(env.step, actions)
@@ -129,8 +137,9 @@ def evaluate(
             actions, where = ask(policy, env, observations, infos), f"episode {episode}, step {lengths[episode]}"
             if not isinstance(env, SpecEnv):  # ours check for themselves
                 check_legal(env, actions, acting, observations, infos, where)
+            paid = in_play(env, acting, infos)
             observations, rewards, terminated, truncated, infos = raw_step(env, actions, where)
-            returns[episode] += np.mean([reward_of(agent, rewards, where) for agent in acting])
+            returns[episode] += np.mean([reward_of(agent, rewards, where) for agent in paid])
             lengths[episode] += 1
             acting = live_agents(env, terminated, truncated)
     return Evaluation(returns, lengths)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import ClipOutOfBoundsWrapper
 
 from marl_wm_envs.core.env import Infos, Observations, layers
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 
 ROUNDING = float(np.finfo(np.float32).eps)
-MISFIT = "does not fit {space}"
+MISFIT, OUT_OF_RANGE = "does not fit {space}", "is out of range for {space}"
 
 
 def check_legal(
@@ -34,7 +35,7 @@ def check_legal(
         mask = seen[MASK_KEY] if isinstance(seen, Mapping) and MASK_KEY in seen else info.get(MASK_KEY)
         if (fault := _fault(space, action, mask)) and _replaces_illegal(env):
             fault = _fault(space, action, None)
-        if fault:
+        if fault and not (fault == OUT_OF_RANGE and isinstance(space, spaces.Box) and _clips_actions(env)):
             raise ActionError(f"{where}: the action {action} of {agent} {fault.format(space=space, mask=mask)}")
 
 
@@ -48,6 +49,13 @@ def _action_space(env: ParallelEnv, agent: str) -> spaces.Space | None:
 
 def _replaces_illegal(env: ParallelEnv) -> bool:
     return any(getattr(layer, "__dict__", {}).get("_replace_illegal") for layer in layers(env))
+
+
+def _clips_actions(env: ParallelEnv) -> bool:
+    """By PettingZoo's wrapper or SuperSuit's, which are there to take actions from beyond the bounds."""
+    changes = [getattr(layer, "__dict__", {}).get("change_action_fn") for layer in layers(env)]
+    by_supersuit = any(getattr(change, "__qualname__", "").startswith("clip_actions") for change in changes)
+    return by_supersuit or any(isinstance(layer, ClipOutOfBoundsWrapper) for layer in layers(env))
 
 
 def _fault(space: spaces.Space | None, action: Any, mask: Any) -> str | None:
@@ -98,7 +106,7 @@ def _numeric_fault(space: spaces.Space, action: Any, mask: Any) -> str | None:
         sizes = np.maximum(*(np.where(np.isfinite(bound), abs(bound), 0) for bound in (low, high)))
         slack = 0 if whole else ROUNDING * sizes + 1e-6 * np.minimum(high - low, np.maximum(sizes, 1))
         if ((values < low - slack) | (values > high + slack)).any():
-            return "is out of range for {space}"
+            return OUT_OF_RANGE
     if mask is not None and isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return "is illegal under the mask {mask}" if _is_masked(values - low, high - low + 1, mask) else None
     return None

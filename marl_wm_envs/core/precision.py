@@ -1,6 +1,7 @@
 """Which environments a view or a stream shows in float64. Most simulators that declare it lose nothing in float32."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +33,11 @@ def shown_spec(env: ParallelEnv, spec: TaskSpec, observations: Observations, has
 
 def are_large(values: Any) -> bool:
     """Whether some are too large for float32, and have not been rounded to it already."""
+    if isinstance(values, Mapping):
+        return any(map(are_large, values.values()))
     values = np.asarray(values)
-    return not np.can_cast(values.dtype, np.float32) and bool((np.isfinite(values) & (abs(values) >= LARGE)).any())
+    wide = values.dtype.kind in "iuf" and not np.can_cast(values.dtype, np.float32)
+    return wide and bool((np.isfinite(values) & (abs(values) >= LARGE)).any())
 
 
 def _are_demanding(bounds: np.ndarray) -> bool:

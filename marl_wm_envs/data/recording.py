@@ -9,7 +9,6 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.env import unshaped
 from marl_wm_envs.core.errors import DataError, MarlWmError, check_counts
 from marl_wm_envs.core.evaluation import (
     ask,
@@ -28,6 +27,7 @@ from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, joined_state_space
+from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.observed_spaces import holding, with_floats
 

@@ -23,6 +23,8 @@ class VectorGymView(SwitchedView, VectorWrapper):
         replace_illegal: Play a random legal action for an illegal one, since Gymnasium's learners know no masks.
     """
 
+    joins_team = True  # shaping around it sees one agent
+
     def __init__(self, env: VectorEnv, observe: Observed = "observations", *, replace_illegal: bool = True) -> None:
         spec = getattr(env.unwrapped, "task_spec", None) if isinstance(env, VectorEnv) else None
         if not isinstance(spec, TaskSpec):

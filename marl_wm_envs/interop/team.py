@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.env import Infos, Observations, holder_of_training, pass_on_training
+from marl_wm_envs.core.env import Infos, Observations, holder_of_training, pass_on_training, stream_in
 from marl_wm_envs.core.errors import ActionError, ResetNeededError, SpaceError
 from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
 from marl_wm_envs.core.lineage import Lineage
@@ -43,7 +43,7 @@ class Team:
     def __init__(self, env: ParallelEnv, replace_illegal: bool) -> None:
         check_parallel(env)
         self.env, self._replace_illegal = env, replace_illegal
-        self.lineage = Lineage()
+        self.lineage = Lineage(reseeds=stream_in(env) is None)
         observations = env.reset()[0]  # only a running environment shows whether it has a state
         self._inner, self._has_state, self.knows_horizon = describe(env)
         self.spec = shown_spec(env, self._inner, observations, self._has_state)

@@ -22,9 +22,8 @@ FINAL_OBSERVATION_KEY = "terminal_observation"
 class UniformTeam(TeamView, SpecEnv):
     """All agents have the same flat spaces, and stay until the episode is over.
 
-    One that has left observes and earns zeros, its action is ignored, and `info["alive"]` is false. Its zeros would
-    count in the team's mean, so evaluate in the bare environment. The last step tells how each one ended, and shows a
-    truncated one its real last observation.
+    One that has left observes and earns zeros, its action is ignored, and `info["alive"]` is false. The last step
+    tells how each one ended, and shows a truncated one its real last observation.
 
     Args:
         env: Its agents' actions are all discrete, or all in one Box.
@@ -36,6 +35,8 @@ class UniformTeam(TeamView, SpecEnv):
     >>> sorted(UniformTeam(make("grid-cn/2")).reset(seed=0)[1]["agent_0"])
     ['action_mask', 'alive']
     """
+
+    keeps_absent_agents = True  # `evaluate` leaves them out of the team's mean
 
     def __init__(self, env: ParallelEnv, *, replace_illegal: bool = False, flag_time_limits: bool = False) -> None:
         self._team, self._flag_time_limits = Team(env, replace_illegal), flag_time_limits

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from marl_wm_envs.core.doubt import is_imagined
-from marl_wm_envs.core.env import UNCERTAINTY
+from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.shaping.recipe import BONUS, INFO_KEYS, RAW_REWARD, Recipe, raw_and_bonus
@@ -63,9 +63,8 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
             raise ConfigError(f"expected a Gymnasium VectorEnv, not a {type(env).__name__}: see PotentialShaping")
         VectorWrapper.__init__(self, env)
         Recipe.__init__(self, potential, **options)
-        imagined = (
-            [getattr(env.unwrapped, name, None) for name in ("task_spec", "model")] if is_imagined(env) else [None] * 2
-        )
+        by_agent = is_imagined(env) and not any(hasattr(type(layer), "joins_team") for layer in layers(env))
+        imagined = [getattr(env.unwrapped, name, None) if by_agent else None for name in ("task_spec", "model")]
         self._prepare(env.num_envs, imagined[0], imagined[1], env.single_observation_space, env.single_action_space)
         self._autoreset = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resetting = np.zeros(env.num_envs, bool)

@@ -19,9 +19,8 @@ from marl_wm_envs.core.env import (
     Infos,
     Observations,
     StepResult,
-    is_unshaped,
-    layers,
     pass_on_training,
+    stream_in,
 )
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
 from marl_wm_envs.core.evaluation import check_parallel, live_agents
@@ -29,6 +28,7 @@ from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import are_large
 from marl_wm_envs.core.spaces import flat_size, flatten, is_wide
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.ledger import Ledger
@@ -99,8 +99,8 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         self._described: tuple[object, TaskSpec] | None = None
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
-        self._stream = next((layer for layer in layers(env) if hasattr(type(layer), "set_task")), None)
-        self._lineage = Lineage()
+        self._stream = stream_in(env)
+        self._lineage = Lineage(reseeds=self._stream is None)
         self._gives_large = False  # whatever its spaces declare
 
     @property
@@ -139,10 +139,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         self._acting = []
-        if evaluated := is_unshaped():
-            with self._stream_held():
-                self._seen = observations, infos = self.env.reset(seed=seed, options=options)
-        else:
+        with self._stream_held() if (evaluated := is_unshaped()) else nullcontext():
             self._seen = observations, infos = self.env.reset(seed=self._lineage.seed_for(seed), options=options)
         acting, self._counted, self._return = list(self.env.agents), self._training and not evaluated, 0.0
         try:
@@ -150,7 +147,9 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         except (NotImplementedError, AttributeError):
             self._has_state = False
         self._index = next((int(info[TASK_INDEX]) for info in infos.values() if TASK_INDEX in info), None)
-        self._gives_large |= not self._has_state and self._sees_large()
+        self._gives_large |= not self._has_state and are_large(
+            {a: observations[a] for a in self.possible_agents if a in observations}
+        )
         self._open, self._value, kept = False, 0.0, 1.0
         if not evaluated:
             self._feeds = self._feeds_gate(self.env)
@@ -264,10 +263,6 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
     def _joined_dtype(self) -> type:
         wide = self._gives_large or any(is_wide(self.observation_space(agent)) for agent in self.possible_agents)
         return np.float64 if wide else np.float32
-
-    def _sees_large(self) -> bool:
-        joined = self._joined()
-        return are_large(joined) and not np.array_equal(joined, joined.astype(np.float32))
 
     def _vector(self, with_observations: bool) -> np.ndarray:
         assert self._seen is not None

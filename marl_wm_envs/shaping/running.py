@@ -7,10 +7,11 @@ from gymnasium.spaces import Space
 
 from marl_wm_envs.core.describing import is_supported
 from marl_wm_envs.core.doubt import state_uncertainty
-from marl_wm_envs.core.env import UNCERTAINTY, is_unshaped
+from marl_wm_envs.core.env import UNCERTAINTY, pass_on_training
 from marl_wm_envs.core.errors import ResetNeededError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
 from marl_wm_envs.shaping.potential import joined
 from marl_wm_envs.shaping.recipe import Recipe, potentials_of, reads_observations, refuse_throttle
@@ -24,9 +25,18 @@ class RunningEpisodes(Recipe):
 
     env: Any
 
+    @property
+    def training(self) -> bool:
+        """While false, rewards are raw and the gate hears nothing. A wrapped stream or wrapper is told too."""
+        return self._training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        self._training = bool(value)
+        pass_on_training(self.env, self._training)
+
     def _prepare(self, count: int, team_spec: Any, own_model: Any, seen: Space, action: Space) -> None:
-        self.training = True
-        """While false, rewards are raw and the gate hears nothing."""
+        self._training = True
         self._team_spec, self._watcher = team_spec, self.model or own_model
         self._reads_actions, self._feeds = team_spec is not None or is_supported(action), self._feeds_gate(self.env)
         if self.model is not None:

@@ -16,6 +16,7 @@ from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.core.precision import shown_spec
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
+from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.tasks.base import TeamTask
 from marl_wm_envs.tasks.registry import find, make, task_spec
 from marl_wm_envs.tasks.starcraft import FACTS, StarCraft
@@ -47,12 +48,12 @@ def member_of(task: Task, render_mode: str | None) -> Member:
     try:
         if isinstance(env, TeamTask):
             return Member(build, env.task_spec, True, dict.fromkeys(env.facts, 0.0))
-        observations, infos = env.reset(seed=0)
+        observations, infos = unshaped(env.reset, seed=0)
         spec, has_state, knows_horizon = describe(env)
         double_precision = shown_spec(env, spec, observations, has_state).double_precision
         policy = RandomPolicy(spec)
         policy.reset(0)
-        shown = [*map(dict, infos.values()), *env.step(ask(policy, env, observations, infos))[-1].values()]
+        shown = [*map(dict, infos.values()), *unshaped(env.step, ask(policy, env, observations, infos))[-1].values()]
     finally:
         env.close()
     blank = {key: _zeros_like(value) for info in shown for key, value in info.items() if _is_numeric(value)}

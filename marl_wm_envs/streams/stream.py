@@ -7,10 +7,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.env import TASK_INDEX, Infos, Observations, SpecEnv, StepResult, is_unshaped, pass_on_training
+from marl_wm_envs.core.env import TASK_INDEX, Infos, Observations, SpecEnv, StepResult, pass_on_training
 from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError, check_counts
 from marl_wm_envs.core.evaluation import Evaluation
+from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
+from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
 from marl_wm_envs.streams.direct_views import open_view
@@ -60,6 +62,7 @@ class TaskStream(SpecEnv):
         shown = [replace(member.spec, double_precision=member.double_precision) for member in self._members]
         self._paddings = [] if native else paddings(shown, "stream")
         super().__init__(self.specs[0] if native else self._paddings[0].stream, render_mode)
+        self._lineage = Lineage(reseeds=False)
         self._blank_info = {key: zero for member in self._members for key, zero in member.blank_info.items()}
         self.imagined = any(member.imagined for member in self._members)
         """Whether a task is a world model."""

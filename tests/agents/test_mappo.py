@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -76,7 +78,7 @@ def test_a_time_limit_leaves_agents_alive_to_bootstrap_from(imagined):
         tensors=True,
         termination_fn=lambda states, *_: np.zeros(len(states), bool),
     )
-    arena = open_arena(env if imagined else "lbf/6x6-2p-1f-coop", 2, seed=0)
+    arena = open_arena(env if imagined else "lbf/6x6-2p-1f-coop", 2, seed=0, gamma=0.9)
     turns = [arena.step(np.zeros((2, 2), int)) for _ in range(25)]
     assert [turn.over.any() for turn in turns] == [False] * 24 + [True] and turns[-1].after.alive.all()
     assert not np.array_equal(turns[-1].after.states, arena.now.states)
@@ -171,7 +173,8 @@ def test_units_and_origins_change_nothing(what):
         seen = np.array([[[0.5, -0.5, 1], [-1, 0.2, 1]]]) * env.seen[0] + env.seen[1]
         return (agent.policy(greedy=True).act_batch(seen, np.ones((1, 2, 0))) - env.pushed[1]) / env.pushed[0]
 
-    assert abs(plain := choices()).max() > 0.05
+    plain = choices()
+    assert abs(plain).max() > 0.05
     for change in [(1e-6, 0), (1e6, 0), (1, 5.4e6), (10, 1.7e9)]:
         np.testing.assert_allclose(choices(**{what: change}), plain, atol=2e-3)
 
@@ -215,13 +218,20 @@ def test_the_reported_return_is_raw():
 
 def test_the_team_keeps_its_potential_when_one_agent_leaves():
     env = PotentialShaping(Leaving(), lambda _: 8.0, gamma=0.5, weight=1.0, learner_bootstraps=False)
-    arena = open_arena(env, 1, seed=0)
+    arena = open_arena(env, 1, seed=0, gamma=0.5)
     turns = [arena.step(np.zeros((1, 2), int)) for _ in range(4)]
     assert [turn.rewards.item() for turn in turns] == [-3, -3, -3, -7]
     assert [turn.after.alive.any() for turn in turns] == [True, True, True, False]
 
 
+@pytest.mark.parametrize("in_stream", [False, True])
+def test_shaping_takes_the_learners_discount(in_stream):
+    env = PotentialShaping(Delayed(), lambda _: 8.0, weight=1.0)
+    arena = open_arena(TaskStream([lambda: deepcopy(env)]) if in_stream else env, 1, seed=0, gamma=0.5)
+    assert arena.step(np.zeros((1, 2), int)).rewards.item() == -4 and env.gamma == 0.99
+
+
 def test_an_agent_that_is_truncated_as_the_rest_terminate_bootstraps():
-    arena = open_arena(Leaving(b_dies_at=2), 1, seed=0)
+    arena = open_arena(Leaving(b_dies_at=2), 1, seed=0, gamma=0.9)
     last = [arena.step(np.zeros((1, 2), int)) for _ in range(2)][-1]
     assert last.over.all() and last.after.alive.tolist() == [[True, False]]

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
+import supersuit
 from gymnasium import spaces
-from pettingzoo.utils.conversions import parallel_to_aec
+from pettingzoo.utils import ClipOutOfBoundsWrapper
+from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
-from marl_wm_envs import ActionError, ConfigError, DataError, PotentialShaping, TaskStream, evaluate, record
+from marl_wm_envs import ActionError, ConfigError, DataError, PotentialShaping, TaskStream, evaluate, make, record
 from marl_wm_envs.core import evaluation
 from marl_wm_envs.interop import UniformTeam
-from toys import Coin, Corridor, Delayed, Mixed, walk_right
+from toys import Coin, Corridor, Delayed, Ledge, Mixed, walk_right
 
 
 def press(observations, infos):
@@ -169,3 +171,33 @@ def test_actions_that_our_views_ignore_or_replace_are_not_refused():
     assert evaluate(padded, lambda seen, infos: {a: 1 for a in seen if not infos[a]["dummy"]}, 1).mean == 9
     lenient = PotentialShaping(UniformTeam(Trusting(spaces.Discrete(2), [1, 0]), replace_illegal=True), sum)
     assert evaluate(lenient, press, 1).mean == 10
+
+
+@pytest.mark.parametrize(
+    "clipped", [supersuit.clip_actions_v0, lambda env: aec_to_parallel(ClipOutOfBoundsWrapper(parallel_to_aec(env)))]
+)
+def test_a_wrapper_that_clips_takes_actions_from_beyond_the_bounds(clipped):
+    env = clipped(Trusting(spaces.Box(-1, 1, (1,))))
+    assert evaluate(env, lambda seen, _: dict.fromkeys(seen, np.float32([1.5])), 1).mean == 10
+    with pytest.raises(ActionError, match="NaN"):
+        evaluate(env, lambda seen, _: dict.fromkeys(seen, np.float32([np.nan])), 1)
+
+
+def test_agents_that_a_view_keeps_after_they_have_left_do_not_lower_the_return():
+    def part(observations, infos):
+        return {agent: 1 if agent == "agent_0" else 2 * int(seen[0] < 3) for agent, seen in observations.items()}
+
+    bare = evaluate(Ledge(), part, 4).returns
+    for env in (UniformTeam(Ledge()), PotentialShaping(UniformTeam(Ledge(), flag_time_limits=True), sum)):
+        assert evaluate(env, part, 4).returns.tolist() == bare.tolist() and bare.min() >= 4.5
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, UniformTeam, lambda env: PotentialShaping(UniformTeam(TaskStream([lambda: env])), sum)]
+)
+def test_training_does_not_replay_the_same_episodes_after_each_evaluation(wrap):
+    def starts():
+        (env := wrap(make("cn/2"))).reset(seed=5)
+        return [(evaluate(env, press, 1, max_steps=1), env.reset()[0]["agent_0"].tobytes())[1] for _ in range(3)]
+
+    assert len(set(first := starts())) == 3 and starts() == first

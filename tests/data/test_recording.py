@@ -211,7 +211,7 @@ def test_whatever_stops_a_recording_carries_its_finished_episodes(fault, kind):
             self.taken += 1
             return fault(super().step(actions)) if self.taken == 35 else super().step(actions)
 
-    with pytest.raises(kind, match="episode 3, step [45]") as caught:
+    with pytest.raises(kind, match=r"episode 3, step [45]") as caught:
         record(Breaking(), episodes=50)
     kept, whole = caught.value.dataset.arrays(), record(Coin(), episodes=3).arrays()
     assert all(np.array_equal(kept[name], whole[name]) for name in whole)
@@ -268,7 +268,7 @@ def test_rewards_or_actions_alone_can_call_for_double_precision():
 
     assert (record(Paying(), episodes=1).rewards[:, 0] - 1e9).tolist() == list(range(10))
     (env := Booking()).action_spaces = dict.fromkeys("ab", spaces.Box(0, np.inf, (1,), np.float64))
-    data = record(env, lambda seen, _: dict.fromkeys(seen, [1.7e9 + env.steps]), episodes=1)
+    data = record(env, lambda seen, _: {agent: [1.7e9 + env.steps] for agent in seen}, episodes=1)
     assert (data.actions[:, 0, 0] - 1.7e9).tolist() == list(range(10))
 
 

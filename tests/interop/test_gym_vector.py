@@ -104,3 +104,11 @@ def test_misuse_is_named():
         env.step(np.transpose(ACTIONS))
     with pytest.raises(ActionError, match="agent_1 is illegal"):
         env.step([[0, 2]] * 3)
+
+
+@both_modes
+def test_shaping_around_the_view_pays_the_team(mode):
+    env = VectorShaping(VectorGymView(ledge(mode)), lambda _: 2.0, gamma=0.5, weight=1.0)
+    _, rewards, _, _, infos = zip(*play(env), strict=True)
+    assert [info["raw_reward"].tolist() for info in infos] == REWARDS
+    assert (np.array(rewards) - REWARDS)[:2].tolist() == [[-1, -1, -1], [-1, -2, -1]]

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from fitted import logs
+from learning import AsLearner
 from marl_wm_envs import (
     ConfigError,
     CooperativePotential,
@@ -90,12 +91,12 @@ def test_an_entity_at_the_origin_is_there():
     # a walks through the origin, where q stays. It is then 1 from p, and b is farther from both.
     data = walks([[x, 0, 9, 9, 1, 0, 0, 0] for x in (2, 1, 0, -1)])
     for source in (data, data.spec):
-        assert CooperativePotential(source, distance=1).features(data.states[2:3])[0, 1] == (1 / 2 + 1) / 2
+        assert CooperativePotential(source, distance=1).features([[0, 0, 9, 9, 1, 0, 0, 0]])[0, 1] == (1 / 2 + 1) / 2
 
 
 def test_an_entity_that_jumps_to_zeros_and_stays_there_is_gone():
     data = walks([[1, 0, 9, 9, 2, 0, *goal] for goal in ([5, 5], [5, 5], [0, 0], [0, 0])])
-    assert CooperativePotential(data, distance=1).features(data.states[2:3])[0, 1] == (1 / 2 + 1) / 2
+    assert CooperativePotential(data, distance=1).features(data.states[-1:])[0, 1] == (1 / 2 + 1) / 2
 
 
 def test_a_layout_of_observations_alone_is_read_from_them():
@@ -103,7 +104,7 @@ def test_a_layout_of_observations_alone_is_read_from_them():
     data = logs("corridor", 30).with_layout(Layout(views, position="x"))
     data = replace(data, spec=replace(data.spec, state_is_observations=False))
     potential = CooperativePotential(data, (1, 0, 0), distance=1)
-    played = record(PotentialShaping(Corridor(), potential), None, 30, seed=0)
+    played = record(AsLearner(PotentialShaping(Corridor(), potential)), None, 30, seed=0)
     np.testing.assert_allclose(played.rewards, shape_dataset(data, potential).rewards, atol=1e-6)
     assert potential.features(np.array([[9, 9, 1, 4, 4, 1]]))[0, 0] == 0.25
 

@@ -26,7 +26,7 @@ from marl_wm_envs import (
     record,
     shape_dataset,
 )
-from marl_wm_envs.interop import UniformTeam
+from marl_wm_envs.interop import GymView, UniformTeam
 from toys import Corridor, Delayed
 
 PRESS = always(a=1, b=1)  # earns 9 in Delayed
@@ -108,6 +108,16 @@ def test_shaping_twice_in_gymnasium(mode):
     _, rewards, _, _, info = envs.step([0, 0])
     assert [part.tolist() for part in (rewards, info["raw_reward"], info["bonus"])] == [[-1, -1], [1, 1], [-2, -2]]
     assert gate.state_dict()["pending"] == [[2], [2]]
+
+
+def test_the_switch_reaches_shaping_within_gymnasiums_wrappers():
+    single = GymShaping(GymView(shaped()), lamps)
+    batch = VectorShaping(SyncVectorEnv([lambda: GymView(shaped())] * 2), lamps)
+    for env, actions in ((single, [0, 0]), (batch, np.zeros((2, 2), int))):
+        for env.training in (False, True):
+            env.reset()
+            _, rewards, _, _, info = env.step(actions)
+            assert np.any(rewards) == np.any(info["bonus"]) == env.training
 
 
 def test_shaped_logs_do_not_pass_for_raw_ones():

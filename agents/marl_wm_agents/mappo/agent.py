@@ -14,7 +14,7 @@ from marl_wm_agents.acting import TeamPolicy, checked_batch
 from marl_wm_agents.agent import KIND
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import MAPPOConfig
-from marl_wm_agents.journals import agent_journal
+from marl_wm_agents.journals import EarlyStop, agent_journal
 from marl_wm_agents.mappo.arena import Playground, open_arena
 from marl_wm_agents.mappo.identity import identity
 from marl_wm_agents.mappo.networks import Networks
@@ -113,7 +113,8 @@ class MAPPO(TeamPolicy):
             training, before = Training(self.config, self._networks, arena, teacher, seeds[2]), self.steps_done
             per_round = self.config.rollout_steps * len(arena.now.alive)
             rounds = math.ceil(steps / per_round)
-            parts = {"agent": Attributes(self, "steps_done", "metrics"), **training.parts}
+            stop = EarlyStop(folder, after_round)
+            parts = {"stop": stop, "agent": Attributes(self, "steps_done", "metrics"), **training.parts}
             journal = agent_journal(self, folder, before, settings, rounds, parts)
             self._adopt(self.spec, self._networks)
             for done in journal.turns({"step": before}, "Training MAPPO", progress):
@@ -125,6 +126,7 @@ class MAPPO(TeamPolicy):
                 self.metrics.append({"step": self.steps_done, "return": mean, **losses})
                 # Before the checkpoint, so that a resumed run never passes a round at which it had stopped.
                 stops = all_finite(self._networks.parameters()) and after_round is not None and after_round(self)
+                stop.has_stopped = bool(stops)
                 journal.record(rounds if stops else done + 1, self.metrics[-1])
                 if stops:
                     break

@@ -17,13 +17,14 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_agents.mappo.arena import Arena, Copies, Imagined
-from marl_wm_agents.mappo.wrappers import ledgers_of, shapers_of, stream_of
+from marl_wm_agents.mappo.wrappers import ledgers_of, shapers_of
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.env import layers, unshaped
+from marl_wm_envs.core.env import layers, stream_in
 from marl_wm_envs.core.evaluation import ask, live_agents, raw_step
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
 from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.runs.identity import code_identity, fingerprint, is_users_code, readable
 from marl_wm_envs.runs.run import Run, read_manifest
 from marl_wm_envs.shaping.gate import SETTINGS
@@ -68,7 +69,7 @@ def _of_environment(make: Callable[[], ParallelEnv]) -> Facts:
 
 
 def _of_stack(env: ParallelEnv) -> Facts:
-    if (stream := stream_of(env)) is None:
+    if (stream := stream_in(env)) is None:
         return _of_task(env)
     facts = {"stream": fingerprint([stream._budgets, stream.native, stream.training, stream._visit])}
     facts |= {f"stream.{name}": value for name, value in stream.state_dict().items() if name != "random_state"}

@@ -13,11 +13,6 @@ from marl_wm_envs.core.env import layers
 from marl_wm_envs.runs.parts import State
 from marl_wm_envs.shaping.ledger import Ledger
 from marl_wm_envs.shaping.parallel import PotentialShaping
-from marl_wm_envs.streams.stream import TaskStream
-
-
-def stream_of(env: ParallelEnv) -> TaskStream | None:
-    return next((layer for layer in layers(env) if isinstance(layer, TaskStream)), None)
 
 
 def shapers_of(env: ParallelEnv) -> list[PotentialShaping]:
