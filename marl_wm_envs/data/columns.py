@@ -85,7 +85,7 @@ class Columns(dict[str, list[np.ndarray]]):
         return values != 0
 
     def check_values(self, alive: np.ndarray, starts: np.ndarray) -> None:
-        """NaN may stand only for an agent that is not `alive` [steps, agents], in the episodes that begin at `starts`."""
+        """NaN may stand only for an agent that is not `alive` [steps, agents]. Episodes begin at `starts`."""
         stays = alive & np.roll(alive, -1, axis=0)
         stays[starts - 1] = alive[starts - 1]
         for name in self:

@@ -14,6 +14,7 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import cutting, storage
+from marl_wm_envs.data.action_bounds import check_logged_actions
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
@@ -93,7 +94,11 @@ class Dataset(Episodes):
         try:
             content = storage.read(path, _spec_of(task))
             try:
-                return cls(**content)
+                data = cls(**content)
+                if task is not None:
+                    now = data.step_frames
+                    check_logged_actions(data.spec, data.actions, data.alive[now], data.masks[now], data._locate)
+                return data
             except DataError as error:
                 raise DataError(f"{path}: {error}") from None
         except MemoryError:

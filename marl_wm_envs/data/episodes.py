@@ -7,6 +7,7 @@ import numpy as np
 
 from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.scaling import FAR
 from marl_wm_envs.core.spaces import flat_bounds, widened
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.reading import block_rows, blocks
@@ -85,7 +86,9 @@ class Episodes:
         acting = self.alive[self.step_frames]
         if not acting.any(1).all():
             raise DataError(f"{self._locate(int(acting.any(1).argmin()))}: no agent is alive")
-        check_actions(self.spec, actions, acting, self.masks[self.step_frames], self._locate, DataError)
+        # The readers have checked that wild actions are few. In a selection of episodes they need not be.
+        tame = without_far_actions(self.spec, actions)
+        check_actions(self.spec, tame, acting, self.masks[self.step_frames], self._locate, DataError)
         self._check_bounds("observations", self.spec.observation_bounds, self.alive[..., None])
         self._check_bounds(
             "states", flat_bounds(self.spec.state_space, self.spec.dtype), np.any(self.alive, axis=1, keepdims=True)
@@ -173,6 +176,21 @@ class Episodes:
         rows |= dict.fromkeys(PER_STEP, ranges(self.first_steps[chosen], self.lengths[chosen]))
         rows |= dict.fromkeys(PER_FRAME, ranges(self.first_frames[chosen], self.lengths[chosen] + 1))
         return {name: array[rows[name]] for name, array in self.arrays().items()}
+
+
+def without_far_actions(spec: TaskSpec, actions: np.ndarray) -> np.ndarray:
+    """`actions` [steps, agents, ...] with a legal value in place of each that lies far outside its Box."""
+    if all(spec.action_counts):
+        return actions
+    values, (low, high) = actions.reshape(len(actions), spec.n_agents, -1), spec.action_bounds
+    far = far_outside(values, low, high) & (np.array(spec.action_counts) == 0)[:, None]
+    return np.where(far, low, values).reshape(actions.shape) if far.any() else actions
+
+
+def far_outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether finite `values` [rows, ...] miss the bounds by too much to be a slip in clipping them."""
+    span = np.where(high > low, high.astype(float) - low, np.inf)
+    return ((values < low - FAR * span) | (values > high + FAR * span)) & (abs(values) <= np.finfo(np.float32).max)
 
 
 def _first(array: np.ndarray, is_bad: Callable[[np.ndarray, slice], np.ndarray]) -> list[int] | None:

@@ -10,6 +10,7 @@ from marl_wm_envs.core.errors import DataError, SpaceError
 from marl_wm_envs.core.scaling import MOST_VALUES, needs_double
 from marl_wm_envs.core.spaces import MAX_FEATURES, check_observation_space, unbounded
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.data.action_bounds import LEAST_STEPS
 from marl_wm_envs.data.columns import Columns
 from marl_wm_envs.data.stacking import RESHAPE
 
@@ -96,15 +97,17 @@ def _logged_space(columns: Columns, alive: np.ndarray, group: list[int]) -> spac
         )
     if actions.shape[1] > 1 and np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all():
         raise refusal(0, 0, "the actions are one-hot", "Pass actions.argmax(-1), or a Box as action_space")
-    for column, values in enumerate(actions.T.astype(float)):
-        if (at := _wild(values, whole and actions.shape[1] == 1)) is not None:
-            cause = f"the action {values[at]:g} lies far from all the others, so the action space is unclear"
-            raise refusal(at, column, cause, "Correct it, or pass an action_space that holds it")
-    if actions.shape[1] == 1 and whole and not _are_amounts(actions):
-        if actions.min() < 0:
-            cause = f"actions are whole numbers down to {actions.min():g}: pass action_space to say whether they "
-            raise refusal(int(actions.argmin()), 0, cause + "are a Discrete with a negative start or a Box", "")
-        return spaces.Discrete(int(actions.max()) + 1)
+    if actions.shape[1] == 1 and whole:
+        values = actions[:, 0].astype(float)
+        wild = _beyond_a_gap(values)
+        if not _are_amounts(actions[~wild]):
+            if wild.any():
+                cause = f"the action {values[wild][0]:g} lies far from all the others, so the action space is unclear"
+                raise refusal(int(wild.argmax()), 0, cause, "Correct it, or pass an action_space that holds it")
+            if values.min() < 0:
+                cause = f"actions are whole numbers down to {values.min():g}: pass action_space to say whether they "
+                raise refusal(int(values.argmin()), 0, cause + "are a Discrete with a negative start or a Box", "")
+            return spaces.Discrete(int(values.max()) + 1)
     dtype = np.float64 if needs_double(actions) else np.float32
     return spaces.Box(actions.min(0).astype(dtype), actions.max(0).astype(dtype), dtype=dtype)
 
@@ -116,19 +119,14 @@ def _are_amounts(actions: np.ndarray) -> bool:
     return actions.dtype.kind == "f" and bool(sparse or indices > MAX_FEATURES)
 
 
-def _wild(values: np.ndarray, are_indices: bool) -> int | None:
-    """The first of the few `values` [rows] that a gap parts from the rest, if there are such."""
-    few = max(1, len(values) // 100)
-    if len(values) < 20:
-        return None
-    low, high = np.partition(values, [few, -1 - few])[[few, -1 - few]]
-    for side in (1, -1):
-        ordered = np.unique(side * values[side * values >= max(side * low, side * high)])
-        spans = ordered[:-1] - min(side * low, side * high)
-        if are_indices:  # a policy may leave some actions out, but not that many
-            gaps = np.diff(ordered) > np.maximum(5 * spans, MOST_VALUES)
-        else:
-            gaps = (np.diff(ordered) > 20 * spans) & (spans > 0)
+def _beyond_a_gap(indices: np.ndarray) -> np.ndarray:
+    """[rows]: true for the few `indices` [rows] that a long stretch of unused ones parts from the rest."""
+    found, few = np.zeros(len(indices), bool), max(1, len(indices) // 100)
+    for values in (indices, -indices) if len(indices) >= LEAST_STEPS else ():
+        low, high = np.partition(values, [few, -1 - few])[[few, -1 - few]]
+        highest = np.unique(values[values >= high])
+        # A policy may leave some actions out, but not several times as many as it uses.
+        gaps = np.diff(highest) > np.maximum(5 * (highest[:-1] - low), MOST_VALUES)
         if gaps.any():
-            return int((side * values > ordered[gaps.argmax()]).argmax())
-    return None
+            found |= values > highest[gaps.argmax()]
+    return found

@@ -6,10 +6,11 @@ import numpy as np
 
 from marl_wm_envs.core.scaling import fences
 
-MOST_COLUMNS, MOST_ROWS, MOST_JUMPS = 128, 5000, 1000
+MOST_COLUMNS, MOST_ROWS, MOST_JUMPS = 128, 5000, 1000  # samples, which keep the cost small in large logs
 FEW = 5  # fewer transitions than this say nothing about a distribution
 SURPRISE = 14  # in nats: about once in a million
 LONGEST_CYCLE = 25  # of jumps that come again in the same order
+LARGEST = 1e100  # its square still fits float64
 
 
 class Frames:
@@ -32,13 +33,14 @@ class Frames:
         values[~np.isfinite(values)] = 0
         self._fences = np.array([fences(column) for column in values.T]).reshape(-1, 2).T
         self._origin, self._unit = values[0], np.ones(len(self.columns))
-        self._unit = np.where((spread := distance(*[self[sample]] * 2)) > 0, spread, 1)
+        spread = distance(self[sample], self[sample])
+        self._unit = np.where(spread > 0, spread, 1)
         self.before, self.after = self.around(self.usual_steps)
 
     def _distinct_columns(self, frames: np.ndarray) -> np.ndarray:
         """One of each set that differs only in units, since copies of a reading are no further evidence."""
         values = np.hstack([self._seen[frames].reshape(len(frames), -1), self._states[frames]]).astype(float)
-        values = np.where(abs(values) < 1e100, values, 0)
+        values = np.where(abs(values) < LARGEST, values, 0)
         varying = np.flatnonzero(np.ptp(values, axis=0) > 0)
         varying = some(varying, 8 * MOST_COLUMNS)
         centred = values[:, varying] - values[:, varying].mean(0)
@@ -57,9 +59,8 @@ class Frames:
     def __getitem__(self, frames: np.ndarray) -> np.ndarray:
         """[frames, columns]"""
         values, (low, high) = self._raw(frames), self._fences
-        return (
-            np.where((values >= low) & (values <= high) & (abs(values) < 1e100), values, np.nan) - self._origin
-        ) / self._unit
+        tame = (values >= low) & (values <= high) & (abs(values) < LARGEST)
+        return (np.where(tame, values, np.nan) - self._origin) / self._unit
 
     def blank(self, frames: np.ndarray) -> np.ndarray:
         """[frames, columns]: true for the columns of an agent that shows only zeros."""
@@ -101,7 +102,7 @@ class Jumps:
         """Whether these changes are beyond the usual ones, and too much so for chance."""
         if len(self.usual_sizes) < 3 * FEW:
             return np.zeros(len(self.size), bool)
-        if len(self.changes) < FEW:
+        if len(self.changes) < FEW:  # so few must each be far beyond nearly all the others
             return self.size > 2 * np.quantile(self.usual_sizes, 0.99, axis=0, method="higher")
         share = mean(self._beyond).clip(0.03, 0.999)
         chance = mean(self.usual_sizes > self._usual_most).clip(0.02)
@@ -109,6 +110,7 @@ class Jumps:
         surprise = len(self.changes) * (
             share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance))
         )
+        # Many transitions make even a slight difference significant, so it must also be sizeable.
         return (share >= 0.25) & (surprise >= SURPRISE) & (self.size > 1.5 * self.usual_size)
 
     @cached_property
@@ -125,6 +127,7 @@ class Jumps:
         """[2, columns]: twice the usual fall and rise. A counter's limit in one direction is zero."""
         changes = np.nan_to_num(self.usual_changes) if len(self.usual_changes) else np.zeros((1, len(self.size)))
         both_ways = np.minimum(mean(changes < 0), mean(changes > 0)) > 0.1
+        # These quantiles stay among the ordinary steps even if one step in ten is a reset.
         signed = np.quantile(changes, [0.08, 0.92], axis=0)
         return 2 * np.where(both_ways, np.array([[-1], [1]]) * np.quantile(abs(changes), 0.88, axis=0), signed)
 
@@ -149,7 +152,7 @@ class Jumps:
         """False where each jump is the same, as when an angle wraps or a load comes on at its hour."""
         if len(sizes := abs(self.changes)) < FEW:
             return np.ones(len(self.size), bool)
-        jumps = np.where(self._beyond, sizes, np.nan)
+        jumps = np.where(self._beyond & (sizes > self.size / 3), sizes, np.nan)  # noise also passes the usual at times
         cycles = [mean(abs(sizes[lag:] - sizes[:-lag])) for lag in range(1, min(LONGEST_CYCLE, len(sizes) - 1))]
         return (np.min(cycles, axis=0) > 1.5 * self.usual_size) & (distance(jumps, jumps) > 2 * self.usual_size)
 
@@ -167,6 +170,32 @@ class Jumps:
         return self.size < 0.5 * (distance(self.before, self.after) if len(self.changes) >= FEW else 1)
 
     @cached_property
+    def depends(self) -> np.ndarray:
+        """Whether the value afterwards follows from the one before, as after a delivery or a switch. No start does."""
+        if len(self.changes) < 2 * FEW:
+            return np.zeros(len(self.size), bool)
+        # Differences take out a drift of the starts over the log. Neighbours share an episode, so one is skipped.
+        follows = _correlation(self.before[2:] - self.before[:-2], self.after[2:] - self.after[:-2])
+        by_chance = np.tanh(4 / np.sqrt(len(self.changes) - 5))  # Fisher's bound, at about one in a thousand
+        # Picking out large jumps itself makes the two sides somewhat opposed, so only a clear flip counts.
+        return (follows > max(0.3, by_chance)) | (_correlation(self.before, self.after) < -max(0.8, by_chance))
+
+    @cached_property
+    def switches_back(self) -> np.ndarray:
+        """Whether it jumps one way here and about as often as far back elsewhere, as between day and night."""
+        if len(self.changes) < FEW:
+            return np.zeros(len(self.size), bool)
+        typical = np.median(np.nan_to_num(self.changes), axis=0)
+        one_way = mean(self.changes * typical > 0) >= 0.9
+        back = mean(self.usual_changes * typical < -0.7 * typical**2) * self._others
+        return one_way & (back >= 0.5 * self.total)
+
+    @property
+    def fresh(self) -> np.ndarray:
+        """Whether it jumps as in a reset, which keeps no trace of what was before and is not undone."""
+        return self.large & ~self.depends & ~self.switches_back
+
+    @cached_property
     def often_usual(self) -> np.ndarray:
         """Whether many more of these changes are of the usual size than a fresh draw would leave."""
         if len(self.changes) < FEW:
@@ -176,10 +205,12 @@ class Jumps:
 
     @property
     def continuous(self) -> np.ndarray:
+        """Whether it goes on as in any other step."""
         return self.remembers & (self.size <= 3 * self.usual_size)
 
     @property
     def from_one_place(self) -> np.ndarray:
+        """Whether all these steps start from about one value, as when a target is reached and moves on."""
         return distance(self.before, self.before) < 0.5 * distance(self.usual_after, self.usual_after)
 
     def end_like(self, starts: np.ndarray) -> bool:
@@ -187,6 +218,7 @@ class Jumps:
         across = distance(self.after, starts)
         within = distance(self.after, self.after) if len(self.after) > 1 else distance(starts, starts)
         energy = 2 * across - within - distance(starts, starts)
+        # Small samples differ by chance, and a tenth of the columns may outlast a reset.
         slack = 0.15 + 1.5 / np.sqrt(min(len(self.after), len(starts)))
         return bool((energy > slack * across + 0.05).mean() <= 0.1)
 
@@ -211,6 +243,16 @@ def distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def correlations(values: np.ndarray) -> np.ndarray:
     """[columns, columns], zero for a constant."""
+    scaled = _standardised(values)
+    return scaled.T @ scaled
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[columns]: of each column of `first` [rows, columns] with the same one of `second`."""
+    return (_standardised(first) * _standardised(second)).sum(0)
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    """Each column with mean zero and length one. One that varies only by rounding stays near zero."""
     centred = np.nan_to_num(values - mean(values))
-    centred /= np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
-    return centred.T @ centred
+    return centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-9)

@@ -8,18 +8,18 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.errors import DataError, check_counts
 from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, padded
 from marl_wm_envs.data import cutting, resets
+from marl_wm_envs.data.action_bounds import check_logged_actions, with_tame_bounds
+from marl_wm_envs.data.boundaries import find_boundaries, moving_cure
 from marl_wm_envs.data.columns import TEAM_WIDE, Columns
 from marl_wm_envs.data.episodes import locate, ranges
 from marl_wm_envs.data.filler import check_absent_agents, drop_padding
 from marl_wm_envs.data.inference import infer_spec
 from marl_wm_envs.data.jumps import Frames
 from marl_wm_envs.data.precision import in_double_precision
-from marl_wm_envs.data.runs import find_runs, moving_cure
 
 PerAgent = ArrayLike | Mapping[str, ArrayLike]
 LONGEST_UNCUT = 500
@@ -36,7 +36,7 @@ def read_plain_arrays(
     columns = Columns(given, episode_ids, action_space, task)
     was_padded = drop_padding(columns)
     # Without padding, a row of stacked arrays may hold several episodes, as a vector environment's does.
-    alive = find_runs(columns, columns.has_ids or (was_padded and columns.stacked_steps > 0))
+    alive = find_boundaries(columns, columns.has_ids or (was_padded and columns.stacked_steps > 0))
     check_absent_agents(columns, alive)
     spec = infer_spec(columns, alive, action_space, task)
     if _needs_double(columns, alive, spec):
@@ -48,7 +48,8 @@ def read_plain_arrays(
     check_counts(horizon=horizon)
     fields = cutting.cut(fields, horizon)
     joined = np.array_equal(fields["states"], spec.join(fields["observations"]))
-    return fields | {"spec": replace(spec, horizon=horizon, state_is_observations=joined)}
+    fields["spec"] = replace(spec, horizon=horizon, state_is_observations=joined)
+    return with_tame_bounds(fields) if action_space is None and task is None else fields
 
 
 def _needs_double(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> bool:
@@ -62,7 +63,7 @@ def _needs_double(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> bool:
 
 
 def _episodes(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> dict[str, Any]:
-    """One for each unbroken run of rows."""
+    """The fields of a Dataset, with one episode for each unbroken stretch of rows."""
     starts, steps = columns.first_rows, columns.n_steps
     lengths = np.diff(starts, append=steps)
     last = starts + lengths - 1
@@ -73,9 +74,7 @@ def _episodes(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> dict[str, 
     # An agent shows in the frame after its last action, and then no more.
     now = _frames(columns, spec, "", alive | acted)
     actions = np.where(alive[..., None], padded(columns.rows("actions")), 0)
-    check_actions(
-        spec, actions, alive, now["masks"], lambda row: f"{columns.row(row)}, {locate(starts, row)}", DataError
-    )
+    check_logged_actions(spec, actions, alive, now["masks"], lambda row: f"{columns.row(row)}, {locate(starts, row)}")
     rows, finals = np.minimum(ranges(starts, lengths + 1), steps - 1), np.cumsum(lengths + 1) - 1
     frames = {name: array[rows] for name, array in now.items()}
     after = _frames(columns, spec, "next_", alive) if "next_observations" in columns else None
@@ -90,7 +89,9 @@ def _episodes(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> dict[str, 
 
     terminated, truncated = columns.flags("terminated"), columns.flags("truncated")
     # A flag may come in the first row in which `alive` has the agent absent.
-    stopped = truncated | np.roll(truncated & ~terminated & alive.any(1, keepdims=True) & ~truncated.all(1, keepdims=True), -1, axis=0)
+    stopped = truncated | np.roll(
+        truncated & ~terminated & alive.any(1, keepdims=True) & ~truncated.all(1, keepdims=True), -1, axis=0
+    )
     terminated |= leaves & ~stopped
     truncated |= leaves
     truncated[last] = True
@@ -138,7 +139,10 @@ def _without_resets(columns: Columns, fields: dict[str, Any]) -> dict[str, Any]:
     if found := resets.misplaced_ends(frames, ended):
         raise refusal(found, moving_cure(found.lateness))
     overwritten = resets.overwritten_finals(frames, ended) if has_next else np.zeros_like(ended)
-    vouched_for = has_next and columns.has_ids and not overwritten.any()
+    # A logger that marks ends and keeps their true final frames does not pass resets off as steps.
+    flagged = (columns.flags("terminated") | columns.flags("truncated"))[frames.last_steps].any(1)
+    marks_ends = columns.has_ids or (flagged & ~resets.ends_in_next_start(frames))[:-1].any()
+    vouched_for = has_next and marks_ends and not overwritten.any()
     found = None if vouched_for else resets.hidden_resets(frames)
     if found and columns.has_ids:
         cure = "Correct episode_ids, or leave them out to end the episodes there. If these are steps of the task, "

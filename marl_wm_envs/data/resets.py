@@ -13,6 +13,7 @@ from marl_wm_envs.data import reading
 from marl_wm_envs.data.jumps import FEW, Frames, Jumps, correlations, mean, some
 
 LONGEST_PERIOD = 20_000
+SHIFTS = (1, -1, 2, -2)  # rows by which a logger may miss an end, the likeliest first
 
 
 class Resets(NamedTuple):
@@ -30,18 +31,19 @@ def overwritten_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
     found = np.zeros(len(ended), bool)
     if not len(frames.columns):
         return found
-    copied, starts = _is_next_start(frames), frames[some(frames.starts)]
-    for kind in (ended, ~ended):
-        if (kind & copied).any() and _finals_are_resets(frames, kind & copied, kind is ended):
-            found |= kind if (kind & copied).sum() >= 0.9 * kind.sum() - 1 else kind & copied
+    copied, starts = ends_in_next_start(frames), frames[some(frames.starts)]
+    for kind in (ended, ~ended):  # a logger may treat endings and time-outs differently
+        if (suspects := kind & copied).any() and _finals_are_resets(frames, suspects, kind is ended):
+            # If it did so nearly always, it also did where the next start is not in the logs.
+            found |= kind if suspects.sum() >= 0.9 * kind.sum() - 1 else suspects
         if (others := kind & ~copied & ~found).sum() >= FEW:
             jumps = Jumps(frames, frames.last_steps[others], finals=True)
-            if _outweighs(jumps, jumps.large & jumps.moving) and jumps.end_like(starts):
+            if _outweighs(jumps, jumps.fresh & jumps.moving) and jumps.end_like(starts):
                 found |= kind
     return found
 
 
-def _is_next_start(frames: Frames) -> np.ndarray:
+def ends_in_next_start(frames: Frames) -> np.ndarray:
     """[episodes]. An agent that has left shows zeros in the final frame, whatever overwrote it."""
     finals, following, found = frames.starts + frames.lengths, np.roll(frames.starts, -1), []
     for rows in reading.blocks(len(finals), 2**14):
@@ -54,7 +56,7 @@ def _is_next_start(frames: Frames) -> np.ndarray:
 def _finals_are_resets(frames: Frames, copied: np.ndarray, ended: bool) -> bool:
     """A log that goes on through its ids or time-outs also has final frames that are the next start."""
     jumps = Jumps(frames, frames.last_steps[copied], finals=True)
-    if _outweighs(jumps, jumps.large & (jumps.varied | ended | _by_no_clock(jumps))):
+    if _outweighs(jumps, jumps.fresh & (jumps.varied | ended | _by_no_clock(jumps))):
         return True
     # The task cannot end in the very state in which the next episode starts, other than by chance.
     starts = frames[some(frames.starts)]
@@ -68,6 +70,7 @@ def _by_no_clock(jumps: Jumps) -> bool:
 
 
 def _irregular(ends: np.ndarray) -> bool:
+    """Whether no timetable could explain a jump at each of them."""
     return len(np.unique(np.diff(ends))) > 3
 
 
@@ -85,12 +88,12 @@ def misplaced_ends(frames: Frames, ended: np.ndarray) -> Resets | None:
         if len(logged := frames.last_steps[:-1][kind]) < 2:
             continue
         at_ends = Jumps(frames, logged)
-        for lateness in (1, -1, 2, -2):
+        for lateness in SHIFTS:
             steps = np.intersect1d(logged - lateness, frames.inner_steps, assume_unique=True)
-            if len(steps) < 0.8 * len(logged):
+            if len(steps) < 0.8 * len(logged):  # the episodes are too short to tell
                 continue
             jumps = Jumps(frames, steps)
-            evidence = jumps.large & jumps.moving & (jumps.varied | _irregular(logged))
+            evidence = jumps.fresh & jumps.moving & (jumps.varied | _irregular(logged))
             smooth = (at_ends.size <= 0.6 * jumps.size) & ~at_ends.large
             if _outweighs(jumps, evidence) and smooth[jumps.large].mean() >= 0.9 and at_ends.large.mean() <= 0.1:
                 return _named(frames, steps, jumps, evidence)._replace(lateness=lateness)
@@ -102,24 +105,41 @@ def hidden_resets(frames: Frames) -> Resets | None:
     if not len(frames.columns) or len(frames.inner_steps) < 2 * FEW:
         return None
     usual, known = Jumps(frames, frames.inner_steps[:0]), _known_resets(frames)
-    if not (telling := (usual.usual_size < 0.75) & (~usual.counter | (known.large if known else False))).any():
+    # A column that is drawn afresh at every step has a size near 1 and can show no reset. Nor can a mere clock.
+    telling = (usual.usual_size < 0.75) & (~usual.counter | (known.large if known else False))
+    if not telling.any():
         return None
-    scores, beyond = [], []
+    sizes, unusual_columns = [], []
     for changes in _changes(frames):
-        scores.append(np.minimum(abs(changes) / np.maximum(usual.usual_size, 1e-9), 10)[:, telling].mean(1))
-        beyond.append(usual.beyond_limits(changes).sum(1))
-    counts = np.concatenate(beyond)
+        relative = abs(changes) / np.maximum(usual.usual_size, 1e-9)
+        sizes.append(np.minimum(relative, 10)[:, telling].mean(1))  # capped, so that no one column decides
+        unusual_columns.append(usual.beyond_limits(changes).sum(1))
+    found = _periodic_resets(frames, np.concatenate(sizes), known)
+    found = found or _scattered_resets(frames, np.concatenate(unusual_columns), usual, known)
+    # A jump that comes straight after a logged reset is how the task begins.
+    if found and known and np.isin(found.steps - 1, frames.last_steps).mean() > 0.5:
+        return None
+    return found
 
-    if len(steps := _periodic(frames, np.concatenate(scores))):
-        jumps = Jumps(frames, steps)
-        if (evidence := _evidence(frames, jumps, known)).any():
-            # Where some resets come off the period, it holds only until an episode ends early.
-            if len(np.setdiff1d(_alike(frames, jumps, 0.9), steps)) > max(2, 0.1 * len(steps)):
-                steps = _alike(frames, jumps)
-            return _named(frames, steps, jumps, evidence)
 
+def _periodic_resets(frames: Frames, sizes: np.ndarray, known: Jumps | None) -> Resets | None:
+    """Those of a time limit. `sizes` [inner steps] says how large each step is."""
+    if not len(steps := _periodic(frames, sizes)):
+        return None
+    jumps = Jumps(frames, steps)
+    if not (evidence := _evidence(frames, jumps, known)).any():
+        return None
+    # Where some resets come off the period, it holds only until an episode ends early.
+    if len(np.setdiff1d(_alike(frames, jumps, 0.9), steps)) > max(2, 0.1 * len(steps)):
+        steps = _alike(frames, jumps)
+    return _named(frames, steps, jumps, evidence)
+
+
+def _scattered_resets(frames: Frames, counts: np.ndarray, usual: Jumps, known: Jumps | None) -> Resets | None:
+    """Starts from the steps in which most columns change unusually, by their `counts` [inner steps]."""
     expected = np.median(usual.beyond_limits(known.changes).sum(1)) if known else 0
-    highest = np.sort(counts)[-FEW] if np.sort(counts)[-FEW] > counts.max() / 2 else counts.max()
+    ordered = np.sort(counts)
+    highest = ordered[-FEW] if ordered[-FEW] > ordered[-1] / 2 else ordered[-1]  # one freak step sets no standard
     steps = frames.inner_steps[counts >= max(2, 0.7 * highest, 0.5 * expected)]
     if not len(steps := _without_outages(frames, steps, frozen=True)):
         return None
@@ -143,11 +163,13 @@ def _known_resets(frames: Frames) -> Jumps | None:
 def _alike(frames: Frames, jumps: Jumps, share: float = 0.45) -> np.ndarray:
     """The steps that have a `share` of what sets `jumps` apart and lead to such frames. A reset may land nearby."""
     theirs, usual = (mean(jumps.beyond_limits(changes)) for changes in (jumps.changes, jumps.usual_changes))
+    # Each unusual change counts by its log odds, as in naive Bayes.
     weights = np.log(np.maximum(1, theirs / np.maximum(usual, 0.002)))
     needed = share * np.median(jumps.beyond_limits(jumps.changes) @ weights)
     scores = np.concatenate([jumps.beyond_limits(changes) @ weights for changes in _changes(frames)])
     steps = _without_outages(frames, frames.inner_steps[(scores > 0) & (scores >= needed)])
     low, high = np.quantile(np.where(np.isnan(jumps.after), mean(jumps.after), jumps.after), [0.12, 0.88], axis=0)
+    # Resets land where other resets do, in nearly all columns. Few of them show less of that range.
     slack, after = (1 + 5 / len(jumps.after)) * (high - low) + 1e-6, frames[frames.step_frames[steps + 1]]
     return steps[((after < low - slack) | (after > high + slack)).mean(1) <= 0.15]
 
@@ -169,11 +191,8 @@ def _periodic(frames: Frames, scores: np.ndarray) -> np.ndarray:
     if not len(periods) or heights.max() <= 3 * scores.std():
         return places[:0]
     steps = frames.inner_steps[places % periods[heights.argmax()] == 0]
-    return (
-        steps
-        if len(steps) >= FEW and len(_without_outages(frames, some(steps, 100))) > min(len(steps), 100) / 2
-        else steps[:0]
-    )
+    sample = some(steps, 100)
+    return steps if len(steps) >= FEW and len(_without_outages(frames, sample)) > len(sample) / 2 else steps[:0]
 
 
 def _without_outages(frames: Frames, steps: np.ndarray, frozen: bool = False) -> np.ndarray:
@@ -192,25 +211,27 @@ def _without_outages(frames: Frames, steps: np.ndarray, frozen: bool = False) ->
 
 def _evidence(frames: Frames, jumps: Jumps, known: Jumps | None) -> np.ndarray:
     """[columns]: those that show a reset; none if others speak against it. The logged ends are the `known` resets."""
-    evidence = jumps.large & jumps.moving
+    evidence = jumps.fresh & jumps.moving
     if known is None:
         evidence &= jumps.varied & ~jumps.counter
-        return evidence & (
-            ((jumps.remembers | jumps.often_usual) & jumps.moving & ~jumps.counter).sum() <= 0.1 * evidence.sum()
-        )
-    spared = known.large & ((jumps.size < 0.3 * known.size) | (jumps.often_usual & ~known.often_usual))
+        going_on = (jumps.remembers | jumps.depends | jumps.often_usual) & jumps.moving & ~jumps.counter
+        return evidence & (going_on.sum() <= 0.1 * evidence.sum())
+    milder = (jumps.size < 0.3 * known.size) | (jumps.often_usual & ~known.often_usual)
+    spared = known.fresh & (milder | jumps.depends)
+    # In a few resets, more columns land near their old value by chance.
     allowed = (0.1 if jumps.total >= FEW else 0.3) * known.large.sum()
     return evidence & (spared.sum() <= allowed and jumps.end_like(frames[some(frames.starts)]))
 
 
 def _stand_out(jumps: Jumps, evidence: np.ndarray, known: Jumps | None) -> bool:
     """Whether jumps at irregular times are more than a target that moves on, seen from one or more agents."""
-    if jumps.total < FEW:
+    if jumps.total < FEW:  # so few need many columns, or logged ends that look the same
         return bool(evidence.sum() >= (2 if known else 8))
     if evidence.sum() < 2:
         return False
     if jumps.from_one_place[evidence].mean() > 0.5 and not (known and known.from_one_place[evidence].mean() > 0.5):
         return False
+    # Agents that watch one target jump in step with each other, though they do not otherwise move so.
     ordinary = jumps.usual_changes[~jumps.beyond_limits(jumps.usual_changes)[:, np.tile(evidence, 2)].any(1)]
     now, usually = (abs(correlations(changes[:, evidence])) for changes in (jumps.changes, ordinary))
     return bool(((now > 0.9) & (usually < now - 0.15)).any(1).mean() < 0.75)

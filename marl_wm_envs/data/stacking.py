@@ -42,8 +42,8 @@ def as_rows(given: Mapping[str, Any], episode_ids: Any, action_space: Any, task:
     if not shown:
         if not by_agent and (steps > MAX_AGENTS or (task is None and _time_runs_along(seen, 1))):
             raise DataError(
-                f"observations have shape {seen.shape} and would be {steps} agents, but the second axis looks like time. "
-                f"Give one row per step, as in {RESHAPE}, with an axis of agents and episode_ids. "
+                f"observations have shape {seen.shape} and would be {steps} agents, but the second axis looks like "
+                f"time. Give one row per step, as in {RESHAPE}, with an axis of agents and episode_ids. "
                 "If these are agents, pass a dict of one array for each"
             )
         return Rows(given, episode_ids)
@@ -114,9 +114,11 @@ def _flags_show(given: Mapping[str, Any]) -> bool:
     seen = seen.reshape(*seen.shape[:2], -1)[:, : flagged.shape[1]]
     blank = ~seen.any(2) | (seen == np.roll(seen, 1, axis=1)).all(2)
     unpaid = not np.nan_to_num(_one(given["rewards"])[padding]).any()
-    cleared = (flagged.argmax(1)[1:] != flagged.argmax(1)[:-1]).mean() > 0.5
+    # An agent's own flag would stand in the same place row after row, and a few agents could fit by chance.
+    lengths_vary = (np.diff(flagged.argmax(1)) != 0).mean() > 0.5
     shown = (~blank[:, 1:] | padding[:, 1:]).mean() > 0.5
-    return bool(flagged.shape[1] > 3 and padding.any() and blank[padding].all() and unpaid and cleared and shown)
+    padded = padding.any() and blank[padding].all() and unpaid
+    return bool(flagged.shape[1] > 3 and padded and lengths_vary and shown)
 
 
 def _frames_show(given: Mapping[str, Any]) -> bool:
@@ -142,6 +144,7 @@ def _time_runs_along(seen: np.ndarray, axis: int) -> bool:
         return gaps.reshape(-1, seen.shape[-1] if seen.ndim > max(2, axis + 1) else 1).mean(0)
 
     near, far, across = apart(axis, 1), apart(axis, seen.shape[axis] // 2), apart(other, 1)
+    # Agents in a line also resemble their neighbours, but then so do the rows, more than distant rows do.
     ordered = (near < 0.6 * far) & (near < 0.5 * across) & (near > 0)
     unordered = across >= 0.7 * apart(other, seen.shape[other] // 2)
     return bool(ordered.sum() > 0.5 * (near > 0).sum() and unordered[ordered].mean() > 0.9)

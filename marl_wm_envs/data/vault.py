@@ -12,6 +12,7 @@ from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import check_fits_memory
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 from marl_wm_envs.data import cutting, reading, resets
+from marl_wm_envs.data.action_bounds import with_tame_bounds
 from marl_wm_envs.data.jumps import Frames
 from marl_wm_envs.data.presence import first_real_observation, follow_agents, own_rewards
 from marl_wm_envs.data.vault_spaces import Shapes, check_padding, vault_spec
@@ -90,7 +91,8 @@ def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, 
         fields = cutting.part_at_resets(fields, hidden.steps)
     horizon = max(spec.horizon, int(fields["lengths"].max()))
     joined = np.array_equal(fields["states"], _joined(spec, fields["observations"]))
-    return fields | {"spec": replace(spec, horizon=horizon, state_is_observations=joined)}
+    fields["spec"] = replace(spec, horizon=horizon, state_is_observations=joined)
+    return fields if task else with_tame_bounds(fields)
 
 
 def _move_flags(flags: np.ndarray, found: resets.Resets, run_length: int) -> None:

@@ -237,10 +237,9 @@ def test_whole_numbers_are_indices_unless_they_are_sparse_floats(values, space):
 
 
 @pytest.mark.parametrize("wild", [999, -999])
-@pytest.mark.parametrize("usual", [np.arange(400) % 3, np.linspace(-1, 1, 400)], ids=["discrete", "continuous"])
-def test_a_wild_action_does_not_stretch_an_inferred_space(usual, wild):
+def test_a_wild_index_does_not_stretch_an_inferred_space(wild):
     with pytest.raises(DataError, match=rf"action {wild} lies far .*\(row 77, agent_1, column 0\)"):
-        load(200, actions=edited(usual.reshape(200, 2), (77, 1), wild))
+        load(200, actions=edited(np.arange(400).reshape(200, 2) % 3, (77, 1), wild))
 
 
 def test_an_error_in_a_shift_counts_the_callers_rows():

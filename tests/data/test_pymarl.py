@@ -154,7 +154,8 @@ def sliding(per_row=1):
 
 
 def test_a_final_frame_that_a_reset_overwrote_is_unknown(load):
-    assert load(arrays := sliding()).has_final.all()
+    arrays = sliding()
+    assert load(arrays).has_final.all()
     arrays["obs"][:, -1] = np.roll(arrays["obs"][:, 0], -1, axis=0)
     data = load(arrays)
     assert not data.has_final.any() and not data.team_ended.any() and data.truncated.sum() == 80

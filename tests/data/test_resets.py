@@ -31,7 +31,7 @@ def test_unflagged_resets_end_their_episodes(flagged, lengths, units):
 
 
 def test_resets_are_found_among_wild_cells_and_beside_a_clock():
-    logs, ids = pucks()
+    logs, _ = pucks()
     seen = np.concatenate([logs["observations"], np.tile(np.arange(800.0)[:, None, None], (1, 2, 1))], axis=2)
     seen[[105, 333], :, :2] = -999
     data = Dataset.from_arrays(**without_next(logs) | {"observations": seen})

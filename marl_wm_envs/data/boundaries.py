@@ -1,4 +1,4 @@
-"""Where the unbroken runs of rows begin, and who acts in each row."""
+"""Where episodes begin, as ids, flags and next observations say, and who acts in each row."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from marl_wm_envs.data.presence import follow_agents
 FOLLOWING = ("observations", "states", "action_masks")
 
 
-def find_runs(columns: Columns, ids_are_episodes: bool) -> np.ndarray:
+def find_boundaries(columns: Columns, ids_are_episodes: bool) -> np.ndarray:
     """Who acts at each row [steps, agents]. It sets `columns.first_rows`."""
     done = columns.flags("terminated") | columns.flags("truncated")
     logged = columns.flags("alive") if "alive" in columns else None
@@ -63,8 +63,9 @@ def _differing_cells(name: str, now: np.ndarray, after: np.ndarray) -> np.ndarra
             np.where(np.isfinite(a), a, np.nan).astype(float) for a in (now[:, column], after[:-1, column])
         )
         step, size = usual_change(np.nan_to_num(np.diff(values))), abs(values[1:])
-        single = np.minimum(4 * np.finfo(np.float32).eps * size, 0.1 * step)  # one copy may have passed through float32
-        slack = np.maximum(max(1e-3 * step, 0), np.maximum(eps * size, single)) if step else 1e-6 * np.maximum(1, size)
+        # One copy may have passed through float32, or have been printed with fewer digits.
+        single, printed = np.minimum(4 * np.finfo(np.float32).eps * size, 0.1 * step), 1e-3 * step
+        slack = np.maximum(printed, np.maximum(eps * size, single)) if step else 1e-6 * np.maximum(1, size)
         differs[:, column] = abs(values[1:] - given) > slack
     return differs
 
@@ -83,7 +84,10 @@ def _check_flags_meet_breaks(columns: Columns, unflagged: np.ndarray, flagged: n
 
 def moving_cure(lateness: int) -> str:
     rows = "one row" if abs(lateness) == 1 else f"{abs(lateness)} rows"
-    return f"The ends are marked {rows} {'late' if lateness > 0 else 'early'}: use np.roll(marks, {-lateness}, axis=0)"
+    cure = f"The ends are marked {rows} {'late' if lateness > 0 else 'early'}: use np.roll(marks, {-lateness}, axis=0)"
+    if lateness == -1:
+        cure += ". Or drop the row after each end, if a vector environment spent that step on its reset"
+    return cure
 
 
 def _contradiction(columns: Columns, differs: dict[str, np.ndarray], row: int, staying: np.ndarray) -> Exception:
