@@ -10,11 +10,11 @@ import d3rlpy
 import numpy as np
 import torch
 from d3rlpy.models.encoders import EncoderFactory, VectorEncoderFactory
+from marl_wm_agents.cql_training import Training
 from torch import Tensor, nn
 
 from marl_wm_agents import CQL, CQLConfig
 from marl_wm_agents.networks.actor import Actors
-from marl_wm_agents.cql_training import Training
 from marl_wm_agents.networks.critic import Critic
 from marl_wm_agents.replay import Frames
 from marl_wm_envs import Dataset

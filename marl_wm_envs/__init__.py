@@ -11,6 +11,7 @@ from marl_wm_envs.core.errors import (
     FileFormatError,
     MarlWmError,
     MissingDependencyError,
+    OutOfMemoryError,
     ResetNeededError,
     SimulatorVersionWarning,
     SpaceError,
@@ -20,7 +21,6 @@ from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
-from marl_wm_envs.training.run import Run
 from marl_wm_envs.shaping.batches import shape_dataset, transition_bonuses
 from marl_wm_envs.shaping.cooperative import CooperativePotential
 from marl_wm_envs.shaping.gate import PlateauGate
@@ -34,8 +34,11 @@ from marl_wm_envs.streams.metrics import average_performance, backward_transfer,
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.behaviours import behaviour_policy
 from marl_wm_envs.tasks.registry import make, register_with_pettingzoo, scripted_policy
+from marl_wm_envs.training.run import Run
 
 if TYPE_CHECKING:
+    from marl_wm_envs.training.loop import Loop
+    from marl_wm_envs.training.trainer import Trainer
     from marl_wm_envs.world_model.config import WorldModelConfig
     from marl_wm_envs.world_model.env import WorldModelEnv
     from marl_wm_envs.world_model.model import WorldModel
@@ -55,8 +58,10 @@ __all__ = [
     "GymShaping",
     "Layout",
     "LearnedPotential",
+    "Loop",
     "MarlWmError",
     "MissingDependencyError",
+    "OutOfMemoryError",
     "PlateauGate",
     "PotentialShaping",
     "ResetNeededError",
@@ -67,6 +72,7 @@ __all__ = [
     "SpaceError",
     "TaskSpec",
     "TaskStream",
+    "Trainer",
     "VectorShaping",
     "VectorWorldModelEnv",
     "WeightSearch",
@@ -90,15 +96,17 @@ register_with_pettingzoo()
 
 # Loaded on first use, so that stepping a task or reading data imports no torch.
 _NEEDS_TORCH = {
-    "VectorWorldModelEnv": "vector_env",
-    "WorldModel": "model",
-    "WorldModelConfig": "config",
-    "WorldModelEnv": "env",
-    "report": "trust.report",
+    "Loop": "training.loop",
+    "Trainer": "training.trainer",
+    "VectorWorldModelEnv": "world_model.vector_env",
+    "WorldModel": "world_model.model",
+    "WorldModelConfig": "world_model.config",
+    "WorldModelEnv": "world_model.env",
+    "report": "world_model.trust.report",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _NEEDS_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.world_model.{_NEEDS_TORCH[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_NEEDS_TORCH[name]}"), name)

@@ -27,6 +27,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.wild import without_wild_steps
 from marl_wm_envs.nn.devices import Device, pick_device, seeded
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.loop import LOG_EVERY, Loop, Metrics
@@ -196,6 +197,7 @@ class Agent(BatchPolicy, Generic[Config]):
             self.train(trainer, updates, after_step=after_update and after_step)
         return self
 
+    @own_settings()
     def policy(self, task: int | None = None, *, greedy: bool = False) -> Self:
         """A copy to act with, which later learning leaves alone. It is the same for every `task` of a stream.
 
@@ -263,7 +265,8 @@ class Agent(BatchPolicy, Generic[Config]):
     @contextmanager
     def training(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:
         """The Trainer for one call to `learn`. If the block fails before its first update or diverges, it is undone."""
-        before = deepcopy(self._without_training()).__dict__ | {"metrics": list(self.metrics)}
+        with own_settings():
+            before = vars(deepcopy(self._without_training())) | {"metrics": list(self.metrics)}
         seed = int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
         self._acting = None
         try:

@@ -53,7 +53,9 @@ class ImaginedReplay(Replay):
             self.features = PotentialFeatures(shaping, data, model, self.gamma)
             threshold = shaping.threshold * self.features.scale if shaping.gate == "threshold" else None
             self.gate = PlateauGate(threshold=threshold, hold=shaping.hold, seed=self.seed)
-            self.weights = {n: shaping.novelty_weight if n == "novelty" else shaping.weight for n in self.features.names}
+            self.weights = {
+                n: shaping.novelty_weight if n == "novelty" else shaping.weight for n in self.features.names
+            }
             self.imagined_bonuses, self.imagined_return = self.steps.rewards.new_zeros(0, len(self.weights)), 0.0
             self._saved += ["gate", "weights", "imagined_bonuses"]
             self.apply(self.weights)

@@ -7,7 +7,9 @@ from marl_wm_agents.agent import KIND, Agent
 from marl_wm_agents.migrations import migrated
 from marl_wm_envs.core.errors import FileFormatError
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.state import unpacked
 
@@ -27,6 +29,8 @@ METHODS = {
 }
 
 
+@own_settings()
+@memory_errors()
 def load_agent(path: PathLike, device: Device = None, *, method: type[Agent] | None = None) -> Any:
     """The agent that `save` wrote, ready to act or to go on learning. It needs no dataset and no simulator."""
     with checkpoint.reading(path, KIND) as (header, tensors):

@@ -162,4 +162,7 @@ def _windows(ages: Tensor, length: int) -> Any:
     offsets, episodes = ranges(np.where(is_long, 1 - length, 0), counts), np.repeat(np.arange(len(sizes)), counts)
     first, last = offsets.clip(min=0), np.minimum(offsets + length, sizes[episodes]) - 1
     totals = np.cumsum(np.where(is_long, 1 / length, 1.0)[episodes])
-    return [torch.as_tensor(part, device=ages.device) for part in (starts[episodes] + first, starts[episodes] + last, totals)]
+    return [
+        torch.as_tensor(part, device=ages.device)
+        for part in (starts[episodes] + first, starts[episodes] + last, totals)
+    ]

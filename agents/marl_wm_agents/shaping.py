@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_wm_agents.config import SOLARConfig
+from marl_wm_agents.config import ShapingConfig
 from marl_wm_envs.core.doubt import Doubter
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping import cooperative
@@ -18,10 +18,10 @@ from marl_wm_envs.shaping.throttles import CutoffThrottle, ExponentialThrottle
 THROTTLES: dict[str, Any] = {"exponential": ExponentialThrottle(), "cutoff": CutoffThrottle(), "none": None}
 
 
-class Features:
+class PotentialFeatures:
     """Of usable steps. In the reward's units, and shifted so that an ending is not paid or charged on average."""
 
-    def __init__(self, config: SOLARConfig, data: Dataset, model: Doubter, gamma: float) -> None:
+    def __init__(self, config: ShapingConfig, data: Dataset, model: Doubter, gamma: float) -> None:
         placed, spatial = cooperative.has_places(data.spec), cooperative.FEATURES[:2]
         self.names = list(
             dict.fromkeys("value" if name in spatial and not placed else name for name in config.features)

@@ -72,6 +72,7 @@ class Run:
     @cached_property
     def _evaluator(self) -> dict[str, Any]:
         """Taken before `evaluate` is first called, as it may keep counts of its own."""
+
         return code_identity(self.evaluate, scalars_only=True)
 
     def __repr__(self) -> str:

@@ -145,4 +145,10 @@ def _means(recent: Sequence[Metrics]) -> dict[str, float | None]:
     for metrics in recent:
         for name, value in metrics.items():
             columns[name] += [] if value is None else [value]
-    return {name: sum(map(float, values)) / len(values) if values else None for name, values in columns.items()}
+    return {name: _mean(values) if values else None for name, values in columns.items()}
+
+
+def _mean(values: list[Any]) -> float:
+    if all(isinstance(value, Tensor) for value in values):
+        return float(torch.stack([value.double().reshape(()) for value in values]).mean())
+    return sum(map(float, values)) / len(values)

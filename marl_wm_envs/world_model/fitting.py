@@ -12,7 +12,7 @@ from marl_wm_envs.world_model.outcome import build_outcome, outcome_examples
 from marl_wm_envs.world_model.readout import build_readout, readout_examples
 from marl_wm_envs.world_model.step_columns import StepColumns
 from marl_wm_envs.world_model.structure import Structure
-from marl_wm_envs.world_model.training import Trainer
+from marl_wm_envs.world_model.training import StageTrainer
 from marl_wm_envs.world_model.transitions import Transitions
 
 # Shares of the configured updates.
@@ -29,10 +29,11 @@ def usable_steps(data: Dataset, history: int) -> np.ndarray:
     return usable
 
 
-def fit_network(data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> Network:
+def fit_network(data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: StageTrainer) -> Network:
     """From the steps `training` [rows] of the logs, calibrated on the steps `held_out` [rows]."""
     config, device = trainer.config, trainer.device
     columns, size = StepColumns(FrameFormat(data.spec), config.history), config.encoder_size
+    size.check_trainable(config.batch_size, data.spec.n_agents, device)
     now = data.step_frames[training]
     agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
     steps, held = (Transitions.of(data, columns, agents_join, rows) for rows in (training, held_out))

@@ -11,15 +11,18 @@ import torch
 from marl_wm_envs.core.doubt import state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
-from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.core.memory import check_memory, memory_errors
+from marl_wm_envs.core.policy import Memory, Policy
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.data.splitting import held_out_episodes
+from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
+from marl_wm_envs.nn.devices import Device, pick_device
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training import checkpoint
-from marl_wm_envs.nn.devices import Device, pick_device, seeded
-from marl_wm_envs.training.identity import digest
-from marl_wm_envs.training.run import Run, opened
+from marl_wm_envs.training.identity import digest, fingerprint
+from marl_wm_envs.training.run import Run
+from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
 from marl_wm_envs.world_model.fitting import fit_network, usable_steps
@@ -29,9 +32,9 @@ from marl_wm_envs.world_model.migration import migrated
 from marl_wm_envs.world_model.network import Network
 from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
-from marl_wm_envs.world_model.rollout import Rollout, play
+from marl_wm_envs.world_model.rollout import Rollout, play, rollout_bytes
 from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.training import Trainer
+from marl_wm_envs.world_model.training import StageTrainer
 
 KIND = "marl-wm-envs world model"
 _TAME = WeakKeyDictionary[Dataset, np.ndarray]()
@@ -71,18 +74,22 @@ class WorldModel:
         if not isinstance(config, WorldModelConfig):
             raise ConfigError(f"config must be a WorldModelConfig or a preset's name, not {type(config).__name__}")
         device = pick_device(device)
-        with seeded(seed, device), torch.enable_grad():
-            held, usable = held_out_episodes(data, config.held_out, seed), usable_steps(data, config.history)
-            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (~held, held))
+        frames = int(config.history) * data.n_transitions
+        check_memory(frames * data.states[0].nbytes, "fitting", history=config.history)
+        with Trainer(seed=seed, device=device, run=run, progress=progress) as trainer:
+            (kept, held), usable = split_episodes(data, config.held_out, seed), usable_steps(data, config.history)
+            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held))
             if not len(training):
                 raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
-            settings = {} if run is None else {"seed": seed, "data": digest(data), "config": asdict(config)}
-            with opened(run) as folder:
-                network = fit_network(data, training, held_out, Trainer(config, device, progress, folder, settings))
+            if run is not None:
+                trainer.settings = {"seed": seed, "data": digest(data), "config": asdict(config)}
+            network = fit_network(data, training, held_out, StageTrainer(config, trainer))
             provenance = Provenance.of(network, data, training, held_out).to(device)
             return cls(config, network, provenance, FittedLogs.of(data.select(~held), data.select(held)))
 
     @classmethod
+    @memory_errors()
+    @own_settings()
     def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
         """Needs that one file, and no simulator."""
         device = pick_device(device)
@@ -118,12 +125,15 @@ class WorldModel:
     def _logged_action_bounds(self) -> np.ndarray:
         return self._network.logged.action_bounds(self._network.columns)
 
+    @memory_errors()
+    @own_settings()
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)
         network, provenance = deepcopy(self._network).to(device), deepcopy(self._provenance).to(device)
         return WorldModel(self.config, network, provenance, self._fitted_logs)
 
+    @memory_errors()
     def rollout(
         self,
         start: Start,
@@ -145,8 +155,11 @@ class WorldModel:
         check_counts(samples=samples)
         check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
+        least = rollout_bytes(imagination, samples, horizon)
+        check_memory(least, "a rollout", samples=samples, horizon=horizon)
         return play(imagination, imagination.start(start, samples), policy, horizon, seed)
 
+    @memory_errors()
     def branch(
         self,
         data: Dataset,
@@ -156,15 +169,21 @@ class WorldModel:
         horizon: int = 5,
         seed: int | None = 0,
         pessimism: float | None = None,
+        steps: np.ndarray | None = None,
+        memory: Memory = None,
     ) -> Dataset:
-        """Short imagined episodes that start at random steps of `data`, for a learner to mix with its logs."""
+        """Short imagined episodes that start at random steps of `data`, for a learner to mix with its logs.
+
+        `steps` [episodes] chooses those steps instead, and `memory` [episodes, ...] is what the policy remembers there.
+        """
         check_counts(episodes=episodes, horizon=horizon)
         check_horizon(horizon=horizon)
         imagination = imagination_of(self, StepRules(pessimism=pessimism), seed)
+        check_memory(rollout_bytes(imagination, episodes, horizon), "rollouts", episodes=episodes, horizon=horizon)
         if data not in _TAME:  # a learner branches from the same logs many times
             _TAME[data] = np.flatnonzero(tame_steps(data))
-        rows = np.random.default_rng(seed).choice(_TAME[data], episodes)
-        return play(imagination, imagination.logged(data, rows), policy, horizon, seed).to_dataset()
+        rows = np.random.default_rng(seed).choice(_TAME[data], episodes) if steps is None else steps
+        return play(imagination, imagination.logged(data, rows), policy, horizon, seed, memory).to_dataset()
 
     def uncertainty(
         self,
@@ -210,7 +229,7 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
 
 
 def identity_of(model: object) -> str | None:
-    """For a run's record: a hash of a WorldModel's weights, or the class of whatever stands in for one."""
+    """For a run's record: a hash of all that a WorldModel plays by, or of whatever stands in for one."""
     if isinstance(model, WorldModel):
-        return digest(model._network)
-    return None if model is None else type(model).__qualname__
+        return fingerprint([type(model), model.spec.to_dict(), model._network, model._network.facts, model._provenance])
+    return None if model is None else fingerprint(model)

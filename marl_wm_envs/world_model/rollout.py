@@ -9,13 +9,13 @@ import torch
 from marl_wm_envs.core.arrays import check_actions, pack_actions, unpack_observations
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.evaluation import check_policy
+from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.policy import (
     BatchPolicy,
+    Memory,
     Policy,
     RandomPolicy,
     episode_seeds,
-    recalled,
-    remembered,
     reset_policy,
 )
 from marl_wm_envs.core.spec import TaskSpec
@@ -81,10 +81,21 @@ Entries = defaultdict[str, list[tuple[np.ndarray, int, np.ndarray]]]
 """For each array of a Rollout, (samples, step, their values)."""
 
 
+def rollout_bytes(imagination: Imagination, samples: int, horizon: int | None) -> int:
+    """The least that `play` takes: the Rollout, and once more each frame that is sure to be played."""
+    played = 1 if imagination.network.facts.terminates else int(horizon or imagination.horizon)
+    return int(samples) * (2 + int(horizon or played) + played) * imagination.spec.frame_bytes
+
+
 def play(
-    imagination: Imagination, starts: Situation, policy: Policy | None, horizon: int | None, seed: int | None
+    imagination: Imagination,
+    starts: Situation,
+    policy: Policy | None,
+    horizon: int | None,
+    seed: int | None,
+    memory: Memory = None,
 ) -> Rollout:
-    """One episode from each of `starts`. A policy with memory plays them one after another."""
+    """One episode from each of `starts`. A BatchPolicy begins with `memory`; any other with a `reset` plays in turn."""
     policy = RandomPolicy(imagination.spec) if policy is None else policy
     check_policy(policy)
     count = len(starts.steps)
@@ -93,7 +104,9 @@ def play(
     entries: Entries = defaultdict(list)
     for samples, (_, policy_seed) in zip(groups, episode_seeds(seed, len(groups)), strict=True):
         reset_policy(policy, policy_seed)
-        _play_together(imagination, starts.take(slice(samples[0], samples[-1] + 1)), samples, policy, horizon, entries)
+        _play_together(
+            imagination, starts.take(slice(samples[0], samples[-1] + 1)), samples, policy, memory, horizon, entries
+        )
 
     lengths = np.zeros(count, np.int64)
     for samples, step, _ in entries["actions"]:
@@ -112,10 +125,11 @@ def _play_together(
     situation: Situation,
     samples: np.ndarray,
     policy: Policy,
+    memory: Memory,
     horizon: int | None,
     entries: Entries,
 ) -> None:
-    format, step = imagination.format, 0
+    format, step, count = imagination.format, 0, len(samples)
 
     def note(step: int, **tensors: torch.Tensor) -> dict[str, np.ndarray]:
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
@@ -129,40 +143,50 @@ def _play_together(
         return note(step, states=format.states(frames), alive=situation.alive, **views)
 
     seen, uncertainty = note_frame(), np.zeros(len(samples))
-    going, memory = np.ones(len(samples), bool), policy.memory if isinstance(policy, BatchPolicy) else 0
-    if memory:
-        seen["earlier"] = remembered(seen["observations"], None, memory)
+    going = np.ones(len(samples), bool)
     while len(samples):
         seen = {name: array[going] for name, array in seen.items()}
-        actions = torch.from_numpy(_act(imagination.spec, policy, seen, uncertainty, samples, step))
+        chosen, memory = _act(imagination.spec, policy, seen, memory, uncertainty, samples, step)
+        actions = torch.from_numpy(chosen)
         result = imagination.step(situation, actions.to(imagination.device), timed=horizon is None)
         result = result._replace(cut=result.cut | (step + 1 == horizon))
         flags = {"terminated": result.terminated, "truncated": result.truncated}
         noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)
         situation, step = result.situation, step + 1
-        earlier = {"earlier": remembered(seen["observations"], seen["earlier"], memory)} if memory else {}
-        seen, going = note_frame() | earlier, ~result.over.cpu().numpy()
+        check_memory(2 * len(samples) * step * imagination.spec.frame_bytes, "a rollout", samples=count, steps=step)
+        seen, going = note_frame(), ~result.over.cpu().numpy()
+        memory = None if memory is None else memory[going]
         situation, samples, uncertainty = situation.take(~result.over), samples[going], noted["uncertainty"][going]
 
 
 def _act(
-    spec: TaskSpec, policy: Policy, seen: dict[str, np.ndarray], uncertainty: np.ndarray, samples: np.ndarray, step: int
-) -> np.ndarray:
-    """The policy's checked actions [batch, agents, ...], zero for absent agents."""
+    spec: TaskSpec,
+    policy: Policy,
+    seen: dict[str, np.ndarray],
+    memory: Memory,
+    uncertainty: np.ndarray,
+    samples: np.ndarray,
+    step: int,
+) -> tuple[np.ndarray, Memory]:
+    """The policy's checked actions [batch, agents, ...], zero for absent agents, and its memory."""
     observations, masks, alive = seen["observations"], seen["masks"], seen["alive"]
 
     def where(row: int) -> str:
         return f"episode {samples[row]}, step {step}"
 
     if hasattr(policy, "act_batch"):
-        actions = np.asarray(policy.act_batch(observations, masks, *recalled(seen.get("earlier"))))
+        if isinstance(policy, BatchPolicy):
+            actions, memory = policy.act_with_memory(observations, masks, memory)
+        else:
+            actions = policy.act_batch(observations, masks)
+        actions = np.asarray(actions)
         if actions.shape != (expected := (len(samples), *spec.action_shape)):
             raise ActionError(f"{where(0)}: act_batch gave actions of shape {actions.shape}, not {expected}")
         check_actions(spec, actions, alive, masks, where)
-        return np.where(alive if actions.ndim == 2 else alive[..., None], actions, 0).astype(spec.action_dtype)
+        return np.where(alive if actions.ndim == 2 else alive[..., None], actions, 0).astype(spec.action_dtype), memory
     chosen = []
     for row in range(len(samples)):
         views, infos = unpack_observations(spec, observations[row], masks[row], alive[row])
         infos = {agent: info | {"uncertainty": float(uncertainty[row])} for agent, info in infos.items()}
         chosen.append(pack_actions(spec, policy(views, infos), alive[row], masks[row], where(row)))
-    return np.stack(chosen)
+    return np.stack(chosen), None

@@ -1,6 +1,5 @@
 """Fits one stage by maximum likelihood, and calibrates it on held-out steps."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_wm_envs._accelerate.cuda_graphs import Captured
-from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.training.trainer import METRICS_EVERY, Journal, means
-from marl_wm_envs.training.state import Attributes, Part
-from marl_wm_envs.training.run import Run
+from marl_wm_envs.training.loop import LOG_EVERY, Loop
+from marl_wm_envs.training.state import Attributes
+from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.forecast import Forecast
 from marl_wm_envs.world_model.stage import Stage
@@ -23,7 +20,7 @@ MOST_EPOCHS = 60
 FEWEST_UPDATES = 300
 MOST_HELD_OUT = 8192
 CHUNK = 512
-DRAWN_AHEAD = METRICS_EVERY // 2  # so that no checkpoint falls between a draw and its use
+DRAWN_AHEAD = LOG_EVERY // 2  # so that no checkpoint falls between a draw and its use
 CHECKS = 8
 # Whether a thing happens matters more than the last digit of how far it moves.
 MOVE_WEIGHT = 0.3
@@ -65,7 +62,6 @@ class Fitting:
     def __init__(self, stage: Stage, data: Batch, config: WorldModelConfig, updates: int, untold: float) -> None:
         self.stage, self.data, self.batch_size, self.untold = stage, data, config.batch_size, untold
         self.optimiser = Optimiser(stage, config.learning_rate, updates, config.weight_decay)
-        self._differentiate = FusedLoss(self._losses, stage.parameters(), updates)
         self.usable = data.valid.any(1)
         self.surprise = self.usable.float()
         self.memory = self.surprise.new_zeros(())  # the share of its surprise that a row keeps when it is drawn
@@ -84,16 +80,12 @@ class Fitting:
     def update(self, rows: Tensor, weights: Tensor) -> dict[str, Tensor]:
         batch = self.data.take(rows)
         hears = torch.rand(len(rows), 1, device=rows.device) >= self.untold
-        losses, of_class = self._differentiate(batch._replace(told=batch.told & hears), weights / len(rows))
-        self.optimiser.step()
-        latest = of_class.float().nan_to_num().clamp(0, 9).sqrt()
+        losses, of_class = batch._replace(told=batch.told & hears).losses(self.stage)
+        self.optimiser.minimise(loss := (losses * weights).mean())
+        latest = of_class.detach().float().nan_to_num().clamp(0, 9).sqrt()
         self.surprise[rows] = torch.maximum(latest, self.memory * self.surprise[rows])
         self.memory.fill_(0.5)
-        return {"loss": losses.sum()}
-
-    def _losses(self, batch: Batch, weights: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        losses, of_class = batch.losses(self.stage)
-        return (weighted := losses * weights), (weighted, of_class)
+        return {"loss": loss.detach()}
 
 
 class Best:
@@ -117,14 +109,15 @@ class Best:
 
 
 @dataclass(frozen=True)
-class Trainer:
-    """What the stages of one fit share. `settings` go into the run's record."""
+class StageTrainer:
+    """What the stages of one fit share."""
 
     config: WorldModelConfig
-    device: torch.device
-    progress: bool
-    run: Run | None
-    settings: Mapping[str, Any]
+    trainer: Trainer
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.device
 
     def train(
         self, name: str, stage: Stage, examples: Examples, held_out: Examples, share: float = 1.0, untold: float = 0.0
@@ -139,25 +132,22 @@ class Trainer:
         checks = [held.take(rows) for rows in held_rows.split(CHUNK) if len(rows)]
 
         fitting, best = Fitting(stage, data, config, updates, untold), Best(stage)
-        parts: dict[str, Part] = {
-            "stage": stage,
-            "optimiser": fitting.optimiser,
-            "rows": Attributes(fitting, "surprise", "memory"),
-            "best_stage": best.kept,
-            "losses": Attributes(best, "lowest", "latest"),
+        update, drawn = self.trainer.capture(fitting.update), list[tuple[Tensor, Tensor]]()
+
+        def step(index: int) -> dict[str, Any]:
+            if index % DRAWN_AHEAD == 0:
+                drawn[:] = zip(*fitting.draw(), strict=True)
+            metrics: dict[str, Any] = update(*drawn[index % DRAWN_AHEAD])
+            if checks and (updates - 1 - index) % max(1, updates // CHECKS) == 0:
+                metrics["held_out_loss"] = _held_out_loss(stage, checks)
+                best.offer(metrics["held_out_loss"])
+            return metrics
+
+        state = {
+            "fitting": Attributes(fitting, "optimiser", "surprise", "memory"),
+            "best": Attributes(best, "kept", "lowest", "latest"),
         }
-        journal = Journal(self.run, name, self.settings, updates, parts, device)
-        update, recent, checked = Captured(fitting.update, device), [], {}
-        for turn in journal.turns({"update": 0}, f"Fitting {name}", self.progress):
-            if turn % DRAWN_AHEAD == 0:
-                drawn, weights = fitting.draw()
-            recent.append(update(drawn[turn % DRAWN_AHEAD], weights[turn % DRAWN_AHEAD]))
-            if checks and (updates - 1 - turn) % max(1, updates // CHECKS) == 0:
-                checked = {"held_out_loss": _held_out_loss(stage, checks)}
-                best.offer(checked["held_out_loss"])
-            if len(recent) == METRICS_EVERY or turn == updates - 1:
-                journal.record(turn + 1, {"update": turn + 1, **means(recent), **checked})
-                recent, checked = [], {}
+        self.trainer.train(Loop(name=name, steps=updates, step=step, networks=stage, state=state))
         best.settle()
         if checks:
             _calibrate(stage, checks)

@@ -3,11 +3,11 @@ from dataclasses import asdict, fields, replace
 import numpy as np
 import pytest
 import torch
+from marl_wm_agents.solar.training import ShapedTraining
 from matplotlib.image import imread
 
 from fitted import barely_fitted, logs, model
 from marl_wm_agents import CQL, SOLAR, CQLConfig, SOLARConfig, load_agent
-from marl_wm_agents.solar.training import ShapedTraining
 from marl_wm_envs import (
     ConfigError,
     CooperativePotential,
@@ -18,8 +18,8 @@ from marl_wm_envs import (
     evaluate,
     shape_dataset,
 )
-from marl_wm_envs.training.trainer import Journal
 from marl_wm_envs.tasks.base import TeamTask
+from marl_wm_envs.training.trainer import Journal
 from toys import Corridor
 
 SMALL = {"width": 8, "batch_size": 16, "rollout_episodes": 8, "rollout_every": 10, "gate_every": 5, "gate_episodes": 4}

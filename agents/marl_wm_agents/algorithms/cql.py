@@ -1,206 +1,219 @@
-"""CQL's updates."""
+"""Conservative Q-learning with a central critic and decentralised actors (SOLAR, section 3.4)."""
 
-from copy import deepcopy
-from typing import NamedTuple, Protocol
+import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.acting import ActorPolicy
-from marl_wm_agents.networks.actions import ActionCodec
-from marl_wm_agents.networks.actor import Actors, Choices
+from marl_wm_agents.agent import Agent
+from marl_wm_agents.config import MemoryConfig, RolloutConfig
+from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.networks import ActionDistribution, Actors, Critic, Optimiser, Scaling, soft_update, target_copy
 from marl_wm_agents.networks.candidates import draw, list_candidates
-from marl_wm_agents.config import CQLConfig
-from marl_wm_agents.networks.critic import Critic
-from marl_wm_agents.equations import (
-    anchor_weight,
-    bellman_target,
-    box_anchor,
-    conservative_penalty,
-    improved_policy,
-    value_spreads,
-)
 from marl_wm_agents.networks.inputs import thinned
-from marl_wm_agents.replay import Batch, Replay
-from marl_wm_agents.values import ValueScale
-from marl_wm_envs.core.policy import BatchPolicy
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_agents.replay import Batch
+from marl_wm_envs.core.errors import check_counts, check_range
+from marl_wm_envs.core.memory import check_memory
+from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs._accelerate.cuda_graphs import Captured
-from marl_wm_envs._accelerate.fusion.fused import FusedLoss
-from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.training.trainer import Journal, all_finite
-from marl_wm_envs.training.state import Attributes, Part
 
 ANCHOR_ROWS = 10_000
-LEAST_SPREAD = 0.25  # of the range of the imagined returns, where the logs have none
+ENTROPY_BONUS = 0.05
+LEAST_ANCHOR, ANCHOR_PER_ODDS = 0.05, 4.0
+LEAST_STD = 0.25  # of the range of the imagined returns, where the logs have none
 POLICY_SAMPLES = 4  # joint actions behind each expectation over the actors
 
 
-class RolloutModel(Protocol):
-    """What CQL uses of a WorldModel."""
+@dataclass(frozen=True, kw_only=True)
+class CQLConfig(RolloutConfig, MemoryConfig):
+    """Settings of conservative Q-learning. None of them depends on the reward's units."""
 
-    @property
-    def spec(self) -> TaskSpec: ...
+    updates: int = 5000
+    """Gradient steps of one call to `learn`."""
+    alpha: float = 0.03
+    """Weight of the conservative penalty, with values measured in their spread in the logs."""
+    temperature: float = 0.1
+    """Softness of the actors, as a share of the typical spread of value among an agent's actions.
 
-    def branch(
-        self, data: Dataset, policy: BatchPolicy, *, episodes: int, horizon: int, seed: int, pessimism: float | None
-    ) -> Dataset: ...
+    For a Box, the gain in value that offsets one unit of its anchor to the logs.
+    """
+    target_rate: float = 0.02
+    """Share of the way that the target critic moves towards the critic at each update."""
+    action_samples: int = 10
+    """Joint actions drawn for the conservative penalty, and Box actions drawn to improve an actor."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_counts(action_samples=self.action_samples)
+        check_range(0, alpha=self.alpha)
+        check_range(1e-6, temperature=self.temperature)
+        check_range(1e-6, 1, target_rate=self.target_rate)
+
+    def check_trainable(self, agents: int, device: torch.device) -> None:
+        super().check_trainable(agents, device)
+        sizes = {"batch_size": self.batch_size, "action_samples": self.action_samples}
+        if device.type == "cpu":  # the critic values each sample
+            check_memory(4 * agents * math.prod(map(int, sizes.values())), "training", **sizes)
 
 
-def anchor_weights(data: Dataset, codes: ActionCodec) -> list[float]:
-    """One for each agent. That of a discrete one is not used."""
-    spec, actions, weights = data.spec, codes.encode(data).cpu().numpy(), []
-    for agent, count in enumerate(spec.action_counts):
+class CQL(Agent[CQLConfig]):
+    """Learns to play better than the logs, from the logs alone or mixed with a world model's rollouts.
+
+    >>> from marl_wm_envs import make, record, scripted_policy
+    >>> data = record(make("cn/2"), scripted_policy("cn/2", noise=0.5), episodes=4, seed=0)
+    >>> CQL(seed=0).learn(data, updates=5)
+    CQL(cn/2: 5 updates)
+    """
+
+    config_type = CQLConfig
+    accelerated = True
+
+    def build(self, scaling: Scaling) -> None:
+        self.critic = Critic(scaling, self.config, members=2)
+        self.actors = Actors(scaling, self.config)
+
+    def prepare(self, data: Dataset, updates: int) -> None:
+        config, bounds = self.config, self.replay.value_bounds
+        self.target = target_copy(self.critic)
+        networks = nn.ModuleList([self.actors, self.critic])
+        self.optimiser = Optimiser(networks, config.learning_rate, updates, config.weight_decay)
+        self.anchors = bounds.new_tensor(anchor_weights(data, self.codec.encode(data).cpu().numpy()))
+        self.value_stds = torch.ones_like(self.anchors)  # among each agent's actions in the last batch
+        # Logs that can earn only one return rank no actions. Actors that sharpened on noise would stop exploring.
+        self.exploring = isinstance(self.replay, ImaginedReplay) and bool(self.replay.raw_bounds.diff() == 0)
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        config, critic, targets = self.config, self.critic, self.targets(batch)
+        policy = by_agent(self.actors(batch.now.observations, batch.now.masks)[0])
+        tokens, _ = critic.encode(batch.now.states, batch.now.observations)
+        now, actions, _, _, valid, logged, _ = batch.flat()
+        candidates = list_candidates(self.codec, policy, now, actions, config.action_samples)
+        effects = critic.effects(tokens, now.alive, candidates.actions)
+
+        proposed = draw(candidates.proposal(), config.action_samples)
+        values = critic.values(effects, torch.cat([candidates.logged, proposed], 2))
+        critic_loss = mean_where(valid, (values[..., 0] - targets).square().mean(0))
+        penalty = mean_where(valid & logged, conservative_penalty(values[..., 1:], values[..., 0]).mean(0))
+
+        with torch.no_grad():
+            q = critic.counterfactual_values(effects, draw(candidates.policy, POLICY_SAMPLES)).mean(0)
+            wanted = improved_policy(q, candidates.eligible, config.temperature * self.value_stds)
+            if policy.box is not None:
+                # The plain gradient of Q, so that an actor leaves the logs only as far as it has much to gain.
+                gains = (q - (candidates.policy * q).sum(-1, keepdim=True)) / config.temperature
+                wanted = torch.where(policy.box[..., :1], candidates.policy * candidates.eligible * gains, wanted)
+        acting, log_probs = now.alive.T & valid, policy.map(lambda part: part[:, :, None]).log_prob(candidates.actions)
+        actor_loss = -mean_where(acting, (wanted * log_probs).sum(2))
+        if policy.box is not None and policy.mean is not None and policy.log_std is not None:
+            # This holds Box actors near the logs, since the penalty's few samples do not cover their space.
+            costs = box_anchor(policy.mean, policy.log_std, actions.transpose(0, 1), self.anchors[:, None, None])
+            actor_loss = actor_loss + mean_where(acting & logged, (costs * policy.box).sum(2))
+
+        self.optimiser.minimise(critic_loss + config.alpha * penalty + actor_loss)
+        soft_update(self.target, critic, config.target_rate)
+        self._track_value_stds(q, candidates.eligible & valid[:, None])
+        value = self.scaling.returns(self.gamma)(mean_where(valid & logged, values[..., 0].mean(0)))
+        metrics = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss, "value": value}
+        return {name: metric.detach() for name, metric in metrics.items()}
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """[steps], from the target critic's lower twin."""
+        now, after, actor_memory, critic_memory = batch.now, batch.next, None, None
+        if self.config.recurrent:
+            actor_memory = self.actors(now.observations[:, 0], now.masks[:, 0])[1]
+            critic_memory = self.target.encode(now.states[:, 0], now.observations[:, 0])[1]
+        policy = by_agent(self.actors(after.observations, after.masks, actor_memory)[0])
+        tokens, _ = self.target.encode(after.states, after.observations, critic_memory)
+        batch = batch.flat()
+        candidates = list_candidates(self.codec, policy, batch.next, batch.actions, POLICY_SAMPLES)
+        effects = self.target.effects(tokens, batch.next.alive, candidates.actions)
+        values = self.target.values(effects, draw(candidates.policy, POLICY_SAMPLES)).amin(0)
+        # Without the bounds, errors that the actors seek out feed on themselves.
+        return bellman_target(batch.rewards, batch.continues, values.clamp(*self.replay.value_bounds), self.gamma)
+
+    def act(self, observations: Tensor, masks: Tensor, memory: Tensor | None) -> tuple[ActionDistribution, Tensor]:
+        return self.actors(observations, masks, memory)
+
+    def _track_value_stds(self, values: Tensor, eligible: Tensor) -> None:
+        """Both are [agents, steps, candidates]."""
+        choosing, stds = (eligible.sum(2) > 1).sum(1), value_stds(values, eligible).sum(1)
+        self.value_stds.copy_(torch.where(choosing > 0, stds / choosing, self.value_stds))
+        if self.exploring and isinstance(self.replay, ImaginedReplay):
+            span = self.replay.raw_bounds.diff()
+            self.value_stds.clamp_(min=torch.where(span > 0, LEAST_STD * span, 1.0))
+
+
+def by_agent(policy: ActionDistribution) -> ActionDistribution:
+    """From [..., agents, width] to [agents, steps, width]."""
+    return policy.map(lambda part: part.flatten(0, -3).transpose(0, 1))
+
+
+def mean_where(counted: Tensor, values: Tensor) -> Tensor:
+    return (values * counted).sum() / counted.sum()
+
+
+def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:
+    """SOLAR eq. 14. `next_values` [batch, samples] are for joint actions that the actors drew; the rest is [batch]."""
+    return rewards + gamma * continues * next_values.mean(-1)
+
+
+def conservative_penalty(proposed: Tensor, logged: Tensor) -> Tensor:
+    """The bracket of SOLAR eq. 15, from values of `proposed` [..., samples] and `logged` [...] joint actions.
+
+    The logged action counts among the samples, which bounds the penalty from below.
+    """
+    values = torch.cat([logged[..., None], proposed], -1)
+    return values.logsumexp(-1) - math.log(values.shape[-1]) - logged
+
+
+def value_stds(values: Tensor, eligible: Tensor) -> Tensor:
+    """The standard deviation of the `eligible` among `values`, from [..., candidates] to [...]."""
+    shares = eligible / eligible.sum(-1, keepdim=True).clamp(min=1)
+    return (shares * (values - (shares * values).sum(-1, keepdim=True)).square()).sum(-1).sqrt()
+
+
+def improved_policy(values: Tensor, eligible: Tensor, tau: Tensor) -> Tensor:
+    """softmax(Q / tau), which maximises the actors' objective of SOLAR section 3.4 with an entropy bonus.
+
+    All are [agents, batch, candidates], but `tau` [agents]. A row with nothing eligible gets zeros.
+    """
+    scores = values / tau.clamp(min=1e-9)[:, None, None]
+    return scores.masked_fill(~eligible, torch.finfo(scores.dtype).min).softmax(-1) * eligible
+
+
+def box_anchor(mean: Tensor, log_std: Tensor, logged: Tensor, weight: Tensor) -> Tensor:
+    """TD3+BC's term (Fujimoto and Gu, 2021) in standard scores of the logs, element by element.
+
+    Alone, it gives the logs' mean action, with a deviation of sqrt(ENTROPY_BONUS / 2).
+    """
+    return weight * (mean - logged).square() + (2 * log_std).exp() - ENTROPY_BONUS * log_std
+
+
+def anchor_weight(observations: np.ndarray, actions: np.ndarray) -> float:
+    """From one agent's [rows, features] and codes [rows, size]: grows with the odds that the first explain the second.
+
+    Random logs try every action everywhere, and hold an actor to none. Purposeful ones show only their own.
+    """
+    mean, std, low, high = scale_of(observations)
+    usual = (observations >= low) & (observations <= high)
+    rows = usual.all(1) | (usual.all(1).mean() < 0.5)  # a far reading would bend the whole fit
+    seen, taken = (np.where(usual, observations - mean, 0) / np.where(std > 0, std, 1))[rows], actions[rows]
+    seen, taken = seen - seen.mean(0), taken - taken.mean(0, dtype=float)
+    weights, _, rank, _ = np.linalg.lstsq(seen, taken, rcond=1e-5)
+    freedom = (len(seen) - 1) / max(len(seen) - 1 - rank, 1)  # or few rows would explain anything
+    unexplained = freedom * np.square(taken - seen @ weights).sum() / max(np.square(taken).sum(), 1e-12)
+    return LEAST_ANCHOR + ANCHOR_PER_ODDS * float(1 / np.clip(unexplained, 0.1, 1) - 1)
+
+
+def anchor_weights(data: Dataset, actions: np.ndarray) -> list[float]:
+    """One for each agent, from the encoded `actions` [steps, agents, width]. That of a discrete one is not used."""
+    weights = []
+    for agent, count in enumerate(data.spec.action_counts):
         if count or not len(steps := thinned(np.flatnonzero(data.alive[data.step_frames, agent]))[:ANCHOR_ROWS]):
             weights.append(0.0)
         else:
             weights.append(anchor_weight(data.observations[data.step_frames[steps], agent], actions[steps, agent]))
     return weights
-
-
-class Weights(NamedTuple):
-    """Each sums to one over a batch."""
-
-    logged: Tensor  # [batch]
-    acting: Tensor  # [batch, agents]
-    anchored: Tensor  # [batch, agents]: acting in a logged row
-
-
-class Training:
-    """What lives for one call to `learn`. Calling it takes one update."""
-
-    def __init__(
-        self, config: CQLConfig, actors: Actors, critic: Critic, data: Dataset, model: RolloutModel | None, updates: int
-    ) -> None:
-        self.config, self.actors, self.critic, self.data, self.model = config, actors, critic, data, model
-        self.gamma, self.has_boxes = config.discount(actors.spec.horizon), not all(actors.spec.action_counts)
-        self.scale = ValueScale(float(critic.centre), float(critic.spread), self.gamma)
-        self.bounds = actors.codes.low.new_tensor(self.scale.bounds(data.team_rewards, data.team_ended))
-        self.target = deepcopy(critic).requires_grad_(False)
-        self.lagging: list[Tensor] = list(self.target.parameters())
-        self.leading: list[Tensor] = list(critic.parameters())
-        self.optimiser = Optimiser(nn.ModuleList([actors, critic]), config.learning_rate, updates, config.weight_decay)
-        self.logs = Replay.of(data, actors.codes, self.scale)
-        self.rollouts, self.policy = self.logs.emptied(), ActorPolicy(actors, 0, live=True)
-        self.anchors = self.bounds.new_tensor(anchor_weights(data, actors.codes))
-        self.spreads = torch.ones_like(self.anchors)  # of each agent's values in the last batch, which sets its tau
-        # Logs that can earn only one return rank no actions. Actors that sharpened on noise would stop exploring.
-        self.exploring = model is not None and bool(self.bounds[0] == self.bounds[1])
-        imagined = 0 if model is None else round(config.imagined_share * config.batch_size)
-        self.n_logged = max(1, config.batch_size - imagined)
-        self.parts: dict[str, Part] = {
-            "optimiser": self.optimiser,
-            "target": self.target,
-            "rollouts": self.rollouts,
-            "values": Attributes(self, "bounds", "spreads"),
-        }
-        self.leeway = torch.zeros_like(self.bounds)  # by which shaping may move a value past the bounds
-        watched = [*self.lagging, self.bounds, self.leeway, self.spreads]
-        self._differentiate = FusedLoss(self.losses, self.optimiser.parameters, updates, watched)
-        self._captured = Captured(self.update, self.bounds.device)
-
-    def __call__(self, turn: int, journal: Journal) -> dict[str, Tensor] | None:
-        if self.rollouts_are_due(turn):
-            self.check_actors(journal)
-            self.imagine()
-        return self.draw_and_update()
-
-    def rollouts_are_due(self, turn: int) -> bool:
-        return self.n_logged < self.config.batch_size and turn % self.config.rollout_every == 0
-
-    def check_actors(self, journal: Journal) -> None:
-        if not all_finite(self.actors.parameters()):  # or the model would be blamed for their actions
-            raise journal.diverged("a weight is NaN")
-
-    def draw_and_update(self) -> dict[str, Tensor]:
-        n_imagined = self.config.batch_size - self.n_logged
-        batch = self.logs.sample(self.n_logged)
-        return self._captured(batch.joined(self.rollouts.sample(n_imagined)) if n_imagined else batch)
-
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        """One gradient step on `batch`, whose first `n_logged` rows are from the logs."""
-        alive, rows = batch.now.alive, len(batch.rewards)
-        logged = torch.arange(rows, device=alive.device) < self.n_logged
-        anchored = alive & logged[:, None]
-        weights = Weights(logged / self.n_logged, alive / alive.sum(), anchored / anchored.sum())
-        measures, spreads, has_choice = self._differentiate(batch, weights)
-        self.optimiser.step()
-        with torch.no_grad():
-            torch._foreach_lerp_(self.lagging, self.leading, self.config.target_rate)
-        choosing = has_choice.sum(0)
-        self.spreads.copy_(torch.where(choosing > 0, spreads.sum(0) / choosing, self.spreads))
-        if self.exploring:
-            span = self.bounds[1] - self.bounds[0]
-            self.spreads.clamp_(min=torch.where(span > 0, LEAST_SPREAD * span, 1.0))
-        return self.scale.reported({name: values.sum() for name, values in measures.items()})
-
-    def losses(self, batch: Batch, weights: Weights) -> tuple[Tensor, tuple[dict[str, Tensor], Tensor, Tensor]]:
-        """Each row's part of the loss and of the metrics, [batch]. Then, for each agent, its spread of values and
-        whether it had a choice, [batch, agents]."""
-        config, actors, critic, now = self.config, self.actors, self.critic, batch.now
-        choices = actors(now.observations, now.masks)
-        candidates = list_candidates(actors, choices, now, batch.actions, config.action_samples)
-        appraisal = critic(now, candidates.actions)
-
-        proposed = draw(candidates.proposal(), config.action_samples)
-        values = critic.values(appraisal, torch.cat([candidates.logged, proposed], 2))
-        critic_loss = (values[..., 0] - self.targets(batch)).square().mean(0) / config.batch_size
-        penalty = conservative_penalty(values[..., 1:], values[..., 0]).mean(0) * weights.logged
-
-        with torch.no_grad():
-            worth = critic.counterfactual_values(appraisal, draw(candidates.policy, POLICY_SAMPLES)).mean(0)
-            spreads = value_spreads(worth, candidates.eligible).T
-            wanted = improved_policy(worth, candidates.eligible, config.temperature * self.spreads)
-            if self.has_boxes:
-                # The plain gradient of Q, so that an actor leaves the logs only as far as it has much to gain.
-                gains = (worth - (candidates.policy * worth).sum(-1, keepdim=True)) / config.temperature
-                wanted = torch.where(
-                    actors.codes.box[:, :1, None], candidates.policy * candidates.eligible * gains, wanted
-                )
-        actor_loss = -((wanted * actors.log_likelihood(choices, candidates.actions)).sum(2).T * weights.acting).sum(1)
-        if self.has_boxes:
-            actor_loss = actor_loss + (self.anchor(choices, batch).T * weights.anchored).sum(1)
-
-        value = values[..., 0].mean(0) * weights.logged
-        measures = {"critic_loss": critic_loss, "penalty": penalty, "actor_loss": actor_loss, "value": value}
-        return critic_loss + config.alpha * penalty + actor_loss, (measures, spreads, candidates.eligible.sum(2).T > 1)
-
-    def anchor(self, choices: Choices, batch: Batch) -> Tensor:
-        """[agents, batch]. Holds Box actors near the logs, since the penalty's few samples do not cover their space."""
-        costs = box_anchor(choices.mean, choices.log_std, batch.actions.transpose(0, 1), self.anchors[:, None, None])
-        return (costs * self.actors.codes.box[:, None]).sum(2)
-
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        """[batch], in the critic's units."""
-        after, target = batch.after, self.target
-        choices = self.actors(after.observations, after.masks)
-        candidates = list_candidates(self.actors, choices, after, batch.actions, POLICY_SAMPLES)
-        values = target.values(target(after, candidates.actions), draw(candidates.policy, POLICY_SAMPLES)).amin(0)
-        # Without the bounds, errors that the actors seek out feed on themselves.
-        return bellman_target(batch.rewards, after.alive.any(1), values.clamp(*(self.bounds + self.leeway)), self.gamma)
-
-    def imagine(self) -> Dataset:
-        """Replace the rollouts."""
-        config, model = self.config, self.model
-        assert model is not None
-        policy_seed, model_seed = torch.randint(2**31, (2,)).tolist()
-        self.policy.reset(policy_seed)
-        imagined = model.branch(
-            self.data,
-            self.policy,
-            episodes=config.rollout_episodes,
-            horizon=config.rollout_horizon,
-            seed=model_seed,
-            pessimism=config.pessimism,
-        )
-        # Pessimism, or a model of other logs, can pay what these logs never do. Other imagined steps are no evidence.
-        logged, rewards = self.data.team_rewards, imagined.team_rewards
-        if (novel := (rewards < logged.min()) | (rewards > logged.max())).any():
-            low, high = self.scale.bounds(rewards[novel], imagined.team_ended[novel])
-            self.bounds[0].clamp_(max=low)
-            self.bounds[1].clamp_(min=high)
-        self.rollouts.load_state_dict(Replay.of(imagined, self.actors.codes, self.scale).state_dict())
-        return imagined

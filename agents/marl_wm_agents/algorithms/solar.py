@@ -1,23 +1,55 @@
 """SOLAR's Algorithm 1."""
 
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
+from marl_wm_agents.algorithms.cql import CQL, CQLConfig
 from marl_wm_agents.checks import check_model
-from marl_wm_agents.config import SOLARConfig
-from marl_wm_agents.algorithms.cql import CQL
-from marl_wm_agents.solar.training import ShapedTraining
-from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_agents.config import ShapingConfig
+from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.replay import Batch
+from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.devices import Device, seeded
+from marl_wm_envs.shaping.search import WeightSearch
 from marl_wm_envs.training import plots
 from marl_wm_envs.training.run import Run, opened
-from marl_wm_envs.world_model.model import WorldModel, identity_of
+from marl_wm_envs.training.state import state_of
+from marl_wm_envs.world_model.model import WorldModel
 
 FIGURE = "shaping.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SOLARConfig(ShapingConfig, CQLConfig):
+    """Settings of SOLAR: CQL's, and the shaping's. `updates` includes those of the probes."""
+
+    search_after: int = 10
+    """Checkpoints in a row on a plateau, after which the search takes a step: these weights have had their turn."""
+    probe_updates: int = 25
+    """Updates of each of the eight probes in a step of the search. 0 keeps the weights fixed."""
+    probe_episodes: int = 128
+    """Episodes in the model that score a probe."""
+    probe_share: float = 0.25
+    """The most of all updates that probes may take."""
+
+    def __post_init__(self) -> None:
+        CQLConfig.__post_init__(self)
+        ShapingConfig.__post_init__(self)
+        check_counts(2, probe_episodes=self.probe_episodes)
+        check_counts(search_after=self.search_after)
+        check_counts(0, probe_updates=self.probe_updates)
+        check_range(0, 0.25, probe_share=self.probe_share)
+
+    def shaping_config(self) -> ShapingConfig:
+        return self
 
 
 class SOLAR(CQL):
@@ -30,10 +62,9 @@ class SOLAR(CQL):
     False
     """
 
-    algorithm = "SOLAR"
     config_type = SOLARConfig
     config: SOLARConfig
-    _records = ("metrics", "history")
+    replay: ImaginedReplay
 
     def __init__(self, config: SOLARConfig | None = None, *, seed: int = 0, device: Device = None) -> None:
         super().__init__(config, seed=seed, device=device)
@@ -45,7 +76,7 @@ class SOLAR(CQL):
         dataset: Dataset,
         updates: int | None = None,
         *,
-        model: Any = None,
+        model: WorldModel | None = None,
         progress: bool = False,
         run: Run | PathLike | None = None,
         after_update: Callable[[int], None] | None = None,
@@ -55,22 +86,41 @@ class SOLAR(CQL):
         Without a `model`, one is fitted to `dataset` first. `run` is a folder for metrics, checkpoints and the figure
         of `draw`, from which the same call resumes.
         """
-        self._check_sources(dataset, model)
-        check_counts(updates=1 if updates is None else updates)
-        if model is None:
+        if model is None and isinstance(dataset, Dataset):
+            self.check_sources(dataset, model)
+            check_counts(updates=1 if updates is None else updates)
             model = WorldModel.fit(dataset, seed=self.seed, device=self.device, progress=progress, run=run)
-        check_model(dataset.spec, model, "uncertainty", "rollout")
-
-        def start(data: Dataset, count: int) -> ShapedTraining:
-            last = self.history[-1]["weights"] if self.history else None
-            return ShapedTraining(self.config, self._actors, self._critic, data, model, count, last, self._note)
-
-        identity = None if run is None else identity_of(model)
-        self._train(dataset, updates, progress, run, start, after_update, model=identity)
+        super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
         with opened(run) as folder:
             if folder is not None:
                 self.draw(folder.folder / FIGURE)
         return self
+
+    def check_sources(self, dataset: Dataset, model: WorldModel | None) -> None:
+        super().check_sources(dataset, model)
+        check_model(dataset.spec, model, "uncertainty", "rollout")
+
+    def prepare(self, data: Dataset, updates: int) -> None:
+        super().prepare(data, updates)
+        last = self.history[-1]["weights"] if self.history else {}
+        self.replay.apply({name: last.get(name, weight) for name, weight in self.replay.weights.items()})
+        self.search = WeightSearch(list(self.replay.weights.values()), seed=self.replay.seed)
+        self.budget, self.plateau_length = updates, 0
+        self.probed = self.owed = 0  # the updates that probes have taken, and those of them not yet counted
+
+    def sample(self, index: int) -> Batch | None:
+        if self.owed:
+            self.owed -= 1
+            self.optimiser.done += 1
+            return None
+        self.replay.advance(index)
+        if index % self.config.gate_every == 0:
+            self._search_if_stalled(index)
+            gate, replay = self.replay.gate, self.replay
+            row: dict[str, Any] = {"update": self.updates_done, "imagined_return": replay.imagined_return}
+            row |= {"stagnation": gate.stagnation, "plateau": gate.on_plateau, "gate": replay.is_shaping}
+            self.history.append({**row, "weights": dict(replay.weights), "probe_updates": self.probed})
+        return self.replay.sample(*self.config.batch_shape())
 
     def draw(self, path: PathLike) -> None:
         """The paper's figure 5 as a PNG: the return in the model, stagnation, the gate and the weights."""
@@ -92,5 +142,28 @@ class SOLAR(CQL):
             axis.set(xlabel="update", xlim=(0, self.updates_done))
         plots.save(figure, path)
 
-    def _note(self, row: dict[str, Any]) -> None:
-        self.history.append({"update": self.updates_done, **row})
+    def _search_if_stalled(self, index: int) -> None:
+        config, cost = self.config, 2 * self.search.directions * self.config.probe_updates
+        self.plateau_length = self.plateau_length + 1 if self.replay.gate.on_plateau else 0
+        affordable = self.probed + cost <= config.probe_share * self.budget and index + 2 * cost < self.budget
+        if self.plateau_length and self.plateau_length % config.search_after == 0 and cost and affordable:
+            self.search.step(partial(self._probe, self.replay.seed + 1 + index))
+            self.probed, self.owed = self.probed + cost, cost
+            self._shape_with(self.search.weights)
+
+    def _probe(self, seed: int, weights: np.ndarray) -> np.ndarray:
+        """Learn a little with `weights`, score that, and undo it. Working in place keeps a captured update valid."""
+        tensors = tree_leaves(state_of([self.actors, self.critic, self.target, self.optimiser, self.value_stds]))
+        before = deepcopy(tensors)
+        self._shape_with(weights)
+        try:
+            with seeded(seed, self.device):
+                for _ in range(self.config.probe_updates):
+                    self.update(self.replay.sample(*self.config.batch_shape()))
+            return self.replay.play(self.config.probe_episodes, seed)
+        finally:
+            for tensor, value in zip(tensors, before, strict=True):
+                tensor.copy_(value)
+
+    def _shape_with(self, weights: np.ndarray) -> None:
+        self.replay.apply(dict(zip(self.replay.weights, weights.tolist(), strict=True)))

@@ -26,8 +26,9 @@ from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import expanded, write_text
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import pick_device
+from marl_wm_envs.tasks.registry import task_spec
+from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import digest, fingerprint
 from marl_wm_envs.training.run import (
     CHECKPOINTS,
@@ -43,7 +44,6 @@ from marl_wm_envs.training.run import (
     read_manifest,
     versions,
 )
-from marl_wm_envs.tasks.registry import task_spec
 from marl_wm_envs.world_model.model import KIND as MODEL_KIND
 
 Summary = dict[str, Any]

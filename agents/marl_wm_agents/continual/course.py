@@ -16,8 +16,8 @@ from marl_wm_envs._accelerate.cuda_graphs import Captured
 from marl_wm_envs._accelerate.fusion.fused import FusedLoss
 from marl_wm_envs.nn.layers import EnsembleLinear
 from marl_wm_envs.nn.optimiser import Optimiser
-from marl_wm_envs.training.trainer import Journal, all_finite
 from marl_wm_envs.training.state import Part
+from marl_wm_envs.training.trainer import Journal, all_finite
 
 
 class Plan(NamedTuple):

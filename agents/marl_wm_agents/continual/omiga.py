@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from marl_wm_agents.networks.actions import action_limits
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.continual.acting import SkillPolicy
@@ -21,6 +20,7 @@ from marl_wm_agents.continual.networks import Networks
 from marl_wm_agents.continual.reading import Scales
 from marl_wm_agents.continual.scales import fit_task_scales
 from marl_wm_agents.continual.task import Task
+from marl_wm_agents.networks.actions import action_limits
 from marl_wm_agents.networks.inputs import without_bounds
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
@@ -28,6 +28,7 @@ from marl_wm_envs.core.policy import recalled
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import Device
+from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training.run import Run
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -105,6 +106,7 @@ class OMIGA(Agent[OMIGAConfig]):
         models = None if run is None else [identity_of(given) for given in (model, *old_models)]
         return self._train(dataset, updates, progress, run, start, after_update, models=models)
 
+    @own_settings()
     def policy(self, task: int | None = None, *, greedy: bool = False) -> SkillPolicy:
         """A copy that plays the task with that index, by default the latest. Later learning leaves it alone.
 

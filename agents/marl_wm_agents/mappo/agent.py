@@ -14,21 +14,21 @@ from marl_wm_agents.acting import TeamPolicy, checked_batch
 from marl_wm_agents.agent import KIND
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import MAPPOConfig
-from marl_wm_agents.journals import agent_journal
+from marl_wm_agents.journals import EarlyStop, agent_journal
 from marl_wm_agents.mappo.arena import Playground, open_arena
 from marl_wm_agents.mappo.identity import identity
 from marl_wm_agents.mappo.networks import Networks
-from marl_wm_agents.mappo.training import Training
+from marl_wm_agents.mappo.training import Training, check_round_fits
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.training import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
-from marl_wm_envs.training.trainer import all_finite
-from marl_wm_envs.training.state import Attributes
-from marl_wm_envs.training.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
+from marl_wm_envs.training import checkpoint
+from marl_wm_envs.training.run import Run, opened
+from marl_wm_envs.training.state import Attributes
+from marl_wm_envs.training.trainer import all_finite
 
 
 class MAPPO(TeamPolicy):
@@ -95,8 +95,9 @@ class MAPPO(TeamPolicy):
         if teacher is not None and not isinstance(teacher, BatchPolicy):
             raise ConfigError(f"teacher must be a scripted policy or an agent, not a {type(teacher).__name__}")
         seeds = np.random.SeedSequence([self.seed, self.steps_done]).generate_state(3).tolist()
-        arena = open_arena(env, self.config.episodes, seeds[0])
+        arena = open_arena(env, self.config.episodes, seeds[0], self.config.gamma)
         with closing(arena), opened(run) as folder, seeded(seeds[0], self.device), torch.enable_grad():
+            check_round_fits(self.config, arena)
             if teacher is not None:
                 check_same_task(teacher.spec, "the teacher", arena.spec, "the environment")
             settings: dict[str, Any] = {"steps": steps}
@@ -112,7 +113,8 @@ class MAPPO(TeamPolicy):
             training, before = Training(self.config, self._networks, arena, teacher, seeds[2]), self.steps_done
             per_round = self.config.rollout_steps * len(arena.now.alive)
             rounds = math.ceil(steps / per_round)
-            parts = {"agent": Attributes(self, "steps_done", "metrics"), **training.parts}
+            stop = EarlyStop(folder, after_round)
+            parts = {"stop": stop, "agent": Attributes(self, "steps_done", "metrics"), **training.parts}
             journal = agent_journal(self, folder, before, settings, rounds, parts)
             self._adopt(self.spec, self._networks)
             for done in journal.turns({"step": before}, "Training MAPPO", progress):
@@ -124,6 +126,7 @@ class MAPPO(TeamPolicy):
                 self.metrics.append({"step": self.steps_done, "return": mean, **losses})
                 # Before the checkpoint, so that a resumed run never passes a round at which it had stopped.
                 stops = all_finite(self._networks.parameters()) and after_round is not None and after_round(self)
+                stop.has_stopped = bool(stops)
                 journal.record(rounds if stops else done + 1, self.metrics[-1])
                 if stops:
                     break

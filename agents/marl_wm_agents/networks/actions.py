@@ -47,8 +47,8 @@ class ActionCodec(Tables):
     """All but `limits` are [agents, width], the width being that of the widest code."""
 
     box: Tensor  # which entries belong to a Box
-    centre: Tensor
-    spread: Tensor  # zero for a constant
+    mean: Tensor
+    std: Tensor  # zero for a constant
     low: Tensor  # a Box's limits as codes, and zero elsewhere
     high: Tensor
     limits: Tensor  # [2, agents, widest action], in the task's units
@@ -57,14 +57,14 @@ class ActionCodec(Tables):
     def of(cls, spec: TaskSpec, scales: Sequence[np.ndarray | None], limits: np.ndarray) -> Self:
         """`scales` has the mean and the std [2, size] of each agent with a Box."""
         shape = spec.n_agents, ActionEncoder(spec).width
-        box, centre, spread, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
+        box, mean, std, bounds = np.zeros(shape, bool), np.zeros(shape), np.ones(shape), np.zeros((2, *shape))
         for agent, (size, scale) in enumerate(zip(spec.action_sizes, scales, strict=True)):
             if scale is not None:
-                box[agent, :size], (centre[agent, :size], spread[agent, :size]) = True, scale
+                box[agent, :size], (mean[agent, :size], std[agent, :size]) = True, scale
                 bounds[:, agent, :size] = limits[:, agent, :size]
         largest = np.finfo(np.float32).max
-        low, high = _scores(bounds, centre, spread).clip(-largest, largest).astype(np.float32)
-        return cls(None, box=box, centre=centre, spread=spread, low=low, high=high, limits=limits)
+        low, high = _scores(bounds, mean, std).clip(-largest, largest).astype(np.float32)
+        return cls(None, box=box, mean=mean, std=std, low=low, high=high, limits=limits)
 
     @classmethod
     def fit(cls, data: Episodes, groups: Sequence[Sequence[int]], limits: np.ndarray) -> Self:
@@ -84,26 +84,13 @@ class ActionCodec(Tables):
         """The logged actions, [steps, agents, width]. An absent agent's are zeros."""
         acted = data.alive[data.step_frames]
         unscaled = ActionEncoder(data.spec)(torch.tensor(data.actions), torch.tensor(acted)).numpy()
-        codes = _scores(unscaled, self.centre.cpu().numpy(), self.spread.cpu().numpy()) * acted[..., None]
+        codes = _scores(unscaled, self.mean.cpu().numpy(), self.std.cpu().numpy()) * acted[..., None]
         return torch.tensor(codes, dtype=torch.float32, device=self.box.device)
-
-    def choose(
-        self,
-        spec: TaskSpec,
-        scores: np.ndarray,
-        means: np.ndarray,
-        log_std: np.ndarray,
-        rng: np.random.Generator | None,
-    ) -> np.ndarray:
-        """Joint actions from distributions [batch, agents, width]: drawn, or with no `rng` the likeliest."""
-        if rng is not None:
-            scores, means = scores + rng.gumbel(size=scores.shape), rng.normal(means, np.exp(log_std))
-        return self.decode(spec, np.where(np.array(spec.action_counts)[:, None] > 0, scores, means))
 
     def decode(self, spec: TaskSpec, codes: np.ndarray) -> np.ndarray:
         """[batch, agents, width] to joint actions within their spaces. A discrete action is its largest entry."""
         low, high = self.limits.cpu().numpy()
-        boxes = (codes * self.spread.cpu().numpy() + self.centre.cpu().numpy())[..., : low.shape[1]]
+        boxes = (codes * self.std.cpu().numpy() + self.mean.cpu().numpy())[..., : low.shape[1]]
         actions = np.where(np.array(spec.action_counts)[:, None] > 0, codes.argmax(-1)[..., None] + low, boxes)
         return actions.clip(low, high).reshape(len(codes), *spec.action_shape).astype(spec.action_dtype)
 

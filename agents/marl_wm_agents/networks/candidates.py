@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.networks.actor import Actors, Choices
+from marl_wm_agents.networks.actions import ActionCodec
+from marl_wm_agents.networks.distribution import ActionDistribution
 from marl_wm_agents.replay import Frames
 
 NOISE_REACH = 3.0  # standard deviations of the logged actions, where a Box allows that much
@@ -30,21 +31,22 @@ class Candidates(NamedTuple):
         return (self.policy + self.legal / self.legal.sum(-1, keepdim=True).clamp(min=1)) / 2
 
 
-def list_candidates(actors: Actors, choices: Choices, frames: Frames, logged: Tensor, draws: int) -> Candidates:
-    """`logged` is [batch, agents, width], and `draws` the number of Box actions to draw from each source."""
-    codes, discrete_only = actors.codes, all(actors.spec.action_counts)
-    agents, batch, width = choices.mean.shape
-    count = width if discrete_only else max(frames.masks.shape[-1], 1 + 2 * draws)
+def list_candidates(
+    codec: ActionCodec, chosen: ActionDistribution, frames: Frames, logged: Tensor, draws: int
+) -> Candidates:
+    """`chosen` is [agents, batch, width], `logged` [batch, agents, width], and `draws` counts a Box's samples."""
+    agents, batch, width = chosen.log_probs.shape
+    count = width if chosen.box is None else max(frames.masks.shape[-1], 1 + 2 * draws)
     logged = logged.transpose(0, 1)
     actions = torch.eye(count, width, device=logged.device).expand(agents, 1, -1, -1)
     taken = nn.functional.pad(logged, (0, count - width))
     legal = nn.functional.pad(frames.masks.transpose(0, 1), (0, count - frames.masks.shape[-1]))
-    policy = nn.functional.pad(choices.log_probabilities.detach().exp(), (0, count - width))
+    policy = nn.functional.pad(chosen.log_probs.detach().exp(), (0, count - width))
     eligible = legal
-    if not discrete_only:
-        is_box, place = codes.box[:, :1, None], torch.arange(count, device=logged.device)
-        low, high = codes.low[:, None, None], codes.high[:, None, None]
-        mean, std = choices.mean.detach()[:, :, None], choices.log_std.detach().exp()[:, :, None]
+    if chosen.mean is not None and chosen.log_std is not None:
+        is_box, place = codec.box[:, :1, None], torch.arange(count, device=logged.device)
+        low, high = codec.low[:, None, None], codec.high[:, None, None]
+        mean, std = chosen.mean.detach()[:, :, None], chosen.log_std.detach().exp()[:, :, None]
         drawn = (mean + std * logged.new_empty(agents, batch, draws, width).normal_()).clamp(low, high)
         shares = logged.new_empty(agents, batch, count - 1 - draws, width).uniform_()
         noise = torch.lerp(low.clamp(min=-NOISE_REACH), high.clamp(max=NOISE_REACH), shares)

@@ -1,12 +1,13 @@
 """What the actors and the critic read, chosen from the Layout and the logs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_wm_envs.core.entities import Entity, aimed_entities
+from marl_wm_envs.core.entities import Entity, aimed_entities, observed_entities
 from marl_wm_envs.core.scaling import Scale, in_same_units
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.core.spec import TaskSpec

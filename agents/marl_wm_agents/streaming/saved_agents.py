@@ -15,10 +15,10 @@ from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json
 from marl_wm_envs.core.policy import BatchPolicy, recalled
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.training import checkpoint
 from marl_wm_envs.streams.padding import Padding, paddings
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.registry import task_spec
+from marl_wm_envs.training import checkpoint
 
 
 class UnpaddedPolicy(BatchPolicy):

@@ -4,7 +4,7 @@ import os
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
@@ -18,9 +18,9 @@ from marl_wm_envs._accelerate.fusion.graph import UnsuitableError
 from marl_wm_envs._accelerate.fusion.kernels import Kernels
 from marl_wm_envs._accelerate.fusion.snapshot import Snapshot, sees_changes
 from marl_wm_envs._accelerate.fusion.trace import Trace, leaves
+from marl_wm_envs._accelerate.weights import Holders, Weights, storage_of
 from marl_wm_envs.nn.layers import GPU_CHUNK
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs._accelerate.weights import Holders, Weights, storage_of
 
 SWITCH = "MARL_WM_FUSION"
 CPU_CHUNK = 512  # rows that torch takes at once. More fall out of the processor's cache.
