@@ -97,7 +97,7 @@ class RecurrentQMIX(Agent[RecurrentQMIXConfig]):
 class Recall(ParallelEnv):
     """Each of two agents is shown one of three cues. The team earns 1 if both name theirs four steps later."""
 
-    metadata, possible_agents, steps = {"name": "recall"}, ["left", "right"], 5  # noqa: RUF012
+    metadata, possible_agents, steps = {"name": "recall"}, ["left", "right"], 5
 
     def observation_space(self, agent):
         return spaces.Box(0, self.steps, (2,))

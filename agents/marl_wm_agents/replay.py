@@ -28,7 +28,7 @@ class Frames(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What `Agent.update` learns from. The leading axes are [batch] for single steps and [batch, time] for sequences."""
+    """What `Agent.update` learns from. Its leading axes are [batch] for steps, and [batch, time] for sequences."""
 
     now: Frames
     actions: Tensor
@@ -88,7 +88,8 @@ class Replay:
         self, data: Episodes, actions: ActionCodec, returns: ValueScale | None, gamma: float, history: int = 0
     ) -> None:
         self.codec, self.returns, self.gamma, self.history = actions, returns, gamma, history
-        self.device, self.steps = actions.box.device, self.load(data)
+        self.device = actions.box.device
+        self.steps = self.load(data)
         bounds = (0.0, 0.0) if returns is None else returns.bounds(data.team_rewards, data.team_ended, gamma)
         self.value_bounds = torch.tensor(bounds, device=self.device)
         """[2]: the lowest and the highest value that the rewards can add up to."""

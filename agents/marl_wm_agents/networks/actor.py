@@ -23,7 +23,7 @@ from marl_wm_envs.nn.tables import SparseLinear
 
 
 class Actors(nn.Module):
-    """The whole team's actors: a Transformer over the entities that each agent sees, and a GRU if `config.recurrent`."""
+    """The team's actors: a Transformer over the entities that each agent sees, and a GRU if `config.recurrent`."""
 
     order: Tensor
 
