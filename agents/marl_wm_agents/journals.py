@@ -10,8 +10,8 @@ from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.runs.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.runs.journal import Journal
-from marl_wm_envs.runs.parts import Part
-from marl_wm_envs.runs.run import LAST_AGENT, Run
+from marl_wm_envs.runs.parts import Part, State
+from marl_wm_envs.runs.run import LAST_AGENT, Run, check_same_run
 
 
 class Learner(Protocol):
@@ -24,6 +24,23 @@ class Learner(Protocol):
     def policy(self) -> Policy: ...
 
     def save(self, path: PathLike) -> None: ...
+
+
+class EarlyStop:
+    """A callback that ended a run was one of its inputs. One that only watched may change."""
+
+    def __init__(self, run: Run | None, callback: object) -> None:
+        self.run, self.has_stopped = run, False
+        self._identity = run and code_identity(callback, scalars_only=True)
+
+    def state_dict(self) -> State:
+        return {"by": self._identity if self.has_stopped else None}
+
+    def load_state_dict(self, state: State) -> None:
+        assert self.run is not None
+        if (callback := state["by"]) is not None:
+            check_same_run(self.run.folder, {"after_round": callback}, {"after_round": self._identity})
+        self.has_stopped = callback is not None
 
 
 def agent_journal(

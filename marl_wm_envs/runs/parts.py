@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_wm_envs.nn.generators import generators
+
 State = dict[str, Any]
 """Tensors, and values that JSON can hold."""
 
@@ -43,15 +45,14 @@ class Attributes:
 
 
 class RandomStreams:
-    """torch's own generators. After a move to another kind of device, its stream starts from the seed."""
+    """This thread's generators. After a move to another kind of device, its stream starts from the seed."""
 
     def __init__(self, device: torch.device) -> None:
-        self.gpu = device if device.type == "cuda" else None
+        self.generators = generators(device)
 
     def state_dict(self) -> State:
-        return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(self.gpu)} if self.gpu else {})
+        return {kind: generator.get_state() for kind, generator in self.generators.items()}
 
     def load_state_dict(self, state: State) -> None:
-        torch.set_rng_state(state["cpu"])
-        if self.gpu and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self.gpu)
+        for kind in self.generators.keys() & state.keys():
+            self.generators[kind].set_state(state[kind])

@@ -106,8 +106,9 @@ def opened(given: Run | PathLike | None) -> Iterator[Run | None]:
         raise ConfigError(f"run must be a folder or a Run, not {type(given).__name__}")
     run = given if isinstance(given, Run) else Run(given)
     with locked(run.folder):
-        if not (run.folder / MANIFEST).exists() and (run.folder / METRICS).exists():
-            raise ConfigError(f"{run.folder} holds another program's {METRICS}: choose another folder")
+        for name in () if (run.folder / MANIFEST).exists() else (METRICS, PLOT, LAST_AGENT):
+            if (run.folder / name).exists():
+                raise ConfigError(f"{run.folder} holds another program's {name}: choose another folder")
         read_manifest(run.folder)
         for leftover in (run.folder / CHECKPOINTS).glob(".*.partial"):
             leftover.unlink()

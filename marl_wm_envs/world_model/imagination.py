@@ -115,6 +115,7 @@ class Imagination:
         check_counts(0, seed=0 if seed is None else seed)
         self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
 
+    @own_settings()
     def start(self, start: Start, count: int) -> Situation:
         """`count` episodes about to begin. A state may also be one for each, [count, features]."""
         if isinstance(start, LoggedStep):
@@ -128,6 +129,7 @@ class Imagination:
             frames = self.network.show(frames, alive, self.generator)
         return self._stepper.without_past(frames, alive)
 
+    @own_settings()
     def logged(self, data: Dataset, rows: np.ndarray) -> Situation:
         """The situations before the steps `rows` of the logs."""
         self.check_fits(data)
@@ -179,7 +181,6 @@ class Imagination:
             raise ConfigError(f"{name} gave NaN or an infinite value")
         return torch.tensor(answer, device=self.device).reshape(len(state), -1).expand_as(situation.alive)
 
-    @own_settings()
     def _states(self, given: Any, count: int) -> Tensor:
         """[1 or count, features]"""
         spec, given = self.spec, given.cpu().numpy() if isinstance(given, Tensor) else given

@@ -69,15 +69,16 @@ def test_an_overwrite_that_stops_late_leaves_the_old_run_and_can_go_on(error, st
     assert [row["update"] for row in Run("out").metrics] == [3]
 
 
-def test_a_recording_that_fails_keeps_its_episodes_beside_the_old_logs(monkeypatch):
+@pytest.mark.parametrize(("error", "status"), [(DataError("a bad reading"), 1), (KeyboardInterrupt, 130)])
+def test_a_recording_that_fails_keeps_its_episodes_beside_the_old_logs(error, status, monkeypatch):
     def fails_in_the_third(policy, seed):
         if next(resets) == 2:
-            raise DataError("a bad reading")
+            raise error
 
     assert run("record cn/2 --episodes 1 --out out") == 0
     before, resets = contents("out"), count()
     monkeypatch.setattr("marl_wm_envs.data.recording.reset_policy", fails_in_the_third)
-    assert run("record cn/2 --episodes 5 --out out --overwrite") == 1
+    assert run("record cn/2 --episodes 5 --out out --overwrite") == status
     assert Dataset.load("out/unfinished-1.h5").n_episodes == 2 and before.items() < contents("out").items()
 
 

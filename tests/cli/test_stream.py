@@ -50,7 +50,9 @@ def test_comad_against_a_baseline_and_then_on_a_further_task(capsys):
     assert ours["performance"] == sum(ours["scores"][-1]) / 2 and Path("comad/stream.png").exists()
     assert run(f"{TWO} --out comad") == 1 and "already holds" in capsys.readouterr().err
     assert run(f"{TWO} --updates 3 --baseline scratch --overwrite --out comad") == 1 and summary("comad") == ours
+    (mine := Path("scratch/checkpoints/stream/notes.txt")).touch()
     assert run(f"{TWO} --method cql --overwrite --out scratch") == 0 and summary("scratch")["method"] == "cql"
+    assert mine.exists()
 
     record(make("cn/2"), None, 2).save("later.h5")
     assert run("train later.h5 --agent comad/agent.safetensors --updates 2 --out later") == 0

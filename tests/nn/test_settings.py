@@ -64,8 +64,9 @@ def world_model(data, folder):
 
 
 def solar(data, folder):
-    agent = SOLAR(SOLARConfig(**SMALL, rollout_episodes=4, gate="open"), device="cpu").learn(data, model=fit(data))
-    return reloaded(agent, folder).learn(data, 1).act_batch(data.observations, data.masks), agent.metrics
+    agent, model = SOLAR(SOLARConfig(**SMALL, rollout_episodes=4, gate="open"), device="cpu"), fit(data)
+    agent = reloaded(agent.learn(data, model=model), folder)
+    return agent.learn(data, 1, model=model).act_batch(data.observations, data.masks), agent.metrics
 
 
 def comad(data, folder):

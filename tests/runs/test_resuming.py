@@ -122,6 +122,8 @@ def test_a_folder_and_evaluations_change_nothing_and_hold_the_record(tmp_path):
 def test_a_run_that_its_callback_stopped_stays_stopped(tmp_path):
     learn = mappo(Corridor, after_round=lambda agent: agent.steps_done == 20)
     assert learn(tmp_path).steps_done == learn(tmp_path).steps_done == 20
+    with pytest.raises(ConfigError, match="after_round"):
+        mappo(Corridor, after_round=lambda agent: agent.steps_done == 30)(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,23 @@ def test_other_rewards_or_another_model_make_another_run(tmp_path):
     ):
         with pytest.raises(ConfigError, match=cause):
             CQL(CQLConfig(**SMALL, rollout_episodes=2)).learn(other, 1, model=source, run=tmp_path)
+
+
+def test_a_stand_in_for_a_model_counts_by_its_content(tmp_path, unfused):
+    class Gloomy:
+        def __init__(self, pessimism):
+            self.model, self.spec, self.pessimism = barely_fitted("mixed"), data.spec, pessimism
+
+        def branch(self, data, policy, **options):
+            return self.model.branch(data, policy, **options | {"pessimism": self.pessimism})
+
+    def learn(model):
+        return CQL(CQLConfig(**SMALL, rollout_episodes=2)).learn(data, 1, model=model, run=tmp_path).metrics
+
+    data = logs("mixed", 30)
+    assert learn(Gloomy(1.0)) == learn(Gloomy(1.0))
+    with pytest.raises(ConfigError, match="model was"):
+        learn(Gloomy(2.0))
 
 
 def test_an_agents_starting_weights_are_an_input(tmp_path):
@@ -255,11 +274,13 @@ def test_two_processes_cannot_share_a_folder(tmp_path):
         assert bc(tmp_path, 2).updates_done == 2
 
 
-def test_foreign_metrics_and_a_bad_evaluation_are_refused(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text("theirs\n")
+@pytest.mark.parametrize("name", ["metrics.jsonl", "metrics.png", "checkpoints/agent.safetensors"])
+def test_foreign_files_and_a_bad_evaluation_are_refused(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("theirs\n")
     with pytest.raises(ConfigError, match="another program's"):
         bc(tmp_path, 2)
-    assert (tmp_path / "metrics.jsonl").read_text() == "theirs\n"
+    assert (tmp_path / name).read_text() == "theirs\n"
     with pytest.raises(ConfigError, match="finite number"):
         bc(Run(tmp_path / "new", evaluate=lambda policy: [1.0]), 2)
 

@@ -103,7 +103,7 @@ class Record(Job):
             self.begin(out)
             try:
                 data = record(env, player, episodes, self.seed, progress=True)
-            except Exception as error:
+            except BaseException as error:
                 if (finished := getattr(error, "dataset", None)) is not None:
                     _keep(finished, self.home(out))
                 raise

@@ -129,7 +129,7 @@ class Job(Command):
 
     @property
     def owns(self) -> tuple[str, ...]:
-        """What goes when another run of this command replaces this one, beside its stages of training."""
+        """Patterns of what goes when another run of this command replaces this one, beside its stages of training."""
         return (*self.writes, LAST_AGENT) if AGENT in self.writes else self.writes
 
     def read_logs(self) -> list[Dataset]:

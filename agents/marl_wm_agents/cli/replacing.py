@@ -41,7 +41,8 @@ class Replacement:
                     shutil.copyfile(old / name, scratch)
         self._stale |= {old / name for name in (f"{command}.{FLAGS}", f"{command}.{SUMMARY}", *stale)}
         for name in set(read_notes(old, command).get("files", ())) - claimed_by_others(old, command, "files"):
-            self._stale |= {old / name, *(old / name).rglob("*")}
+            for path in old.glob(name):
+                self._stale |= {path, *path.rglob("*")}
         self._merge_training_records(command, old)
 
     def new_file(self, target: Path) -> Path:

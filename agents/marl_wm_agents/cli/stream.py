@@ -19,12 +19,13 @@ from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.streaming import sources
 from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
 from marl_wm_agents.streaming.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
-from marl_wm_agents.streaming.progress import FOLDER
+from marl_wm_agents.streaming.progress import LEARNERS, PROGRESS
 from marl_wm_agents.streaming.result import PLOT, StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.runs.identity import code_identity, digest
+from marl_wm_envs.runs.journal import REVISION
 from marl_wm_envs.runs.run import locked
 from marl_wm_envs.tasks.behaviours import Quality
 
@@ -80,7 +81,7 @@ class Stream(TrainingJob):
 
     @property
     def owns(self) -> tuple[str, ...]:
-        return (*super().owns, FOLDER)
+        return (*super().owns, PROGRESS, f"{LEARNERS}*")
 
     @property
     def _stream(self) -> sources.Stream:
@@ -168,7 +169,7 @@ class Stream(TrainingJob):
         }
 
     def _fitted(self, data: Dataset, config: WorldModelConfig, kept: Path) -> WorldModel:
-        folder = kept / f"model-{digest(data)}-{key_of(self.seed, *asdict(config).items())}"
+        folder = kept / f"model-{digest(data)}-{key_of(REVISION, self.seed, *asdict(config).items())}"
         with locked(folder, wait=True):
             if not (folder / MODEL).exists():
                 run = self.run_in(folder)

@@ -15,6 +15,7 @@ from marl_wm_envs.runs.run import CHECKPOINTS, check_same_run, of_an_earlier_rel
 
 FOLDER = f"{CHECKPOINTS}/stream"
 PROGRESS = f"{FOLDER}/progress.json"
+LEARNERS = f"{FOLDER}/learner-"
 
 
 def check_free(out: Path) -> None:
@@ -96,4 +97,4 @@ class Progress:
 
     def _learner_path(self, finished: int) -> Path:
         assert self.out is not None
-        return self.out / FOLDER / f"learner-{finished}"
+        return self.out / f"{LEARNERS}{finished}"
