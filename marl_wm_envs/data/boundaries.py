@@ -7,6 +7,7 @@ from marl_wm_envs.data.columns import TEAM_WIDE, Columns
 from marl_wm_envs.data.presence import follow_agents
 
 FOLLOWING = ("observations", "states", "action_masks")
+LEAST_BREAKS = 20  # fewer may form a pattern by chance
 
 
 def find_boundaries(columns: Columns, ids_are_episodes: bool) -> np.ndarray:
@@ -25,6 +26,7 @@ def find_boundaries(columns: Columns, ids_are_episodes: bool) -> np.ndarray:
     if differs:
         _check_flags_meet_breaks(columns, unflagged, np.setdiff1d(inside, unflagged), (breaks & alive).any(1))
     if len(unflagged):
+        _check_direction(columns, unflagged)
         only_masks = not any(
             (found & alive)[unflagged].any() for name, found in differs.items() if name != FOLLOWING[2]
         )
@@ -80,6 +82,23 @@ def _check_flags_meet_breaks(columns: Columns, unflagged: np.ndarray, flagged: n
                 f"next_observations show an episode's end here, but its flag is in {columns.row(missed[0] + lateness)}"
             )
             raise columns.error(missed[0], cause, cure=moving_cure(lateness))
+
+
+def _check_direction(columns: Columns, unflagged: np.ndarray) -> None:
+    """Most rows may break, as in a shuffled buffer, but not because `next_observations` look the wrong way."""
+    if len(unflagged) < max(LEAST_BREAKS, columns.n_steps / 2):
+        return
+    now, after = (np.hstack(columns.rows(name)) for name in ("observations", "next_observations"))
+    rows = unflagged[unflagged > 0]
+    # Shuffled steps of a task that mostly stands still repeat themselves too, but not every one of them.
+    if (after[rows] == now[rows]).all():
+        cure = "Copy each observation before the next step overwrites it"
+        raise columns.error(rows[0], "next_observations repeat the observations of their own row", cure=cure)
+    backwards, by_chance = ((after[rows] == now[rows - lag]).all(1) for lag in (1, columns.n_steps // 2))
+    if backwards.mean() > 0.5 and by_chance.mean() < 0.1:
+        cause = "next_observations are the observations of the row before"
+        cure = "Swap the two arrays, or put the rows in the order of time"
+        raise columns.error(rows[backwards.argmax()], cause, cure=cure)
 
 
 def moving_cure(lateness: int) -> str:

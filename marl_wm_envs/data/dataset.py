@@ -18,7 +18,7 @@ from marl_wm_envs.data.action_bounds import check_logged_actions
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
-from marl_wm_envs.data.splitting import held_out_episodes
+from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.tasks.registry import task_spec
 
 
@@ -171,8 +171,8 @@ class Dataset(Episodes):
         if self.n_episodes == 1 and self.n_transitions > cutting.LONGEST_PIECE:
             pieces = cutting.cut(self.arrays(), cutting.piece_length(self.n_transitions))
             data = replace(self, **pieces)
-        held = held_out_episodes(data, held_out, seed)
-        return data.select(~held), data.select(held)
+        training, held = split_episodes(data, held_out, seed)
+        return data.select(training), data.select(held)
 
     def at(self, episode: int, step: int = 0) -> LoggedStep:
         check_counts(0, episode=episode, step=step)

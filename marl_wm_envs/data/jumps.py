@@ -67,6 +67,10 @@ class Frames:
         agents = np.pad(~np.any(self._seen[frames], axis=2), [(0, 0), (0, 1)])
         return agents[:, np.minimum(self.columns // self.n_features, self._seen.shape[1])]
 
+    def shows_nothing(self, frames: np.ndarray) -> np.ndarray:
+        """[frames]: whether every agent shows only zeros."""
+        return ~np.any(self._seen[frames], axis=(1, 2))
+
     def around(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The frames from which these steps and the steps in the next rows start."""
         return self[self.step_frames[steps]], self[self.step_frames[steps + 1]]

@@ -136,19 +136,24 @@ def _without_resets(columns: Columns, fields: dict[str, Any]) -> dict[str, Any]:
         cause = f"the {name} jump after this step as in a reset, as they do at {len(found.steps)} steps inside episodes"
         return columns.error(int(found.steps[0]), cause, found.agent, found.column, cure)
 
+    if not columns.has_ids and (found := resets.inverted_ends(frames)):
+        raise refusal(found, "They go on smoothly wherever a flag is set. If the flags mean 'not done', invert them")
     if found := resets.misplaced_ends(frames, ended):
         raise refusal(found, moving_cure(found.lateness))
     overwritten = resets.overwritten_finals(frames, ended) if has_next else np.zeros_like(ended)
     # A logger that marks ends and keeps their true final frames does not pass resets off as steps.
     flagged = (columns.flags("terminated") | columns.flags("truncated"))[frames.last_steps].any(1)
-    marks_ends = columns.has_ids or (flagged & ~resets.ends_in_next_start(frames))[:-1].any()
-    vouched_for = has_next and marks_ends and not overwritten.any()
+    own_final = ~resets.ends_in_next_start(frames)
+    keeps_finals = own_final.any() if columns.has_ids else (flagged & own_final)[:-1].any()
+    vouched_for = has_next and keeps_finals and not overwritten.any()
     found = None if vouched_for else resets.hidden_resets(frames)
     if found and columns.has_ids:
         cure = "Correct episode_ids, or leave them out to end the episodes there. If these are steps of the task, "
         raise refusal(found, cure + "pass next_observations with the ids")
     if found:  # what hid these resets will have overwritten the other final frames too
         overwritten |= has_next
+    if has_next:
+        overwritten |= resets.placeholder_finals(frames, ended)
     cutting.forget_finals(fields, overwritten)
     fields = cutting.noted(fields, overwritten_finals=overwritten.sum())
     return cutting.part_at_resets(fields, found.steps) if found else fields

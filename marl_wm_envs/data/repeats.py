@@ -126,7 +126,8 @@ def _copies(data: Episodes, symbols: np.ndarray) -> tuple[np.ndarray, np.ndarray
             once = (turn == 0)[episodes]
             known, kind = np.unique(np.column_stack([steps, kinds[episodes].astype(np.uint64)])[once], axis=0).T
             natural = common & np.isin(kinds, kind[occurrences(known) > 1])
-    return mixed(keys + np.where(natural, turn % counts, 0).astype(np.uint64)), natural
+    # A rare episode may be a copy even where chance could explain it, and keeping its twins together costs little.
+    return mixed(keys + np.where(natural & common, turn % counts, 0).astype(np.uint64)), natural
 
 
 def _overlaps(data: Episodes, symbols: np.ndarray, searched: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -43,6 +43,21 @@ def overwritten_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
     return found
 
 
+def placeholder_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
+    """[episodes]: the truncated ones, if a logger that had no final frame wrote zeros or repeated the frame before.
+
+    A time limit does not change what a step does, so no real step would do that there and nowhere else.
+    """
+    finals, usual = some((frames.starts + frames.lengths)[~ended]), frames.step_frames[frames.usual_steps] + 1
+    if not len(frames.columns) or len(finals) < FEW or len(usual) < 3 * FEW:
+        return np.zeros_like(ended)
+
+    def is_filler(rows: np.ndarray) -> np.ndarray:
+        return frames.shows_nothing(rows) | (frames[rows] == frames[rows - 1]).all(1)
+
+    return ~ended & (is_filler(finals).mean() >= 0.9 and not is_filler(usual).any())
+
+
 def ends_in_next_start(frames: Frames) -> np.ndarray:
     """[episodes]. An agent that has left shows zeros in the final frame, whatever overwrote it."""
     finals, following, found = frames.starts + frames.lengths, np.roll(frames.starts, -1), []
@@ -78,6 +93,17 @@ def _outweighs(jumps: Jumps, evidence: np.ndarray) -> bool:
     """Whether more columns speak for a reset than against. Some, like the weather, may outlast one."""
     against = (jumps.continuous & jumps.moving & ~jumps.counter).sum()
     return bool((evidence & (jumps.moving | (not against))).sum() > against)
+
+
+def inverted_ends(frames: Frames) -> Resets | None:
+    """The resets, if most rows end an episode, though the logs run on there and jump at all the other rows."""
+    if not len(frames.columns) or not FEW <= len(frames.inner_steps) < len(frames.lengths) / 2:
+        return None
+    ends = Jumps(frames, frames.last_steps[:-1])
+    inverted = ends.usual_size > 4 * ends.size
+    if inverted.mean() <= 0.75 or (ends.size > 0).mean() <= 0.5:  # in a repeated game, all starts are the same
+        return None
+    return Resets(frames.inner_steps, *frames.agent_and_column(int(inverted.argmax())))
 
 
 def misplaced_ends(frames: Frames, ended: np.ndarray) -> Resets | None:

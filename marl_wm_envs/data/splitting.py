@@ -8,11 +8,6 @@ from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.repeats import copy_groups, shared_parts
 
 
-def held_out_episodes(data: Episodes, share: float, seed: int) -> np.ndarray:
-    """[episodes]: true for about `share` of them."""
-    return split_episodes(data, share, seed)[1]
-
-
 def split_episodes(data: Episodes, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Two masks [episodes]: those to train on, and about `share` to hold out. Blocks and copies stay together.
 

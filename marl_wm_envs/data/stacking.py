@@ -40,7 +40,7 @@ def as_rows(given: Mapping[str, Any], episode_ids: Any, action_space: Any, task:
     has_agents = by_agent or _has_agents_axis(given, action_space, task)
     shown = _shapes_show(given) if by_agent else has_agents or _one_agent_shows(given, ids, task)
     if not shown:
-        if not by_agent and (steps > MAX_AGENTS or (task is None and _time_runs_along(seen, 1))):
+        if not by_agent and (steps > MAX_AGENTS or (task is None and _may_be_time(given))):
             raise DataError(
                 f"observations have shape {seen.shape} and would be {steps} agents, but the second axis looks like "
                 f"time. Give one row per step, as in {RESHAPE}, with an axis of agents and episode_ids. "
@@ -131,11 +131,24 @@ def _frames_show(given: Mapping[str, Any]) -> bool:
     return np.array_equal(after[:, :-1], seen[:, 1:], equal_nan=True) and (after[:, :-1] != seen[:, :-1]).mean() > 0.1
 
 
+def _may_be_time(given: Mapping[str, Any]) -> bool:
+    """Whether the second axis looks like time, and nothing shows that each row is a step of its own."""
+    seen, after = given["observations"], given.get("next_observations")
+    if isinstance(after, np.ndarray) and after.shape == seen.shape:
+        if np.isclose(after[:200, :-1], seen[:200, 1:], rtol=1e-3, atol=1e-4).mean() < 0.5:
+            return False
+    if any(_one(given[name]).all() for name in ("terminated", "truncated") if name in given):
+        return False
+    return _time_runs_along(seen, 1)
+
+
 def _time_runs_along(seen: np.ndarray, axis: int) -> bool:
     """Whether neighbours along `axis` resemble each other, while those along the axis taken for time do not."""
     seen = np.nan_to_num(seen[:200, :200].astype(float), posinf=0, neginf=0)
     other = 0 if axis == 1 else 1
-    if seen.shape[axis] < 8 or seen.shape[other] < 2:
+    length = seen.shape[axis]
+    # A short axis shows a pattern only over many rows.
+    if length < 4 or seen.shape[other] < (2 if length >= 8 else 20):
         return False
 
     def apart(along: int, lag: int) -> np.ndarray:
@@ -143,7 +156,7 @@ def _time_runs_along(seen: np.ndarray, axis: int) -> bool:
         gaps = np.moveaxis(abs(moved[lag:] - moved[:-lag]), 0, along)
         return gaps.reshape(-1, seen.shape[-1] if seen.ndim > max(2, axis + 1) else 1).mean(0)
 
-    near, far, across = apart(axis, 1), apart(axis, seen.shape[axis] // 2), apart(other, 1)
+    near, far, across = apart(axis, 1), apart(axis, max(length // 2, min(length - 1, 4))), apart(other, 1)
     # Agents in a line also resemble their neighbours, but then so do the rows, more than distant rows do.
     ordered = (near < 0.6 * far) & (near < 0.5 * across) & (near > 0)
     unordered = across >= 0.7 * apart(other, seen.shape[other] // 2)

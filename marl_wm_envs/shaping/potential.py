@@ -11,7 +11,7 @@ from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.core.spaces import MAX_FEATURES, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
-from marl_wm_envs.data.missing import usable, usable_steps
+from marl_wm_envs.data.wild import tame_steps, without_wild_steps
 from marl_wm_envs.shaping.equations import returns_to_go
 
 CLIP = 8.0  # standard deviations
@@ -40,14 +40,14 @@ class Experience(NamedTuple):
     def to_fit(cls, data: Episodes, reads_observations: bool) -> Self:
         """Of the usable steps. The actions and each agent's own reward help to tell which those are."""
         _check_logs(data)
-        return cls.of(usable(data), reads_observations)._replace(is_usable=True)
+        return cls.of(without_wild_steps(data), reads_observations)._replace(is_usable=True)
 
     def usable(self) -> "Experience":
         """Without the steps that touch a wild cell or lack their reward. Episodes are cut there, as by a time limit."""
         if self.is_usable:
             return self
         starts = np.zeros(len(self.final), bool)
-        starts[~self.final] = usable_steps(self._as_episodes())
+        starts[~self.final] = tame_steps(self._as_episodes())
         kept = starts | np.roll(starts, 1)
         return Experience(self.vectors[kept], (self.rewards * starts)[kept], ~starts[kept], self.ended[kept], True)
 

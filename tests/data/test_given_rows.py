@@ -70,6 +70,15 @@ def test_flags_beside_the_ends_that_next_observations_show_are_refused(shift, sa
         Dataset.from_arrays(**logs, terminated=np.roll(last_rows(ids), shift) & (ids + np.arange(800) > 0))
 
 
+def test_next_observations_that_look_the_wrong_way_are_refused():
+    logs, _ = pucks()
+    now, after = logs["observations"], logs["next_observations"]
+    with pytest.raises(DataError, match=r"repeat the observations of their own row \(row 1\)"):
+        Dataset.from_arrays(**logs | {"observations": after})
+    with pytest.raises(DataError, match=r"are the observations of the row before \(row 1\). Swap"):
+        Dataset.from_arrays(**logs | {"observations": after, "next_observations": now})
+
+
 def one_leaves(**changes):
     """One episode of six steps, in whose third agent_1 is flagged."""
     flags = np.zeros((6, 2))
@@ -188,6 +197,19 @@ def test_time_on_the_wrong_axis_is_refused_with_the_cure():
         Dataset.from_arrays(**stacked(one_agent(logs)))
     with pytest.raises(DataError, match=r"time runs along axis 0: pass array.swapaxes\(0, 1\)"):
         Dataset.from_arrays(**{name: array.swapaxes(0, 1) for name, array in stacked(logs).items()})
+
+
+def test_short_episodes_are_not_read_as_a_few_agents():
+    with pytest.raises(DataError, match="would be 5 agents, but the second axis looks like time"):
+        Dataset.from_arrays(**stacked(one_agent(without_next(pucks((5,) * 40)[0]))))
+
+
+@pytest.mark.parametrize("shown_by", ["next_observations", "terminated"])
+def test_a_platoons_unrelated_rows_are_not_taken_for_episodes(shown_by):
+    places = np.random.default_rng(0).uniform(0, 200, (200, 1, 1)) + 0.3 * np.arange(12)[:, None]
+    shown = {shown_by: places + 1 if shown_by == "next_observations" else np.ones((200, 12))}
+    data = Dataset.from_arrays(observations=places, actions=np.ones((200, 12)), rewards=np.ones((200, 12)), **shown)
+    assert data.spec.n_agents == 12
 
 
 def test_a_platoon_is_not_taken_for_time():

@@ -70,6 +70,50 @@ def test_final_frames_that_a_reset_overwrote_are_unknown(source, lengths, units)
     assert not data.observations[~data.logged_frames].any() and data.metadata == {"overwritten_finals": 40}
 
 
+@pytest.mark.parametrize("filler", ["zeros", "the frame before"])
+def test_a_placeholder_after_a_time_limit_is_no_final_frame(filler):
+    logs, ids = pucks()
+    last = last_rows(ids)
+    logs["next_observations"][last] = 0 if filler == "zeros" else logs["observations"][last]
+    data = Dataset.from_arrays(**logs, episode_ids=ids, terminated=last & (ids % 2 == 0))
+    assert data.has_final.tolist() == [True, False] * 20
+
+
+def test_rolled_observations_do_not_vouch_for_resets():
+    logs, ids = pucks()
+    with pytest.raises(DataError, match=r"as in a reset.*\(row 19,"):
+        Dataset.from_arrays(**logs | {"next_observations": np.roll(logs["observations"], -1, 0)}, episode_ids=0 * ids)
+
+
+@pytest.mark.parametrize("form", [dict, without_next])
+def test_flags_that_mean_not_done_are_refused(form):
+    logs, ids = pucks()
+    logs["next_observations"] = np.roll(logs["observations"], -1, 0)
+    with pytest.raises(DataError, match=r"\(row 19, .*'not done', invert them"):
+        Dataset.from_arrays(**form(logs), terminated=~last_rows(ids))
+
+
+def test_true_final_frames_at_flags_vouch_for_a_kick_off():
+    logs, ids = pucks()
+    logs["next_observations"][19::40] = logs["observations"][20::40]
+    data = Dataset.from_arrays(**logs, truncated=last_rows(ids // 2))
+    assert data.lengths.tolist() == [40] * 20 and data.has_final.all()
+
+
+@pytest.mark.parametrize("task", ["deliveries", "a first kick", "day and night"])
+def test_large_steps_of_the_task_are_no_resets(task):
+    rng, time = np.random.default_rng(0), np.arange(48)[:, None]
+    starts, noise = rng.uniform(-1, 1, (30, 1, 4)), rng.normal(0, 0.02, (30, 48, 4))
+    seen = {
+        "deliveries": starts + np.cumsum(noise - 0.1 + (time % 7 == 0) * rng.uniform(0.3, 1.2, noise.shape), axis=1),
+        "a first kick": starts + np.cumsum(noise, axis=1) + (time > 0) * rng.normal(size=starts.shape),
+        "day and night": noise + (time // 12 % 2) * rng.uniform(3, 6, (30, 4, 4)).repeat(12, axis=1),
+    }[task].reshape(-1, 2, 2)
+    ids = np.arange(len(seen)) // 48
+    data = Dataset.from_arrays(observations=seen, actions=np.zeros((len(seen), 2)), rewards=ids, episode_ids=ids)
+    assert data.lengths.tolist() == [48] * 30
+
+
 def test_only_the_kind_of_ending_that_was_overwritten_loses_its_final_frames():
     logs, ids = pucks()
     ended = last_rows(ids) & (ids % 2 == 0)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from marl_wm_envs import Dataset
+from marl_wm_envs.data.repeats import occurrences
 from marl_wm_envs.data.splitting import split_episodes
 from repeating import cut, games, played, shift
 
@@ -48,6 +49,7 @@ def test_overlapping_windows_share_no_step(faces, length, stride):
     training, held = split_episodes(data, 0.1, 0)
     assert not np.intersect1d(rows[training[data.step_episodes]], rows[held[data.step_episodes]]).size
     assert held.mean() == pytest.approx(0.1, abs=0.02) and training.mean() > 0.8
+    assert [part.n_episodes for part in data.split(0.1, 0)] == [training.sum(), held.sum()]
 
 
 def test_a_game_with_its_roles_swapped_is_a_copy():
@@ -63,6 +65,13 @@ def test_short_games_keep_their_share_on_each_side():
     held_out = data.split(0.1, 0)[1]
     assert held_out.n_episodes == pytest.approx(400, abs=3) and shared(data)[held_out.lengths == 1].all()
     assert (held_out.lengths == 1).mean() == pytest.approx(0.4, abs=0.06)
+
+
+def test_rare_games_that_were_logged_twice_stay_together_among_common_ones():
+    data = games(2000)
+    rare = np.flatnonzero((occurrences(data.fingerprints()) == 1) & (data.lengths > 4))
+    held = split_episodes(played(data, [*range(2000), *rare]), 0.3, 0)[1]
+    assert held[rare].any() and (held[rare] == held[2000:]).all()
 
 
 def test_games_that_were_joined_twice_are_split_as_they_were():
