@@ -104,5 +104,8 @@ def logged_bonuses(data: Dataset, values: np.ndarray, recipe: Recipe) -> np.ndar
     valued = keeps_potential(data.alive[now + 1], data.truncated & ~data.terminated, recipe.learner_bootstraps)
     if not recipe.learner_bootstraps:
         valued[data.first_steps + data.lengths - 1] = False
-    valued, values = np.any(valued, axis=1, keepdims=True) if recipe.central_critic else valued, (kept * values)[..., None]
+    valued, values = (
+        np.any(valued, axis=1, keepdims=True) if recipe.central_critic else valued,
+        (kept * values)[..., None],
+    )
     return invariant_bonus(values[..., now, :], values[..., now + 1, :], ~valued, recipe.gamma)
