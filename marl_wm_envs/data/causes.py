@@ -20,7 +20,7 @@ def onsets(rows: np.ndarray) -> np.ndarray:
 
 def has_a_cause(data: Episodes, array: str, rows: np.ndarray, among: np.ndarray) -> bool:
     """Whether the steps that lead to some `rows` of an array are more alike than a draw from the rows `among` is."""
-    now, ended, rng = data.step_frames, data.terminated.any(1), np.random.default_rng(0)
+    now, ended, rng = data.step_frames, np.asarray(data.terminated.any(1)), np.random.default_rng(0)
     steps, others = (
         np.searchsorted(now, part - 1).clip(max=len(now) - 1) if array in PER_FRAME else part
         for part in (onsets(rows), rng.choice(among, COMPARED_STEPS))

@@ -134,8 +134,11 @@ def _frames_show(given: Mapping[str, Any]) -> bool:
 def _may_be_time(given: Mapping[str, Any]) -> bool:
     """Whether the second axis looks like time, and nothing shows that each row is a step of its own."""
     seen, after = given["observations"], given.get("next_observations")
-    has_next = isinstance(after, np.ndarray) and after.shape == seen.shape
-    if has_next and np.isclose(after[:200, :-1], seen[:200, 1:], rtol=1e-3, atol=1e-4).mean() < 0.5:
+    if (
+        isinstance(after, np.ndarray)
+        and after.shape == seen.shape
+        and np.isclose(after[:200, :-1], seen[:200, 1:], rtol=1e-3, atol=1e-4).mean() < 0.5
+    ):
         return False
     if any(_one(given[name]).all() for name in ("terminated", "truncated") if name in given):
         return False

@@ -26,7 +26,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn import checkpoint
 from marl_wm_envs.nn.devices import Device, own_streams, pick_device, seeded
 from marl_wm_envs.runs.journal import all_finite
-from marl_wm_envs.runs.parts import Attributes
+from marl_wm_envs.runs.parts import Attributes, Part
 from marl_wm_envs.runs.run import Run, opened
 from marl_wm_envs.tasks.network_policy import NetworkPolicy
 
@@ -114,7 +114,8 @@ class MAPPO(TeamPolicy):
             per_round = self.config.rollout_steps * len(arena.now.alive)
             rounds = math.ceil(steps / per_round)
             stop = EarlyStop(folder, after_round)
-            parts = {"stop": stop, "agent": Attributes(self, "steps_done", "metrics"), **training.parts}
+            parts: dict[str, Part] = {"stop": stop, "agent": Attributes(self, "steps_done", "metrics")}
+            parts |= training.parts
             journal = agent_journal(self, folder, before, settings, rounds, parts)
             self._adopt(self.spec, self._networks)
             for done in journal.turns({"step": before}, "Training MAPPO", progress):
