@@ -66,6 +66,10 @@ def _core(examples: np.ndarray) -> tuple[float, float]:
     rounding = 0 if _is_whole(ordered) else 4 * _precision(examples) * abs(middle)
     if (ordered == 0).any():  # beside a true zero, cos(pi / 2) is one too
         rounding = max(rounding, 4 * np.finfo(np.float32).eps * min(1, abs(ordered).max()))
+    # A middle value may have passed through float32, and its few copies differ by that alone.
+    coarse = 4 * np.finfo(np.float32).eps * abs(middle)
+    if inner[-1] - inner[0] <= coarse < min(middle - ordered[0], ordered[-1] - middle) and len(set(inner)) <= 3:
+        rounding = max(rounding, coarse)
     (low, high), (inner_low, inner_high) = (
         (max(ordered[trimmed], inner[0]), min(ordered[-1 - trimmed], inner[-1]))
         for trimmed in (min(max(5, int(TRIMMED * len(ordered))), len(ordered) // 10), int(CLUSTER * len(ordered)))

@@ -1,6 +1,6 @@
 """How pairs of entities lie to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from marl_wm_envs.core.entities import Entity
-from marl_wm_envs.core.scaling import scale_of
+from marl_wm_envs.core.scaling import fences, scale_of
 from marl_wm_envs.nn.tables import SparseLinear, Tables
 
 # Entities mostly interact when they are close, so that is where distance is resolved finely.
 KNOT_QUANTILES = (0, 0.005, 0.015, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.8, 0.95)
 FAR = 1e9
-FARTHEST = 1e3  # typical distances
+LEAST_REACH, FARTHEST = 8.0, 1e3  # typical distances
 # Of a typical distance. On a grid, rounding would otherwise choose the nearest, differently on each device.
 TIED = 1e-4
 
@@ -22,7 +22,7 @@ TIED = 1e-4
 class Geometry(Tables):
     """Offset, direction and distance for every ordered pair, and whether one is the nearest of its kind to the other.
 
-    All are zero where either entity has no position or is absent.
+    All are zero where either entity has no position or is absent, or where they lie far beyond any logged distance.
     """
 
     places: SparseLinear  # to [entities * axes]
@@ -30,6 +30,7 @@ class Geometry(Tables):
     same_kind: Tensor  # [kinds, entities]
     knots: Tensor  # [knots]
     unit: Tensor  # a typical distance
+    reach: Tensor  # in typical distances. Further apart, one position is a code such as -999.
 
     @classmethod
     def fit(cls, entities: Sequence[Entity], rows: np.ndarray) -> Self:
@@ -52,14 +53,15 @@ class Geometry(Tables):
             "presence": SparseLinear.of(flags, [has and not flag for has, flag in zip(placed, flags, strict=True)]),
             "same_kind": [[entity.kind == kind for entity in entities] for kind in kinds],
         }
-        knots, unit = np.zeros(0), 1.0
+        knots, unit, reach = np.zeros(0), 1.0, np.inf
         if axes:
             sample = torch.from_numpy(rows[:: max(1, len(rows) * len(entities) ** 2 // 500_000)].T)
-            _, distance, related = cls(rows.dtype, **tables, knots=knots, unit=unit)._offsets(sample)
+            _, distance, related = cls(rows.dtype, **tables, knots=knots, unit=unit, reach=reach)._offsets(sample)
             if (found := distance[related].numpy()).any():
                 unit = float(scale_of(found).mean) or float(found.mean())
-                knots = np.unique(np.quantile(found / unit, KNOT_QUANTILES, method="lower").round(4))
-        return cls(rows.dtype, **tables, knots=knots, unit=unit)
+                reach, found = max(fences(found)[1] / unit, LEAST_REACH), found / unit
+                knots = np.unique(np.quantile(found[found <= reach], KNOT_QUANTILES, method="lower").round(4))
+        return cls(rows.dtype, **tables, knots=knots, unit=unit, reach=reach)
 
     @property
     def size(self) -> int:
@@ -72,8 +74,9 @@ class Geometry(Tables):
         places = self.places(columns).unflatten(0, (len(present), -1))
         # Subtracted first, so that a distant origin costs no precision.
         offsets = ((places[None] - places[:, None]) / self.unit).clamp(-FARTHEST, FARTHEST).float()
+        distance = offsets.square().sum(2).sqrt()
         others = ~torch.eye(len(present), dtype=torch.bool, device=columns.device)
-        return offsets, offsets.square().sum(2).sqrt(), present[None] & present[:, None] & others[..., None]
+        return offsets, distance, present[None] & present[:, None] & others[..., None] & (distance <= self.reach)
 
     def forward(self, columns: Tensor) -> Tensor:
         """[columns, batch] to float32 [entities, entities, size, batch]."""
@@ -86,3 +89,9 @@ class Geometry(Tables):
         within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1).float()
         parts = [offsets, offsets / distance.clamp(min=1e-6), distance, within, closest, closest * distance]
         return torch.cat([*parts, closest.transpose(0, 1), torch.ones_like(distance)], 2) * related[:, :, None]
+
+
+def with_unlimited_reach(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Format 1 related entities at any distance."""
+    units = {name: unit for name, unit in tensors.items() if name.endswith("geometry.unit")}
+    return {name.removesuffix("unit") + "reach": torch.inf + unit for name, unit in units.items()} | dict(tensors)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from marl_wm_envs.nn.geometry import with_unlimited_reach
 from marl_wm_envs.world_model.logged_range import LoggedRange
 from marl_wm_envs.world_model.step_columns import StepColumns
 
@@ -19,4 +20,4 @@ def migrated(tensors: Mapping[str, Tensor], columns: StepColumns) -> dict[str, T
             prefix = name.removesuffix("centre")
             added[f"{prefix}marked"] = torch.zeros_like(centres)
             added[f"{prefix}law_limits"] = centres.new_tensor([-torch.inf, torch.inf]).repeat(len(centres), 1)
-    return {**tensors, **added}
+    return with_unlimited_reach(tensors) | added

@@ -192,12 +192,12 @@ def test_moments_leave_out_wild_cells_but_follow_a_column_to_new_ground():
     for batch in wild:
         moments.absorb(batch)
     expected = [rows[..., 0].mean(), rows[1:, :, 1].mean(), rows[..., 2].mean()]
-    assert moments.mean.tolist() == pytest.approx(expected, abs=0.01)
+    assert moments.mean.tolist() == pytest.approx(torch.stack(expected).tolist(), abs=0.01)
 
 
 def test_a_rare_reward_is_held_at_a_limit_only_while_it_may_be_a_fault():
     limits, rewards = RewardLimits(), torch.cat([torch.arange(100) % 2, torch.tensor([500] * 8)]).double()
-    assert [limits(rewards)[0].max().item() for _ in range(3)] == [5, 5, 500]
+    assert [limits(rewards)[0].max().item() for _ in range(3)] == [1, 1, 500]
     sparse, zeros = RewardLimits(), torch.zeros(50).double()
     found = [sparse(torch.cat([zeros, torch.tensor([reward])])) for reward in (1e9, 1.0, 1.0)]
     assert [(paid.max().item(), were_wild) for paid, were_wild in found] == [(1e9, False), (1, True), (1, False)]

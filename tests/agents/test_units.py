@@ -149,7 +149,7 @@ def trained(kind, arrays, layout=None, agent=None):
 def test_wild_cells_and_missing_values_do_not_keep_an_agent_from_learning(kind, share, code, layout):
     agent = trained(kind, all_spoiled(share, code), layout)
     assert error(agent) < 0.6
-    assert agent.metrics[-1].get("critic_loss", 0) < 3
+    assert agent.metrics[-1].get("critic_loss", 0) < 1
     wild, (low, high) = np.full((3, 2, 4), [[[-999]], [[1e9]], [[1e300]]]), agent.spec.action_bounds
     assert ((low <= (actions := play(agent, wild))) & (actions <= high) & (abs(actions) < 7)).all()
 

@@ -21,6 +21,7 @@ RETURNED = {
     "marl_wm_envs.world_model.trust.report": ["TrustReport"],
 }
 INTERNAL = {"encoder_size"}
+NOT_CONSTRUCTED = {"WorldModel"}  # users get one from fit or load
 
 
 def parameters(function):
@@ -44,7 +45,8 @@ def interface():
     for module in map(import_module, [*MODULES, *RETURNED]):
         for name in RETURNED.get(module.__name__) or module.__all__:
             public, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = [] if inspect.isclass(public) and issubclass(public, Exception) else parameters(public)
+            is_error = inspect.isclass(public) and issubclass(public, Exception)
+            found[path] = [] if is_error or name in NOT_CONSTRUCTED else parameters(public)
             ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("marl_wm")]
             fields = [field.name for field in dataclasses.fields(public)] if dataclasses.is_dataclass(public) else []
             for member in {key for base in ours for key in vars(base) if key[0] != "_"} - {*fields, *INTERNAL}:

@@ -101,7 +101,8 @@ def test_the_gate_keeps_out_the_advice_of_a_conflicting_head():
     lesson = new(COMAD).learn(signal_logs(0)).learn(data := signal_logs(1))._plan(data, {}).lesson
     views, batch = lesson.views(sample := lesson.steps.sample(200)), sample.batch
     gated, even = (lesson.advice(lesson.library._replace(gated=gated), views, batch) for gated in (True, False))
-    assert gated.min() > -0.1 and even[batch.rewards == 1].mean() < -1.5 < -0.1 < even[batch.rewards == 0].mean()
+    paid, unpaid = (batch.rewards == extreme for extreme in (batch.rewards.max(), batch.rewards.min()))
+    assert gated.min() > -0.1 and even[paid].mean() < -1.5 < -0.1 < even[unpaid].mean()
 
 
 def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_real_one(brief_potentials):

@@ -200,7 +200,7 @@ def test_a_faulty_environment_is_named_with_the_place(faults, cause):
         (lambda result: (result[0], [0, 0], *result[2:]), DataError),
         (lambda result: (dict.fromkeys("ab", np.nan), *result[1:]), DataError),
         (lambda result: 1 / 0, ZeroDivisionError),
-        (lambda result: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
+        (lambda result: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
     ],
 )
 def test_whatever_stops_a_recording_carries_its_finished_episodes(fault, kind):

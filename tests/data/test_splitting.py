@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from marl_wm_envs import Dataset
-from marl_wm_envs.data.repeats import occurrences
+from marl_wm_envs.data.repeats import copy_groups, occurrences
 from marl_wm_envs.data.splitting import split_episodes
 from repeating import cut, games, played, shift
 
@@ -69,7 +69,7 @@ def test_short_games_keep_their_share_on_each_side():
 
 def test_rare_games_that_were_logged_twice_stay_together_among_common_ones():
     data = games(2000)
-    rare = np.flatnonzero((occurrences(data.fingerprints()) == 1) & (data.lengths > 4))
+    rare = np.flatnonzero((occurrences(copy_groups(data)[0]) == 1) & (data.lengths > 5))
     held = split_episodes(played(data, [*range(2000), *rare]), 0.3, 0)[1]
     assert held[rare].any() and (held[rare] == held[2000:]).all()
 

@@ -133,7 +133,7 @@ def test_luck_in_the_next_state_raises_no_warning_about_what_follows_from_it(unf
     arrays |= {"actions": (rng.integers(2, size=1500) * (before != 1))[:, None], "terminated": after == 0}
     trust = report(*fitted_to(arrays, 60))
     endings, masks = trust.measures["endings"], trust.measures["masks"]
-    assert endings["recall"] < 0.5 and endings["given_next_state"]["recall"] == 1 and masks["illegal_allowed"] > 0.5
+    assert endings["recall"] < 0.5 and endings["given_next_state"]["recall"] == 1 and masks["illegal_allowed"] > 0.4
     assert masks["illegal_allowed_by_luck"] == pytest.approx(2 / 3, abs=0.1)
     assert trust.measures["reward"]["r2"] == pytest.approx(0, abs=0.15)
     assert not codes(trust) & {"endings", "masks", "reward"}

@@ -90,4 +90,6 @@ class Reading(nn.Module):
         self.geometry = Geometry.fit(entities, np.zeros((1, width), dtype))
         if len(self.geometry.places.bias):
             self.geometry.knots = torch.tensor(KNOTS)
-            self.geometry.unit.fill_(scale_in(scales, self.space, owners[0])[1, 0])
+            reach, unit = scale_in(scales, self.space, owners[0])[:, 0]
+            self.geometry.unit.fill_(unit)
+            self.geometry.reach.fill_(reach or np.inf)

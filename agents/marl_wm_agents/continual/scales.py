@@ -56,10 +56,11 @@ class _Fit:
         for key, columns in columns_by_kind(entities).items():
             for rank, found in enumerate(entity_scales(rows[:, columns], self.shared)):
                 self._put(key, owners, rank, kept_scale(self._known(key, owners[0], rank), found))
-        key, unit = space_key(entities), float(Geometry.fit(entities, rows).unit)
+        key, geometry = space_key(entities), Geometry.fit(entities, rows)
+        unit, reach = float(geometry.unit), float((geometry.reach * geometry.unit).nan_to_num(posinf=0))
         units = (float(known[1, 0]) for known in self._known(key, owners[0], 0))
         unit = next((known for known in units if LEAST_RANGE <= unit / known <= 1 / LEAST_RANGE), unit)
-        self._put(key, owners, 0, np.array([[0.0], [unit]]))
+        self._put(key, owners, 0, np.array([[reach / unit], [unit]]))  # a reach of zero is no limit
 
     def add_actions(self, key: str, agents: Sequence[int], examples: Sequence[np.ndarray]) -> None:
         """From each agent's [rows, size]."""

@@ -83,7 +83,7 @@ class Moments(nn.Module):
 
 
 class RewardLimits(nn.Module):
-    """Holds a reward that lies far from all others at a limit. Once more than a few have, they are the task's own."""
+    """Holds a reward that lies far from all others within their range. Once more than a few have, they are real."""
 
     extremes: Tensor
     """[2, FEW + 1]: the lowest rewards so far, and the highest, each from the outside in."""
@@ -110,4 +110,5 @@ class RewardLimits(nn.Module):
         span = float(high - low)
         shrunk = bool(self.widest > 100 * span)
         self.widest.fill_(span if shrunk else max(span, float(self.widest)))
-        return rewards.clamp(low - FAR * span, high + FAR * span), shrunk
+        is_far = (rewards < low - FAR * span) | (rewards > high + FAR * span)
+        return torch.where(is_far, rewards.clamp(low, high), rewards), shrunk
