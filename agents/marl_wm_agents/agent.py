@@ -59,6 +59,8 @@ class Agent(BatchPolicy, Generic[Config]):
     """A frozen dataclass, whose fields become the method's flags on the command line."""
     imitates: ClassVar[bool] = False
     """True if `update` reads no reward and no next frame. It then learns from all steps, and takes no model."""
+    online: ClassVar[bool] = False
+    """True if its `learn` takes an environment in place of logs."""
     accelerated: ClassVar[bool] = False
     """True promises that `update` and `act` only compute on tensors and never branch on their values. They then run as
     a CUDA graph or as native code, where either is faster."""
@@ -188,7 +190,10 @@ class Agent(BatchPolicy, Generic[Config]):
         with self.training(run, progress) as trainer:
             data = without_wild_steps(dataset)
             if not hasattr(self, "scaling"):
-                self.initialise(Scaling(data.spec, data), action_limits(dataset, data))
+                (scaling := Scaling(data.spec, data)).actions(action_limits(dataset, data))
+                if not self.imitates:
+                    scaling.returns(self._settings.discount(data.spec.horizon))
+                self.initialise(scaling)
             with self.temporary_attributes():
                 self.replay = self.make_replay(data, model)
                 self.prepare(data, updates)
@@ -267,10 +272,9 @@ class Agent(BatchPolicy, Generic[Config]):
         """The Trainer for one call to `learn`. If the block fails before its first update or diverges, it is undone."""
         with own_settings():
             before = vars(deepcopy(self._without_training())) | {"metrics": list(self.metrics)}
-        seed = int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
         self._acting = None
         try:
-            with Trainer(seed=seed, device=self.device, run=run, progress=progress) as trainer:
+            with Trainer(seed=self.next_seed, device=self.device, run=run, progress=progress) as trainer:
                 yield trainer
         except BaseException as error:
             if not self.keeps_updates(before["updates_done"]) or isinstance(error, FileFormatError):
@@ -283,12 +287,9 @@ class Agent(BatchPolicy, Generic[Config]):
         """Whether a call to `learn` that began after `before` updates, and failed, leaves the agent as it is now."""
         return self.updates_done > before and all_finite(self._networks())
 
-    def initialise(self, scaling: Scaling, limits: np.ndarray | None = None) -> None:
-        """Call `build`, and move what it made to the device. Actions stay within `limits` [2, agents, size]."""
+    def initialise(self, scaling: Scaling) -> None:
+        """Call `build`, and move what it made to the device."""
         self.scaling = scaling
-        scaling.actions(limits)
-        if not self.imitates:
-            scaling.returns(self.gamma)
         self.build(scaling)
         scaling.forget_source()
         self._move_to_device()
@@ -344,6 +345,11 @@ class Agent(BatchPolicy, Generic[Config]):
             if (evaluate := run.evaluate) is not None:
                 loop.evaluate = lambda: evaluate(self.policy())
         trainer.train(loop)
+
+    @property
+    def next_seed(self) -> int:
+        """That of the next call to `learn`."""
+        return int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
 
     @property
     def stage(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from marl_wm_envs.core.errors import ConfigError, is_out_of_memory
+from marl_wm_envs.core.errors import ConfigError, MarlWmError, is_out_of_memory
 from marl_wm_envs.nn.generators import own_streams
 from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import fingerprint
@@ -74,7 +74,7 @@ class Checkpointer:
             try:
                 part.load_state_dict(state[name])
             except (KeyError, RuntimeError, ValueError) as error:
-                if is_out_of_memory(error):
+                if isinstance(error, MarlWmError) or is_out_of_memory(error):
                     raise
                 raise ConfigError(
                     f"{folder} holds another run: its {name} would not fit this one's. Choose another folder"

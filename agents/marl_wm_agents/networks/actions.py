@@ -82,8 +82,11 @@ class ActionCodec(Tables):
 
     def encode(self, data: Episodes) -> Tensor:
         """The logged actions, [steps, agents, width]. An absent agent's are zeros."""
-        acted = data.alive[data.step_frames]
-        unscaled = ActionEncoder(data.spec)(torch.tensor(data.actions), torch.tensor(acted)).numpy()
+        return self.encode_rows(data.spec, data.actions, data.alive[data.step_frames])
+
+    def encode_rows(self, spec: TaskSpec, actions: np.ndarray, acted: np.ndarray) -> Tensor:
+        """Likewise for joint `actions` [rows, agents, ...] of those who `acted` [rows, agents]."""
+        unscaled = ActionEncoder(spec)(torch.tensor(actions), torch.tensor(acted)).numpy()
         codes = _scores(unscaled, self.mean.cpu().numpy(), self.std.cpu().numpy()) * acted[..., None]
         return torch.tensor(codes, dtype=torch.float32, device=self.box.device)
 

@@ -16,8 +16,20 @@ class Recurrence(nn.Module):
         super().__init__()
         self.gru = nn.GRU(width, width, batch_first=True)
 
-    def forward(self, features: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`features` [batch, time, ..., width] and `memory` [batch, ..., width] to the same two shapes."""
+    def forward(
+        self, features: Tensor, memory: Tensor | None = None, over: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`features` [batch, time, ..., width] and `memory` [batch, ..., width] to the same two shapes.
+
+        The memory is cleared after each step that is `over` [batch, time].
+        """
+        if over is not None:
+            steps = []
+            for step, cleared in zip(features.split(1, 1), over.unbind(1), strict=True):
+                output, kept = self.forward(step, memory)
+                steps.append(output)
+                memory = kept = kept.masked_fill(cleared.view(-1, *[1] * (kept.ndim - 1)), 0)
+            return torch.cat(steps, 1), kept
         by_row = features.movedim(1, -2)
         hidden = None if memory is None else memory.flatten(0, -2)[None].contiguous()
         outputs, hidden = self.gru(by_row.flatten(0, -3), hidden)

@@ -68,6 +68,9 @@ class Scaling(nn.Module):
         super().__init__()
         self.spec, self.tables = spec, nn.ModuleDict()
         self._source: Episodes | Mapping[str, Tensor] | None = source
+        for name, kind in {"groups": Groups, "actions": ActionCodec, "returns": ValueScale}.items():
+            if isinstance(source, Mapping) and any(key.startswith(f"tables.{name}.") for key in source):
+                self.tables[name] = kind.read(source, f"tables.{name}")  # type: ignore[attr-defined]
 
     def observations(self) -> nn.Module:
         """A layer that turns observations [..., agents, features] into standard scores."""

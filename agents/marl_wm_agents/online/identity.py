@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_agents.mappo.arena import Arena, Copies, Imagined
-from marl_wm_agents.mappo.wrappers import ledgers_of, shapers_of
+from marl_wm_agents.online.environments import EnvBatch, ParallelEnvBatch, ModelEnvBatch
+from marl_wm_agents.online.wrappers import ledgers_of, shapers_of
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.env import layers, stream_in
@@ -32,7 +32,7 @@ from marl_wm_envs.shaping.solar import SolarShaping
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.starcraft import StarCraft
 from marl_wm_envs.training.identity import code_identity, fingerprint, is_users_code, readable
-from marl_wm_envs.training.run import Run, read_manifest
+from marl_wm_envs.training.run import Run, check_same_run, read_manifest
 from marl_wm_envs.world_model.env import WorldModelEnv
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv
@@ -44,20 +44,37 @@ PROBE_EPISODES, PROBE_STEPS = 8, 512
 INCIDENTAL = re.compile(r"(^|_)(seed|rng|render|device|port|verbose|debug|logs?|logger|dir|folder)($|_)")
 
 
-def identity(run: Run, stage: str, arena: Arena, teacher: BatchPolicy | None) -> Facts:
+class EarlyStop:
+    """A callback that ended a run was one of its inputs. One that only watched may change."""
+
+    def __init__(self, run: Run | None, callback: object) -> None:
+        self.run, self.has_stopped = run, False
+        self._identity = run and code_identity(callback, scalars_only=True)
+
+    def state_dict(self) -> Facts:
+        return {"by": self._identity if self.has_stopped else None}
+
+    def load_state_dict(self, state: Facts) -> None:
+        assert self.run is not None
+        if (callback := state["by"]) is not None:
+            check_same_run(self.run.folder, {"after_round": callback}, {"after_round": self._identity})
+        self.has_stopped = callback is not None
+
+
+def identity(run: Run, stage: str, envs: EnvBatch, teacher: BatchPolicy | None) -> Facts:
     """The settings of this call. Where no fact contradicts those that the folder has for `stage`, they are those."""
-    facts: Facts = {"task": arena.spec.name, "spaces": fingerprint(arena.spec.to_dict())}
-    if isinstance(arena, Imagined):
-        facts |= {"layers": ["VectorWorldModelEnv"], "side_by_side": arena.env.num_envs, **_of_model(arena.env)}
+    facts: Facts = {"task": envs.spec.name, "spaces": fingerprint(envs.spec.to_dict())}
+    if isinstance(envs, ModelEnvBatch):
+        facts |= {"layers": ["VectorWorldModelEnv"], "side_by_side": envs.env.num_envs, **_of_model(envs.env)}
     else:
-        assert isinstance(arena, Copies)
-        starts = [ledger.start_of(fingerprint([run.folder, stage])) for ledger in ledgers_of(arena.envs)]
-        facts |= {"layers": _names(arena.envs[0]), "gates_at_the_start": fingerprint(starts)}
-        if arena.make is not None:
-            facts |= _of_environment(arena.make)
+        assert isinstance(envs, ParallelEnvBatch)
+        starts = [ledger.start_of(fingerprint([run.folder, stage])) for ledger in ledgers_of(envs.envs)]
+        facts |= {"layers": _names(envs.envs[0]), "gates_at_the_start": fingerprint(starts)}
+        if envs.make is not None:
+            facts |= _of_environment(envs.make)
     facts["teacher"] = "none" if teacher is None else type(teacher).__name__
     if teacher is not None:
-        facts |= _under("teacher", _of_teacher(teacher, arena))
+        facts |= _under("teacher", _of_teacher(teacher, envs))
     known = read_manifest(run.folder)["stages"].get(stage, {}).get("played")
     return known if known and all(known.get(name, fact) == fact for name, fact in facts.items()) else facts
 
@@ -169,7 +186,7 @@ def _of_shaping(shaper: PotentialShaping) -> Facts:
     return _facts(values)
 
 
-def _of_teacher(teacher: BatchPolicy, arena: Arena) -> Facts:
+def _of_teacher(teacher: BatchPolicy, envs: EnvBatch) -> Facts:
     """The caller resets it afterwards."""
 
     def content() -> Facts:
@@ -178,7 +195,7 @@ def _of_teacher(teacher: BatchPolicy, arena: Arena) -> Facts:
         return {name: fingerprint(value) for name, value in vars(teacher).items()} | _code(type(teacher))
 
     before = content()
-    teacher.act_batch(arena.now.observations, arena.now.masks)
+    teacher.act_batch(envs.now.observations, envs.now.masks)
     return _agreed(before, content())
 
 

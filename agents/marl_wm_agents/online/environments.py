@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pettingzoo import ParallelEnv
 
-from marl_wm_agents.mappo.wrappers import resume_ledgers, resume_shaped_episode, shapers_of, shaping_state
+from marl_wm_agents.online.wrappers import resume_ledgers, resume_shaped_episode, shapers_of, shaping_state
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe, with_seen_precision
 from marl_wm_envs.core.env import stream_in
@@ -26,10 +26,10 @@ from marl_wm_envs.training.state import State
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv, episodes_of, resume_episodes
 
-Playground: TypeAlias = str | ParallelEnv | Callable[[], ParallelEnv] | WorldModel | VectorWorldModelEnv
+EnvSource: TypeAlias = str | ParallelEnv | Callable[[], ParallelEnv] | WorldModel | VectorWorldModelEnv
 
 
-class Sight(NamedTuple):
+class FrameArrays(NamedTuple):
     """All are [episodes, ...], as in a Dataset's frames."""
 
     observations: np.ndarray
@@ -38,23 +38,23 @@ class Sight(NamedTuple):
     alive: np.ndarray
 
 
-class Turn(NamedTuple):
+class BatchStep(NamedTuple):
     """All are [episodes, ...]."""
 
     rewards: np.ndarray
     """The team's."""
     over: np.ndarray
-    after: Sight
+    after: FrameArrays
     """Before any restart. Nobody is alive if the task ended. After a time limit they are, so that values bootstrap."""
     raw_rewards: np.ndarray
     """The team's, without any shaping."""
 
 
-class Arena(Protocol):
+class EnvBatch(Protocol):
     spec: TaskSpec
-    now: Sight
+    now: FrameArrays
 
-    def step(self, actions: np.ndarray) -> Turn: ...
+    def step(self, actions: np.ndarray) -> BatchStep: ...
 
     def close(self) -> None: ...
 
@@ -63,23 +63,23 @@ class Arena(Protocol):
     def load_state_dict(self, state: State) -> None: ...
 
 
-def open_arena(env: Playground, episodes: int, seed: int, gamma: float) -> Arena:
+def open_batch(env: EnvSource, episodes: int, seed: int, gamma: float) -> EnvBatch:
     def copies(make_one: Callable[[], ParallelEnv]) -> list[ParallelEnv]:
         return many(make_one, "MAPPO's copies of the environment", "episodes", episodes)
 
     if isinstance(env, WorldModel):
         env = VectorWorldModelEnv(env, episodes, autoreset_mode="same-step")
     if isinstance(env, VectorWorldModelEnv):
-        return Imagined(env, seed)
+        return ModelEnvBatch(env, seed)
     if isinstance(env, str):
-        return Copies(copies(partial(make, env)), seed, gamma)
+        return ParallelEnvBatch(copies(partial(make, env)), seed, gamma)
     if callable(env):
-        return Copies(copies(env), seed, gamma, env)
+        return ParallelEnvBatch(copies(env), seed, gamma, env)
     check_parallel(env)
-    return Copies(copies(partial(deepcopy, env)), seed, gamma, partial(deepcopy, env))
+    return ParallelEnvBatch(copies(partial(deepcopy, env)), seed, gamma, partial(deepcopy, env))
 
 
-class Copies:
+class ParallelEnvBatch:
     """ParallelEnvs, stepped one after another. `make` gives a further one, unless their name says all about them."""
 
     def __init__(
@@ -102,18 +102,18 @@ class Copies:
             self.now = _stacked([self._restart(index) for index in range(len(envs))])
             on_failure.pop_all()
 
-    def step(self, actions: np.ndarray) -> Turn:
+    def step(self, actions: np.ndarray) -> BatchStep:
         rewards, over, after, now = np.zeros((2, len(actions))), np.zeros(len(actions), bool), [], []
         for index, joint in enumerate(actions):
-            before = Sight(*(part[index] for part in self.now))
-            rewards[:, index], over[index], sight = self._advance(index, joint, before)
-            after.append(sight)
-            now.append(self._restart(index) if over[index] else sight)
+            before = FrameArrays(*(part[index] for part in self.now))
+            rewards[:, index], over[index], frame = self._advance(index, joint, before)
+            after.append(frame)
+            now.append(self._restart(index) if over[index] else frame)
         self.now = _stacked(now)
-        turn = Turn(rewards[0], over, _stacked(after) if over.any() else self.now, rewards[1])
+        result = BatchStep(rewards[0], over, _stacked(after) if over.any() else self.now, rewards[1])
         if not all(np.isfinite(part).all() for part in (rewards, self.now.observations, self.now.states)):
             raise DataError(f"{self.spec.name} gave a reward, an observation or a state that is NaN or infinite")
-        return turn
+        return result
 
     def close(self) -> None:
         for env in self.envs:
@@ -132,24 +132,24 @@ class Copies:
         for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
             if (stream := self._streams[index]) is not None and stream.training:
                 stream.load_state_dict(state["positions"][index])
-            sight, over = self._restart(index, seed), False
+            frame, over = self._restart(index, seed), False
             resume_shaped_episode(self.envs[index], state, index)
             for joint in islice(actions, length):
                 # An environment that a seed does not fix may go another way, and then plays on from there.
-                if not over and self._allows(sight, joint):
-                    _, over, sight = self._advance(index, joint, sight)
-            now.append(self._restart(index) if over else sight)
+                if not over and self._allows(frame, joint):
+                    _, over, frame = self._advance(index, joint, frame)
+            now.append(self._restart(index) if over else frame)
         self.now, self._rng.bit_generator.state = _stacked(now), state["rng"]
         resume_ledgers(self.envs, state)
 
-    def _allows(self, sight: Sight, joint: np.ndarray) -> bool:
+    def _allows(self, frame: FrameArrays, joint: np.ndarray) -> bool:
         try:
-            check_actions(self.spec, joint[None], sight.alive[None], sight.masks[None], str)
+            check_actions(self.spec, joint[None], frame.alive[None], frame.masks[None], str)
         except ActionError:
             return False
         return True
 
-    def _advance(self, index: int, actions: np.ndarray, before: Sight) -> tuple[tuple[float, float], bool, Sight]:
+    def _advance(self, index: int, actions: np.ndarray, before: FrameArrays) -> tuple[tuple[float, float], bool, FrameArrays]:
         """The team's reward with shaping and without, whether the episode is over, and what follows."""
         env, joint = self.envs[index], unpack_actions(self.spec, actions, before.alive)
         self._taken[index].append(actions)
@@ -161,15 +161,15 @@ class Copies:
         if len(set(bonuses.values())) > 1:  # one that leaves gives its potential back, but the team's goes on
             staying = max(bonuses, key=lambda agent: (agent in live, agent in survivors))
             reward += bonuses[staying] - sum(bonuses.values()) / len(bonuses)
-        sight = self._see(env, observations, infos, live or survivors)
-        if not self._has_state and (unseen := sight.alive & [a not in observations for a in self.spec.agents]).any():
+        frame = self._observe(env, observations, infos, live or survivors)
+        if not self._has_state and (unseen := frame.alive & [a not in observations for a in self.spec.agents]).any():
             # The critic bootstraps from this, so zeros must not stand in for a last observation that was withheld.
-            sight = sight._replace(
-                states=self.spec.join(np.where(unseen[:, None], before.observations, sight.observations))
+            frame = frame._replace(
+                states=self.spec.join(np.where(unseen[:, None], before.observations, frame.observations))
             )
-        return (reward, team_raw_reward(list(joint), paid, infos)), not live, sight
+        return (reward, team_raw_reward(list(joint), paid, infos)), not live, frame
 
-    def _restart(self, index: int, seed: int | None = None) -> Sight:
+    def _restart(self, index: int, seed: int | None = None) -> FrameArrays:
         env, self._taken[index] = self.envs[index], []
         if (stream := self._streams[index]) is not None:
             self._positions[index] = stream.state_dict()
@@ -178,31 +178,31 @@ class Copies:
         check_same_spaces(env, self.spec)
         for shaper in shapers_of(env):  # with any discount but the learner's, a bonus changes which policy is best
             shaper.gamma = self._gamma
-        return self._see(env, observations, infos, env.agents)
+        return self._observe(env, observations, infos, env.agents)
 
-    def _see(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> Sight:
+    def _observe(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> FrameArrays:
         packed, masks = pack_observations(self.spec, observations, infos)
         spec = self.spec
         state = flatten(spec.state_space, env.state(), spec.dtype) if self._has_state else spec.join(packed)
-        return Sight(packed, masks, state, np.array([agent in alive for agent in self.spec.agents]))
+        return FrameArrays(packed, masks, state, np.array([agent in alive for agent in self.spec.agents]))
 
 
-class Imagined:
+class ModelEnvBatch:
     """A world model, which steps all episodes at once."""
 
     def __init__(self, env: VectorWorldModelEnv, seed: int) -> None:
         self.env, self.spec = env, env.task_spec
-        self.now = _sight(*env.reset(seed=seed))
+        self.now = _frame(*env.reset(seed=seed))
 
-    def step(self, actions: np.ndarray) -> Turn:
+    def step(self, actions: np.ndarray) -> BatchStep:
         observations, rewards, _, truncated, info = self.env.step(actions)
         if "final_info" not in info:
             raise ConfigError("MAPPO needs a VectorWorldModelEnv with autoreset_mode='same-step'")
-        acted, self.now = self.now.alive, _sight(observations, info)
+        acted, self.now = self.now.alive, _frame(observations, info)
         team, over = (_array(rewards) * acted).sum(1, dtype=float) / acted.sum(1), _array(info["episode_over"])
-        after = _sight(info["final_obs"], info["final_info"])
+        after = _frame(info["final_obs"], info["final_info"])
         # One that is truncated as the others terminate has left, but would have gone on.
-        return Turn(team, over, after._replace(alive=after.alive | (_array(truncated) & over[:, None])), team)
+        return BatchStep(team, over, after._replace(alive=after.alive | (_array(truncated) & over[:, None])), team)
 
     def close(self) -> None:
         pass
@@ -211,16 +211,16 @@ class Imagined:
         return episodes_of(self.env)
 
     def load_state_dict(self, state: State) -> None:
-        self.now = _sight(*resume_episodes(self.env, state))
+        self.now = _frame(*resume_episodes(self.env, state))
 
 
 def _array(values: Any) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.cpu().numpy()
 
 
-def _sight(observations: Any, info: dict[str, Any]) -> Sight:
-    return Sight(_array(observations), _array(info[MASK_KEY]) > 0, _array(info["state"]), _array(info["alive"]))
+def _frame(observations: Any, info: dict[str, Any]) -> FrameArrays:
+    return FrameArrays(_array(observations), _array(info[MASK_KEY]) > 0, _array(info["state"]), _array(info["alive"]))
 
 
-def _stacked(sights: list[Sight]) -> Sight:
-    return Sight(*map(np.array, zip(*sights, strict=True)))
+def _stacked(frames: list[FrameArrays]) -> FrameArrays:
+    return FrameArrays(*map(np.array, zip(*frames, strict=True)))

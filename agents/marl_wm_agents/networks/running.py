@@ -1,4 +1,4 @@
-"""MAPPO's running scales. None depends on a column's units, its origin or a few wild readings."""
+"""Running scales, for learning by play. None depends on a column's units, its origin or a few wild readings."""
 
 import numpy as np
 import torch
@@ -72,14 +72,6 @@ class Moments(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) * self.scale).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
-
-    @staticmethod
-    def from_format_1(count: Tensor, mean: Tensor, variance: Tensor) -> dict[str, Tensor]:
-        """The buffers with which an agent of that format acts as it did."""
-        varies = variance > 1e-10
-        reach, counts = 3 * variance.sqrt() * varies, count.expand_as(mean)
-        scale = torch.where(varies, variance.rsqrt(), 1)
-        return {"count": counts, "scale": scale, "low": mean - reach, "high": mean + reach, "varied": counts * varies}
 
 
 class RewardLimits(nn.Module):

@@ -1,1 +1,0 @@
-"""MAPPO, the one bundled agent that learns by playing."""
