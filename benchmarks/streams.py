@@ -11,8 +11,8 @@ import torch
 import tyro
 
 from marl_wm_agents import StreamResult, run_stream
-from marl_wm_agents.streaming.learners import METHODS
-from marl_wm_agents.streaming.sources import recorded
+from marl_wm_agents.continual.learners import METHODS
+from marl_wm_agents.continual.sources import recorded
 from marl_wm_envs import WorldModel
 from marl_wm_envs.streams.named import STREAMS
 from resumable import Results, complete

@@ -24,7 +24,7 @@ def figures(returns: np.ndarray, **others: float) -> Figures:
     return {name: round(float(value), 4) for name, value in found.items()} | {"episodes": len(returns)}
 
 
-class Judge:
+class Scorer:
     """Plays episodes side by side, so that a policy acts on batches."""
 
     def __init__(self, task: str) -> None:

@@ -8,7 +8,7 @@ import torch
 import tyro
 from safetensors.numpy import save_file
 
-from judges import BattleJudge, Judge
+from judges import BattleJudge, Scorer
 from marl_wm_agents import MAPPO, MAPPOConfig
 from marl_wm_envs import scripted_policy
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
@@ -71,7 +71,7 @@ def halved(array: np.ndarray) -> np.ndarray:
 
 
 def make_entry(task: str, seed: int) -> dict[str, Any]:
-    judge = (BattleJudge if task.startswith("smax") else Judge)(task)
+    judge = (BattleJudge if task.startswith("smax") else Scorer)(task)
     entry = {"simulator_version": judge.spec.simulator_version}
     entry["random"] = judge(RandomPolicy(judge.spec), MEASURING_SEED, 4 if task.startswith("mamujoco") else 1)
     entry["expert"] = {"behaviour": "scripted", "noise": 0.0} | judge(scripted_policy(task), MEASURING_SEED)

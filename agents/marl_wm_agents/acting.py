@@ -1,19 +1,24 @@
 """Between an environment's arrays and an agent's `act`."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from marl_wm_agents.networks.distribution import ActionDistribution
 from marl_wm_envs.core.errors import ActionError, DataError
 from marl_wm_envs.core.spec import TaskSpec
 
 LARGEST = 1e37
 
-Choice = Tensor | Distribution | ActionDistribution
+
+class Chooser(Protocol):
+    def choose(self, rng: np.random.Generator | None) -> np.ndarray:
+        """Encoded actions [batch, agents, width]: drawn from `rng`, or without one the likeliest."""
+
+
+Choice = Tensor | Distribution | Chooser
 """What `Agent.act` gives: actions, or a distribution over them."""
 
 
@@ -40,7 +45,7 @@ def readable(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
 
 def encoded_actions(choice: Any, shape: tuple[int, ...], rng: np.random.Generator | None) -> np.ndarray:
     """`choice` as an array of `shape` [batch, agents, width]. Without `rng`, a distribution gives its mode."""
-    if isinstance(choice, ActionDistribution):
+    if hasattr(choice, "choose"):
         return choice.choose(rng)
     if isinstance(choice, Distribution):
         choice = choice.mode if rng is None else choice.sample()

@@ -176,12 +176,7 @@ class Agent(BatchPolicy, Generic[Config]):
             run: A folder for metrics and checkpoints, from which the same call resumes.
             after_update: Called with the number of this call's updates so far.
         """
-        if not isinstance(dataset, Dataset):
-            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
-        self.check_sources(dataset, model)
-        updates = self._settings.updates if updates is None else updates
-        check_counts(updates=updates)
-        self._settings.check_trainable(dataset.spec.n_agents, self.device)
+        updates = self.checked_updates(dataset, updates, model)
 
         def after_step(done: int) -> None:
             assert after_update is not None
@@ -266,6 +261,16 @@ class Agent(BatchPolicy, Generic[Config]):
         return agent
 
     # What an agent with a `learn` of its own builds that from.
+
+    def checked_updates(self, dataset: Dataset, updates: int | None, model: WorldModel | None) -> int:
+        """Check the arguments of `learn`, and give the number of updates."""
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"learn takes a Dataset, not a {type(dataset).__name__}: see Dataset.load")
+        self.check_sources(dataset, model)
+        updates = self._settings.updates if updates is None else updates
+        check_counts(updates=updates)
+        self._settings.check_trainable(dataset.spec.n_agents, self.device)
+        return updates
 
     @contextmanager
     def training(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:

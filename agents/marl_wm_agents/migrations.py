@@ -1,6 +1,6 @@
 """Reads an agent's file of format 1 into today's header and state, so that the agent acts as it did."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,18 @@ from torch import Tensor
 
 from marl_wm_agents.networks.critic import agent_kinds
 from marl_wm_agents.networks.inputs import sharing_groups
+from marl_wm_agents.networks.mlp import scaling_from_bounds
+from marl_wm_agents.networks.running import RewardLimits
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.nn.geometry import with_unlimited_reach
+from marl_wm_envs.tasks.network_policy import action_units
 
 Header, Tensors, State = dict[str, Any], Mapping[str, Tensor], dict[str, Any]
 
 
 def migrated(header: Header, tensors: Tensors) -> tuple[Header, State]:
-    migration: Callable[[Header, Tensors], tuple[Header, State]] = _actor_critic
-    header, state = migration(header, tensors)
+    migration = _mappo if "steps_done" in header else _omiga if "heads" in header else _actor_critic
+    header, state = migration(header, with_unlimited_reach(tensors))
     return header, {"config": header["config"], **state}
 
 
@@ -39,6 +43,35 @@ def _actor_critic(header: Header, tensors: Tensors) -> tuple[Header, State]:
     if "history" in header:
         state["history"] = header["history"]
     return header, state | {"scaling": _prefixed("tables", tables)}
+
+
+def _mappo(header: Header, tensors: Tensors) -> tuple[Header, State]:
+    """Format 1 kept only each column's mean and variance, and took the ends of any Box with two bounds for its units."""
+    spec, found = TaskSpec.from_dict(header["spec"]), dict(tensors)
+    for name in ("seen", "states", "returns"):
+        count, mean, variance = (found[f"{name}.{key}"] for key in ("count", "mean", "variance"))
+        varies, count = variance > 1e-10, count.expand_as(mean)
+        reach, scale = 3 * variance.sqrt() * varies, torch.where(varies, variance.rsqrt(), 1)
+        added = {"count": count, "scale": scale, "low": mean - reach, "high": mean + reach, "varied": count * varies}
+        found |= _prefixed(name, added)
+    found |= RewardLimits().state_dict(prefix="critic.reward_limits.")
+    places = {"seen": "actors.scale", "actor": "actors.layers", "states": "critic.scale", "returns": "critic.returns"}
+    found = _renamed(found, **places, identities="actors.identities", log_std="actors.log_std")
+    critic = {f"layers.{name}" if name[0].isdigit() else name: part for name, part in _under("critic", found).items()}
+    scaling = scaling_from_bounds(spec, action_units(spec)).state_dict()
+    state = {"scaling": scaling, "actors": _under("actors", found), "critic": critic}
+    return header | {"updates_done": header["steps_done"]}, state
+
+
+def _omiga(header: Header, tensors: Tensors) -> tuple[Header, State]:
+    """OMIGA and all that is built on it. In format 1, a kind of entity had one scale in all tasks."""
+    networks = {
+        name.replace("anchors.centre.", "anchors.mean.").replace("critics.situation.", "critics.state_layer."): tensor
+        for name, tensor in _under("all", tensors).items()
+    }
+    state = {name: header[name] for name in ("heads", "_specs", "confidences", "_ranges") if name in header}
+    state |= {"_scales": [header["_scales"]] * len(header["heads"]), "_kinds_follow_bounds": True}
+    return header, state | {"scaling": {}, "networks": networks}
 
 
 def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:

@@ -20,12 +20,12 @@ METHODS = {
     "mappo": "marl_wm_agents.mappo.agent:MAPPO",
     "omiga": "marl_wm_agents.continual.omiga:OMIGA",
     "comad": "marl_wm_agents.continual.comad:COMAD",
-    "scratch": "marl_wm_agents.continual.baselines:FromScratch",
-    "finetune": "marl_wm_agents.continual.baselines:FineTuning",
-    "multitask": "marl_wm_agents.continual.baselines:MultiTask",
-    "rehearsal": "marl_wm_agents.continual.baselines:Rehearsal",
-    "ewc": "marl_wm_agents.continual.baselines:EWC",
-    "owl": "marl_wm_agents.continual.baselines:OWL",
+    "scratch": "marl_wm_agents.continual.strategies:FromScratch",
+    "finetune": "marl_wm_agents.continual.strategies:FineTuning",
+    "multitask": "marl_wm_agents.continual.strategies:MultiTask",
+    "rehearsal": "marl_wm_agents.continual.strategies:Rehearsal",
+    "ewc": "marl_wm_agents.continual.strategies:EWC",
+    "owl": "marl_wm_agents.continual.strategies:OWL",
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from marl_wm_agents import BC, COMAD, CQL, EWC, OMIGA, OWL, FromScratch, MultiTask, Rehearsal, load_agent
-from marl_wm_agents.continual.scales import state_rows
+from marl_wm_agents.networks.population.scales import state_rows
 from marl_wm_envs import CooperativePotential, Dataset, Layout, LearnedPotential, Slot, TaskSpec
 from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.data.wild import tame_steps, without_wild_steps

@@ -9,7 +9,7 @@ from torch import tensor
 from marl_wm_agents.continual import equations
 from marl_wm_agents.continual.anchors import Pull, anchor
 from marl_wm_agents.continual.config import OMIGAConfig
-from marl_wm_agents.continual.networks import Networks
+from marl_wm_agents.networks.population.team import Networks
 
 
 def test_the_mixer_is_a_weighted_sum():

@@ -11,8 +11,8 @@ import torch
 
 from fitted import barely_fitted, logs
 from marl_wm_agents import BC, COMAD, BCConfig, COMADConfig, StreamResult, load_agent, run_stream
-from marl_wm_agents.streaming.scoring import Judge
-from marl_wm_agents.streaming.sources import recorded
+from marl_wm_agents.continual.scoring import Scorer
+from marl_wm_agents.continual.sources import recorded
 from marl_wm_envs import ConfigError, DataError, Dataset, FileFormatError, Layout, Run, Slot, TaskStream, make, record
 from signals import SMALL, Signal, along
 
@@ -157,8 +157,8 @@ def test_comad_resumes_bit_for_bit_at_and_beyond_a_boundary(stop_at, tmp_path, m
 
     monkeypatch.setenv("MARL_WM_FUSION", "0")
     monkeypatch.setattr("marl_wm_envs.training.run.draw_metrics", lambda *_: None)
-    whole, calls, score = run(tmp_path / "whole"), [], Judge.score
-    monkeypatch.setattr(Judge, "score", stopping)
+    whole, calls, score = run(tmp_path / "whole"), [], Scorer.score
+    monkeypatch.setattr(Scorer, "score", stopping)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "broken")
     assert run(tmp_path / "broken") == whole and calls.count(0) == 6

@@ -142,8 +142,7 @@ class MAPPO(Agent[MAPPOConfig]):
             with self.temporary_attributes():
                 self.early_stop = EarlyStop(trainer.run, after_round)
                 self.collector = RolloutCollector(envs, self.codec, teacher, trainer.seed)
-                self.weights = nn.ModuleList([self.actors, self.critic]).parameters
-                self.optimiser = torch.optim.Adam(self.weights(), eps=1e-5, fused=True)
+                self.optimiser = torch.optim.Adam([*self.actors.parameters(), *self.critic.parameters()], eps=1e-5, fused=True)
                 self.rounds, self.remaining = math.ceil(steps / per_round), 1.0
             self.train(trainer, self.rounds, after_step=after_step, stride=per_round, log_every=1)
         return self
@@ -179,7 +178,7 @@ class MAPPO(Agent[MAPPOConfig]):
                     loss = loss - config.guidance * self.remaining * imitation
                 self.optimiser.zero_grad()
                 loss.backward()
-                nn.utils.clip_grad_norm_(self.weights(), 1.0, foreach=True)
+                nn.utils.clip_grad_norm_(self.optimiser.param_groups[0]["params"], 1.0, foreach=True)
                 self.optimiser.step()
         return {"return": self.collector.mean_return, "critic_loss": critic_loss, "entropy": entropy}
 

@@ -86,9 +86,8 @@ class SOLAR(CQL):
         Without a `model`, one is fitted to `dataset` first. `run` is a folder for metrics, checkpoints and the figure
         of `draw`, from which the same call resumes.
         """
-        if model is None and isinstance(dataset, Dataset):
-            self.check_sources(dataset, model)
-            check_counts(updates=1 if updates is None else updates)
+        if model is None:
+            self.checked_updates(dataset, updates, model)
             model = WorldModel.fit(dataset, seed=self.seed, device=self.device, progress=progress, run=run)
         super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
         with opened(run) as folder:

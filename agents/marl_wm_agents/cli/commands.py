@@ -14,7 +14,7 @@ from marl_wm_agents import load_agent
 from marl_wm_agents.cli.flags import ModelFlags
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.settings import FLAT
-from marl_wm_agents.streaming.saved_agents import policy_for
+from marl_wm_agents.continual.saved_agents import policy_for
 from marl_wm_envs import (
     ConfigError,
     Dataset,

@@ -14,13 +14,13 @@ from marl_wm_agents.cli.commands import MODEL
 from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.cli.settings import Settings
-from marl_wm_agents.continual.growing import key_of
+from marl_wm_agents.networks.population.growing import key_of
 from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.streaming import sources
-from marl_wm_agents.streaming.learners import METHODS, check_learner, find_method, method_name, offered
-from marl_wm_agents.streaming.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
-from marl_wm_agents.streaming.progress import LEARNERS, PROGRESS
-from marl_wm_agents.streaming.result import PLOT, StreamResult
+from marl_wm_agents.continual.learners import METHODS, check_learner, find_method, method_name, offered
+from marl_wm_agents.continual.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
+from marl_wm_agents.continual.progress import LEARNERS, PROGRESS
+from marl_wm_agents.continual.result import PLOT, StreamResult
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device

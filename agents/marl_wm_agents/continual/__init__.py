@@ -1,1 +1,1 @@
-"""Learners whose networks take any number of entities, and so go on from one task to the next."""
+"""Learning along a stream: `run_stream`, and the strategies against forgetting."""

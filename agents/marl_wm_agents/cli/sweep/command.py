@@ -17,7 +17,7 @@ from marl_wm_agents.cli.sweep import launchers, results, stream_results
 from marl_wm_agents.cli.sweep.planning import stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
 from marl_wm_agents.conventions import SUMMARY
-from marl_wm_agents.streaming.loop import RECORDINGS
+from marl_wm_agents.continual.loop import RECORDINGS
 from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text

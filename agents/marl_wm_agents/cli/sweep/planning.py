@@ -13,8 +13,8 @@ from marl_wm_agents.cli.stream import Stream, table_of
 from marl_wm_agents.cli.sweep.trials import Trial
 from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
-from marl_wm_agents.streaming.learners import method_name
-from marl_wm_agents.streaming.sources import open_stream
+from marl_wm_agents.continual.learners import method_name
+from marl_wm_agents.continual.sources import open_stream
 from marl_wm_envs import ConfigError, behaviour_policy, make
 
 if TYPE_CHECKING:

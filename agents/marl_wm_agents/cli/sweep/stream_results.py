@@ -7,7 +7,7 @@ import numpy as np
 
 from marl_wm_agents.cli.sweep.results import Row, draw_curve, grouped, statistics
 from marl_wm_agents.cli.sweep.trials import Trial
-from marl_wm_agents.streaming.result import StreamResult
+from marl_wm_agents.continual.result import StreamResult
 from marl_wm_envs.training import plots
 
 BASELINE = "scratch"

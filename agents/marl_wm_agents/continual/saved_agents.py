@@ -8,12 +8,11 @@ import numpy as np
 
 from marl_wm_agents.agent import KIND, Agent
 from marl_wm_agents.checks import check_same_task
-from marl_wm_agents.continual.omiga import OMIGA
-from marl_wm_agents.registry import AnyAgent
-from marl_wm_agents.streaming.progress import PROGRESS
+from marl_wm_agents.algorithms.omiga import OMIGA
+from marl_wm_agents.continual.progress import PROGRESS
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json
-from marl_wm_envs.core.policy import BatchPolicy, recalled
+from marl_wm_envs.core.policy import BatchPolicy, Memory
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.streams.padding import Padding, paddings
 from marl_wm_envs.streams.stream import TaskStream
@@ -26,23 +25,26 @@ class UnpaddedPolicy(BatchPolicy):
 
     def __init__(self, base: BatchPolicy, padding: Padding) -> None:
         super().__init__(padding.task)
-        self.base, self.padding, self.memory, self.provenance = base, padding, base.memory, base.provenance
+        self.base, self.padding, self.provenance = base, padding, base.provenance
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
         self.base.reset(seed)
 
-    def act_batch(self, observations: np.ndarray, masks: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return self.act_with_memory(observations, masks, None)[0]
+
+    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
         task, stream, rows = self.spec, self.padding.stream, len(observations)
         legal = np.zeros((rows, stream.n_agents, self.padding.width), bool)
         legal[:, : task.n_agents, : masks.shape[-1]], legal[:, task.n_agents :, 0] = masks, True
         shown = legal[..., : stream.full_masks.shape[1]]  # a Box has no mask
-        chosen = self.base.act_batch(self._padded(observations), shown, *map(self._padded, recalled(earlier)))
+        chosen, memory = self.base.act_with_memory(self._padded(observations), shown, memory)
         actions = np.zeros((rows, task.n_agents, max(task.action_sizes)))
         for row, index in np.ndindex(rows, task.n_agents):
             action = self.padding.task_action(index, chosen[row, index], legal[row, index])
             actions[row, index, : task.action_sizes[index]] = np.ravel(action)
-        return actions.clip(*task.action_bounds).reshape(rows, *task.action_shape).astype(task.action_dtype)
+        return actions.clip(*task.action_bounds).reshape(rows, *task.action_shape).astype(task.action_dtype), memory
 
     def _padded(self, observations: np.ndarray) -> np.ndarray:
         """[..., the task's agents, features] to [..., the stream's agents, features]."""
@@ -59,7 +61,7 @@ def save_with_stream(agent: Agent[Any], stream: TaskStream, path: Path) -> None:
         checkpoint.write(scratch, KIND, header, tensors)
 
 
-def policy_for(agent: AnyAgent, path: Path, spec: TaskSpec, what: str) -> BatchPolicy:
+def policy_for(agent: Agent[Any], path: Path, spec: TaskSpec, what: str) -> BatchPolicy:
     """The agent from `path` as a policy in the task `spec`. One that has learned it twice plays as it last did."""
     tasks, padded = _stream_of(agent, path)
     named = [index for index, task in enumerate(tasks) if task.name == spec.name]
@@ -72,7 +74,7 @@ def policy_for(agent: AnyAgent, path: Path, spec: TaskSpec, what: str) -> BatchP
     return policy
 
 
-def _stream_of(agent: AnyAgent, path: Path) -> tuple[Sequence[TaskSpec], bool]:
+def _stream_of(agent: Agent[Any], path: Path) -> tuple[Sequence[TaskSpec], bool]:
     """The tasks that it has learned, and whether it saw them padded."""
     with checkpoint.reading(path, KIND) as (header, _):
         if stream := header.get("stream"):

@@ -5,21 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.config import AgentConfig
-from marl_wm_agents.continual.growing import KeyedLinear
-from marl_wm_agents.continual.reading import Reading
-from marl_wm_agents.continual.task import IDENTITY_BITS, Group
+from marl_wm_agents.config import NetworkConfig
+from marl_wm_agents.networks.population.growing import KeyedLinear
+from marl_wm_agents.networks.population.reading import EntityReader
+from marl_wm_agents.networks.population.task import IDENTITY_BITS, Group
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, SelfAttention, normalised
 
 
-class Scene(NamedTuple):
+class EntityTokens(NamedTuple):
     tokens: Tensor
     geometry: Tensor
     """[1, entities, entities, rows, features], with no features where the Layout has no positions."""
     space: str
 
 
-def _attention(config: AgentConfig) -> nn.Sequential:
+def _attention(config: NetworkConfig) -> nn.Sequential:
     blocks: list[nn.Module] = []
     for _ in range(config.layers):
         blocks += [FeedForward(1, config.width, 2 * config.width), SelfAttention(1, config.width, config.heads)]
@@ -29,62 +29,62 @@ def _attention(config: AgentConfig) -> nn.Sequential:
 class PopulationEncoder(nn.Module):
     """Embeds each entity by its kind, with its recent changes, and then `attends` across the entities."""
 
-    def __init__(self, config: AgentConfig, attends: bool) -> None:
+    def __init__(self, config: NetworkConfig, attends: bool) -> None:
         super().__init__()
         self.width, self.embed = config.width, KeyedLinear()
         self.identity = EnsembleLinear(1, IDENTITY_BITS, config.width, gain=0.5)
         self.blocks = _attention(config) if attends else nn.Sequential()
 
-    def forward(self, reading: Reading, frames: Tensor, identities: Tensor) -> Scene:
+    def forward(self, reader: EntityReader, frames: Tensor, identities: Tensor) -> EntityTokens:
         """`frames` [moments, columns, rows] run back from the present. `identities` [agents, rows or 1, bits] are
         those of the first entities."""
         embedded = []
-        for key, kind in reading.kinds.items():
+        for key, kind in reader.kinds.items():
             now, *earlier = map(kind, frames.unbind())
             embedded.append(self.embed(key, torch.cat([now, *(now - then for then in earlier)], -1), self.width))
-        tokens = torch.cat(embedded, 1).index_select(1, reading.order)
-        others = len(reading.order) - len(identities)
+        tokens = torch.cat(embedded, 1).index_select(1, reader.order)
+        others = len(reader.order) - len(identities)
         tokens = tokens + nn.functional.pad(self.identity(identities[None]), (0, 0, 0, 0, 0, others))
-        return Scene(self.blocks(tokens), reading.geometry(frames[0]).transpose(2, 3)[None], reading.space)
+        return EntityTokens(self.blocks(tokens), reader.geometry(frames[0]).transpose(2, 3)[None], reader.space)
 
-    def views(self, group: Group, observations: Tensor) -> Scene:
+    def views(self, group: Group, observations: Tensor) -> EntityTokens:
         """What each agent of `group` sees, from [batch, agents, moments, features]."""
         identities = group.identities[:, None].expand(-1, len(observations), -1).flatten(0, 1)
-        return self(group.reading, group.rows(observations).permute(1, 2, 0), identities[None])
+        return self(group.reader, group.rows(observations).permute(1, 2, 0), identities[None])
 
 
-class Relating(nn.Module):
+class RelationLayer(nn.Module):
     """Pools a small network over each entity's pairs, and attends across the entities."""
 
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.relation = KeyedLinear(gain=1.5)
         self.pair = EnsembleLinear(1, config.width, 2 * config.width, gain=0.5)
         self.gather = EnsembleLinear(1, 2 * config.width, config.width)
         self.blocks = _attention(config)
 
-    def forward(self, scene: Scene) -> Tensor:
-        own, other = self.pair(scene.tokens).chunk(2, -1)
+    def forward(self, entities: EntityTokens) -> Tensor:
+        own, other = self.pair(entities.tokens).chunk(2, -1)
         pairs = own[:, :, None] + other[:, None]
-        if scene.geometry.shape[-1]:
-            pairs = pairs + self.relation(scene.space, scene.geometry, own.shape[-1])
+        if entities.geometry.shape[-1]:
+            pairs = pairs + self.relation(entities.space, entities.geometry, own.shape[-1])
         pairs = pairs.relu()
         # Unlike a sum, the mean and the maximum keep their scale when the population grows.
-        return self.blocks(scene.tokens + self.gather(torch.cat([pairs.mean(2), pairs.amax(2)], -1)))
+        return self.blocks(entities.tokens + self.gather(torch.cat([pairs.mean(2), pairs.amax(2)], -1)))
 
 
-class Summary(nn.Module):
-    """What one agent makes of its scene, in which its own token is the first."""
+class AgentPooling(nn.Module):
+    """What one agent makes of its entities, in which its own token is the first."""
 
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.relating, width = Relating(config), config.width
+        self.relating, width = RelationLayer(config), config.width
         self.query = EnsembleLinear(1, width, width, gain=0.5)
         self.mix = EnsembleLinear(1, 3 * width, 2 * width, gain=1.4)
 
-    def forward(self, scene: Scene) -> tuple[Tensor, Tensor]:
+    def forward(self, entities: EntityTokens) -> tuple[Tensor, Tensor]:
         """The tokens refined, and the context [1, rows, 2 * width]."""
-        tokens = normalised(self.relating(scene))
+        tokens = normalised(self.relating(entities))
         scores = (self.query(tokens[:, :1]) * tokens).sum(-1, keepdim=True) / tokens.shape[-1] ** 0.5
         pooled = torch.cat([tokens[:, 0], (scores.softmax(1) * tokens).sum(1), tokens.mean(1)], -1)
         return tokens, self.mix(pooled).relu()

@@ -34,7 +34,7 @@ def references_of(stream: TaskStream, given: Sequence[Sequence[float]] | None) -
     return pairs.tolist()
 
 
-class Judge:
+class Scorer:
     """Every evaluation plays the same seeds, so that two scores differ by the policy alone."""
 
     def __init__(self, stream: TaskStream, references: list[list[float]], episodes: int, seed: int) -> None:
@@ -53,11 +53,11 @@ class Judge:
         policy_for = cache(learner.policy)
         identifiers = [partial(learner.identify, replace(spec, name="unnamed")) for spec in specs]
         return [
-            self.score(Unlabelled(identify, policy_for, self.stream), task) for task, identify in enumerate(identifiers)
+            self.score(UnlabelledPolicy(identify, policy_for, self.stream), task) for task, identify in enumerate(identifiers)
         ]
 
 
-class Unlabelled:
+class UnlabelledPolicy:
     """At each episode's first step, the learner names the task from the state. It then plays as for that task."""
 
     def __init__(self, identify: Callable[..., int], policy_for: Callable[[int], Policy], stream: TaskStream) -> None:

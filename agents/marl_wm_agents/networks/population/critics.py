@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.config import AgentConfig
-from marl_wm_agents.continual.layers import ActionOutput, PopulationEncoder, Relating, Summary
-from marl_wm_agents.continual.task import Task
+from marl_wm_agents.config import NetworkConfig
+from marl_wm_agents.networks.population.layers import ActionOutput, PopulationEncoder, RelationLayer, AgentPooling
+from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised
 
@@ -22,26 +22,26 @@ class Values(NamedTuple):
     """Zero for an absent agent."""
     bias: Tensor
     """[batch]"""
-    situations: Tensor
+    state_features: Tensor
     """[batch, agents, 2 * width]: the state, as it bears on each agent."""
 
 
 class Critics(nn.Module):
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         width = config.width
         self.encoder, self.summary, self.gains = (
             PopulationEncoder(config, attends=False),
-            Summary(config),
+            AgentPooling(config),
             ActionOutput(1),
         )
         self.levels = EnsembleLinear(1, 2 * width, 2, gain=0.1)
-        self.world, self.relating = PopulationEncoder(config, attends=False), Relating(config)
-        self.situation = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
+        self.world, self.relating = PopulationEncoder(config, attends=False), RelationLayer(config)
+        self.state_layer = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
         self.mixer = EnsembleLinear(1, 2 * width, 2, gain=0.1)
 
-    def forward(self, task: Task, frames: Frames, histories: Tensor, actions: Tensor) -> Values:
-        """`histories` are as in a Sample, and `actions` codes [batch, agents, width]. Q is quadratic in a Box."""
+    def forward(self, task: TaskInputs, frames: Frames, histories: Tensor, actions: Tensor) -> Values:
+        """`histories` are [batch, agents, moments, features], and `actions` are encoded. Q is quadratic in a Box."""
         parts = []
         for group in task.groups:
             tokens, context = self.summary(self.encoder.views(group, histories))
@@ -49,10 +49,10 @@ class Critics(nn.Module):
             parts.append(self.levels(context)[0] + nn.functional.pad(gain, (0, 1)))
         q, v = task.joined(parts).unbind(-1)
 
-        scene = self.world(task.world, task.state_columns(frames)[None], task.identities[:, None])
-        world = normalised(self.relating(scene))
+        entities = self.world(task.world, task.state_columns(frames)[None], task.identities[:, None])
+        world = normalised(self.relating(entities))
         agents = world[:, : (count := task.spec.n_agents)]
-        situations = self.situation(torch.cat([agents, world.mean(1, keepdim=True).expand_as(agents)], -1)).relu()
-        weights, biases = self.mixer(situations)[0].transpose(0, 1).unbind(-1)
+        state_features = self.state_layer(torch.cat([agents, world.mean(1, keepdim=True).expand_as(agents)], -1)).relu()
+        weights, biases = self.mixer(state_features)[0].transpose(0, 1).unbind(-1)
         weights = 2 * weights.sigmoid() * frames.alive / count**0.5
-        return Values(q, v, weights, biases.mean(1), situations[0].transpose(0, 1))
+        return Values(q, v, weights, biases.mean(1), state_features[0].transpose(0, 1))

@@ -12,12 +12,12 @@ import numpy as np
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_agents.streaming import sources
-from marl_wm_agents.streaming.identity import task_identities
-from marl_wm_agents.streaming.learners import Learner, check_learner, offered
-from marl_wm_agents.streaming.progress import Progress, check_free
-from marl_wm_agents.streaming.result import PLOT, StreamResult, Table
-from marl_wm_agents.streaming.saved_agents import save_with_stream
-from marl_wm_agents.streaming.scoring import Judge, references_of
+from marl_wm_agents.continual.identity import task_identities
+from marl_wm_agents.continual.learners import Learner, check_learner, offered
+from marl_wm_agents.continual.progress import Progress, check_free
+from marl_wm_agents.continual.result import PLOT, StreamResult, Table
+from marl_wm_agents.continual.saved_agents import save_with_stream
+from marl_wm_agents.continual.scoring import Scorer, references_of
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset
@@ -92,7 +92,7 @@ def run_stream(
         places = (
             [tasks] if models is None else [tasks, stack.enter_context(closing(sources.open_stream(models, native)))]
         )
-        judges = [Judge(place, fresh.reference_returns, episodes, fresh.seed) for place in places]
+        scorers = [Scorer(place, fresh.reference_returns, episodes, fresh.seed) for place in places]
 
         inputs: dict[str, Any] = {}
         if run is not None:
@@ -105,13 +105,13 @@ def run_stream(
                 learner.seed = fresh.seed
             if hasattr(learner, "foresee"):
                 learner.foresee(adapted)
-        _learn_all(learner, adapted, models, judges, record, run, progress)
+        _learn_all(learner, adapted, models, scorers, record, run, progress)
 
         result = record.result
         result.heads = _heads_of(learner, len(adapted))
         if hasattr(learner, "identify"):
             with global_seed(result.seed):
-                result.unlabelled_scores = judges[0].unlabelled_scores(learner, [data.spec for data in adapted])
+                result.unlabelled_scores = scorers[0].unlabelled_scores(learner, [data.spec for data in adapted])
         if baseline is not None:
             result.forward_transfer = result.forward_transfer_over(baseline)
         if folder is not None:
@@ -148,23 +148,23 @@ def _learn_all(
     learner: Any,
     datasets: Sequence[Dataset],
     models: Sequence[WorldModel] | None,
-    judges: Sequence[Judge],
+    scorers: Sequence[Scorer],
     record: Progress,
     run: Run | None,
     progress: bool,
 ) -> None:
     result, count = record.result, len(datasets)
 
-    def add_row(table: Table, judge: Judge, task: int) -> None:
+    def add_row(table: Table, scorer: Scorer, task: int) -> None:
         with global_seed(result.seed):
-            table.append([judge.score(learner.policy(k), k) if k <= task else None for k in range(count)])
+            table.append([scorer.score(learner.policy(k), k) if k <= task else None for k in range(count)])
         record.save()
 
     def after_update(task: int, done: int) -> None:
         """The period's last evaluation waits until `learn` has returned."""
         due = min(done * result.evaluations // result.updates, result.evaluations - 1)
         while len(result.scores) < task * result.evaluations + due:
-            add_row(result.scores, judges[0], task)
+            add_row(result.scores, scorers[0], task)
 
     record.save()
     for task in range(record.finished, count):
@@ -175,9 +175,9 @@ def _learn_all(
         if (missing := (task + 1) * result.evaluations - len(result.scores)) > 1:
             raise ConfigError(f"{result.method}.learn takes after_update, and must call it with its count of updates")
         if missing == 1:
-            add_row(result.scores, judges[0], task)
+            add_row(result.scores, scorers[0], task)
         if models is not None and len(result.imagined_scores) == task:
-            add_row(result.imagined_scores, judges[1], task)
+            add_row(result.imagined_scores, scorers[1], task)
         record.finish_task()
 
 

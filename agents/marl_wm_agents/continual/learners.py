@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from marl_wm_agents.algorithms.bc import BC
 from marl_wm_agents.algorithms.cql import CQL
-from marl_wm_agents.continual.baselines import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
-from marl_wm_agents.continual.comad import COMAD
+from marl_wm_agents.continual.strategies import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
+from marl_wm_agents.algorithms.comad import COMAD
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset

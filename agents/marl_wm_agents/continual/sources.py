@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_wm_agents.checks import check_outcomes, check_same_task
-from marl_wm_agents.streaming.learners import offered
+from marl_wm_agents.continual.learners import offered
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import checksum
 from marl_wm_envs.core.spec import TaskSpec

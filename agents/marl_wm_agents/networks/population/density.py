@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.continual.equations import contrastive_loss, softplus
-from marl_wm_agents.continual.growing import KeyedLinear
-from marl_wm_agents.continual.reading import STATE, Scales, columns_by_kind, kinds_of, own_key
-from marl_wm_agents.continual.scales import entity_scales, state_rows
+from marl_wm_agents.networks.population.growing import KeyedLinear
+from marl_wm_agents.networks.population.reading import STATE, Scales, columns_by_kind, kinds_of, own_key
+from marl_wm_agents.networks.population.scales import entity_scales, state_rows
 from marl_wm_agents.networks.inputs import shares_scales
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec
@@ -59,7 +58,7 @@ class Estimator(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """[1, entities, rows, width] to [rows]."""
         hidden = (self.own(tokens) + self.others(tokens.mean(1, keepdim=True))).relu()
-        return LARGEST_ENERGY - softplus(self.oddness(hidden)[0, ..., 0]).sum(0)
+        return LARGEST_ENERGY - nn.functional.softplus(self.oddness(hidden)[0, ..., 0]).sum(0)
 
 
 class Density(nn.Module):
@@ -75,7 +74,7 @@ class Density(nn.Module):
         return self.estimator(self.encoder({key: kind(columns) for key, kind in self.kinds.items()}))
 
     def losses(self, columns: Tensor, noise: float) -> Tensor:
-        """[batch]. Noise on every feature would be told by the steadiest one alone, so it falls on a random share."""
+        """[batch]. Noise on every feature would be given away by the steadiest one alone, so it falls on a random share."""
         scores = {key: kind(columns) for key, kind in self.kinds.items()}
         count = sum(values.shape[1] * values.shape[3] for values in scores.values())
         share = (-np.log(count) * torch.rand(columns.shape[1], 1, device=columns.device)).exp()
@@ -86,3 +85,8 @@ class Density(nn.Module):
 
         contrast = {key: noisy(values) for key, values in scores.items()}
         return contrastive_loss(self.estimator(self.encoder(scores)), self.estimator(self.encoder(contrast)))
+
+
+def contrastive_loss(logged: Tensor, noisy: Tensor) -> Tensor:
+    """COMAD eq. 10, from the energies of logged and of noisy states, element by element."""
+    return nn.functional.softplus(-logged) + nn.functional.softplus(noisy)

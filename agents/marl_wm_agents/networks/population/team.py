@@ -2,24 +2,24 @@
 
 from torch import nn
 
-from marl_wm_agents.config import AgentConfig
-from marl_wm_agents.continual.critics import Critics
-from marl_wm_agents.continual.density import DensityEncoder, Estimator
-from marl_wm_agents.continual.growing import Store
-from marl_wm_agents.continual.heads import Head
-from marl_wm_agents.continual.layers import PopulationEncoder
+from marl_wm_agents.config import NetworkConfig
+from marl_wm_agents.networks.population.critics import Critics
+from marl_wm_agents.networks.population.density import DensityEncoder, Estimator
+from marl_wm_agents.networks.population.growing import TensorStore
+from marl_wm_agents.networks.population.heads import Head
+from marl_wm_agents.networks.population.layers import PopulationEncoder
 
 
-class Networks(nn.Module):
+class TeamNetworks(nn.Module):
     """`encoder` is the feature extractor F, which all heads share."""
 
-    def __init__(self, config: AgentConfig, skills: int, heads: int, estimates: bool) -> None:
+    def __init__(self, config: NetworkConfig, skills: int, heads: int, estimates: bool) -> None:
         super().__init__()
         self.encoder, self.critics = PopulationEncoder(config, attends=True), Critics(config)
         self.heads = nn.ModuleList(Head(config, skills) for _ in range(heads))
         self.density = DensityEncoder(config.width) if estimates else None
         self.estimators = nn.ModuleList(Estimator(config.width) for _ in range(heads * estimates))
-        self.anchors, self.kept = Store(), Store()
+        self.anchors, self.kept = TensorStore(), TensorStore()
 
     def head(self, index: int) -> Head:
         head = self.heads[index]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.continual.growing import key_of
+from marl_wm_agents.networks.population.growing import key_of
 from marl_wm_envs.core.entities import Entity
 from marl_wm_envs.nn.features import CLIP
 from marl_wm_envs.nn.geometry import Geometry
@@ -57,7 +57,7 @@ def space_key(entities: Sequence[Entity]) -> str:
     return key_of("space", kind_key(entities[0]), max(len(entity.position) for entity in entities))
 
 
-class Kind(Tables):
+class KindScaler(Tables):
     columns: Tensor  # [entities, features]
     mean: Tensor  # [entities, owners, 1, features], as is the scale
     scale: Tensor
@@ -73,11 +73,11 @@ def kinds_of(entities: Sequence[Entity], scales: Scales, owners: Sequence[Owner]
     for key, columns in columns_by_kind(entities).items():
         table = np.array([[scale_in(scales, key, owner, rank) for owner in owners] for rank in range(len(columns))])
         mean, std = np.split(table, 2, 2)
-        kinds[key] = Kind(dtype, columns=columns, mean=mean, scale=1 / np.where(std > 0, std, np.inf))
+        kinds[key] = KindScaler(dtype, columns=columns, mean=mean, scale=1 / np.where(std > 0, std, np.inf))
     return kinds
 
 
-class Reading(nn.Module):
+class EntityReader(nn.Module):
     """Of a vector of `dtype` that all `owners` have. Their distances must have one unit."""
 
     order: Tensor  # from the entities sorted by kind to their own order

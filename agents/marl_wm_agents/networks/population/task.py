@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.continual.growing import key_of
-from marl_wm_agents.continual.reading import STATE, Reading, Scales, kind_key, scale_in, space_key
-from marl_wm_agents.equations import bounded_log_std, gaussian_log_density
+from marl_wm_agents.networks.population.growing import key_of
+from marl_wm_agents.networks.population.reading import STATE, EntityReader, Scales, kind_key, scale_in, space_key
 from marl_wm_agents.networks.actions import ActionCodec
-from marl_wm_agents.networks.actor import ILLEGAL, sharing_groups
+from marl_wm_agents.networks.distribution import ILLEGAL, bounded_log_std, gaussian_log_density
+from marl_wm_agents.networks.inputs import sharing_groups
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import aimed_entities, observed_entities, state_entities
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
@@ -66,7 +66,7 @@ class Group(nn.Module):
     def __init__(self, spec: TaskSpec, agents: list[int], scales: Scales) -> None:
         super().__init__()
         self.form = ActionForm.of(spec, agents[0])
-        self.reading = Reading(observed_entities(spec, spec.agents[agents[0]]), scales, agents, spec.dtype)
+        self.reader = EntityReader(observed_entities(spec, spec.agents[agents[0]]), scales, agents, spec.dtype)
         self.register_buffer("identities", _identities(agents))
         for name, table in {"agents": agents, "targets": self.form.targets, "places": self.form.places}.items():
             self.register_buffer(name, torch.tensor(table, dtype=torch.long))
@@ -81,19 +81,19 @@ class Group(nn.Module):
         return codes if self.form.discrete else torch.cat([codes, codes.square() / 2], -1)
 
     def distributions(self, numbers: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, skills, numbers] to a Box's means and log spreads, or twice the log probabilities, of each skill."""
+        """[rows, skills, numbers] to a Box's means and log stds, or twice the log probabilities, of each skill."""
         if self.form.discrete:
             legal = self.rows(masks)[:, None, : self.form.size]
             return (logs := numbers.masked_fill(~legal, ILLEGAL).log_softmax(-1)), logs
-        mean, spread = numbers.chunk(2, -1)
-        return mean, bounded_log_std(spread)
+        mean, widths = numbers.chunk(2, -1)
+        return mean, bounded_log_std(widths)
 
     def likelihoods(self, numbers: Tensor, masks: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log likelihood of the logged actions, and that of the likeliest ones. Both are [rows, skills]."""
-        codes, (centres, log_std) = self.rows(actions)[:, None, : self.form.size], self.distributions(numbers, masks)
+        codes, (outputs, log_std) = self.rows(actions)[:, None, : self.form.size], self.distributions(numbers, masks)
         if self.form.discrete:
-            return (codes * centres).sum(-1), centres.amax(-1)
-        logged, likeliest = (gaussian_log_density(points, centres, log_std).sum(-1) for points in (codes, centres))
+            return (codes * outputs).sum(-1), outputs.amax(-1)
+        logged, likeliest = (gaussian_log_density(points, outputs, log_std).sum(-1) for points in (codes, outputs))
         return logged, likeliest
 
 
@@ -104,7 +104,7 @@ def _by_unit(spec: TaskSpec, group: list[int], scales: Scales) -> list[list[int]
     return list(parts.values())
 
 
-class Task(nn.Module):
+class TaskInputs(nn.Module):
     identities: Tensor
     order: Tensor
     observed: Tensor
@@ -113,16 +113,16 @@ class Task(nn.Module):
         """`kinds` is the spec that says which agents are of one kind."""
         super().__init__()
         members = [part for group in sharing_groups(kinds) for part in _by_unit(kinds, group, scales)]
-        self.spec, self.world = spec, Reading(state_entities(kinds), scales, [STATE], spec.dtype)
+        self.spec, self.world = spec, EntityReader(state_entities(kinds), scales, [STATE], spec.dtype)
         self.groups = [Group(kinds, agents, scales) for agents in members]
         self._movable = nn.ModuleList(self.groups)
-        self.codes = self._codes(scales)
+        self.codec = self._codec(scales)
         observed = np.arange(max(spec.observation_sizes)) < np.array(spec.observation_sizes)[:, None]
         self.register_buffer("identities", _identities(range(spec.n_agents)))
         self.register_buffer("order", torch.tensor(np.concatenate(members).argsort()))
         self.register_buffer("observed", torch.tensor(np.flatnonzero(observed)))
 
-    def _codes(self, scales: Scales) -> ActionCodec:
+    def _codec(self, scales: Scales) -> ActionCodec:
         spec, forms = self.spec, {agent: group.form for group in self.groups for agent in group.agents.tolist()}
         own = [None if form.discrete else scale_in(scales, form.key, agent) for agent, form in sorted(forms.items())]
         return ActionCodec.of(spec, own, np.reshape(scales.get(LIMITS, spec.action_bounds), spec.action_bounds.shape))

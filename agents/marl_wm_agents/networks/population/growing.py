@@ -38,7 +38,7 @@ class KeyedLinear(nn.ModuleDict):
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
 
-class Store(nn.Module):
+class TensorStore(nn.Module):
     """Named tensors that are saved with the networks. They stay on the host."""
 
     def __init__(self) -> None:
