@@ -14,7 +14,7 @@ from marl_wm_agents.cql_training import Training
 
 from marl_wm_agents import CQL
 from marl_wm_envs import Dataset, Layout, Slot, WorldModel, WorldModelConfig
-from marl_wm_envs.world_model.training import Batch, Fitting, Trainer
+from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
 from rows import Row, markdown
 from speed import batched, in_turns, timed
 

@@ -39,7 +39,12 @@ from marl_wm_envs.training.run import Run
 if TYPE_CHECKING:
     from marl_wm_envs.training.loop import Loop
     from marl_wm_envs.training.trainer import Trainer
-    from marl_wm_envs.world_model.config import WorldModelConfig
+    from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+    from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
+    from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
+    from marl_wm_envs.world_model.dynamics.registry import register_dynamics
+    from marl_wm_envs.world_model.dynamics.sequences import Sequences
+    from marl_wm_envs.world_model.frames import ModelState
     from marl_wm_envs.world_model.env import WorldModelEnv
     from marl_wm_envs.world_model.model import WorldModel
     from marl_wm_envs.world_model.trust.report import report
@@ -53,6 +58,12 @@ __all__ = [
     "DataError",
     "Dataset",
     "DivergenceError",
+    "Dynamics",
+    "DynamicsConfig",
+    "ModelState",
+    "Prediction",
+    "Sequences",
+    "register_dynamics",
     "ExponentialThrottle",
     "FileFormatError",
     "GymShaping",
@@ -100,7 +111,7 @@ _NEEDS_TORCH = {
     "Trainer": "training.trainer",
     "VectorWorldModelEnv": "world_model.vector_env",
     "WorldModel": "world_model.model",
-    "WorldModelConfig": "world_model.config",
+    "WorldModelConfig": "world_model.dynamics.ensemble.config",
     "WorldModelEnv": "world_model.env",
     "report": "world_model.trust.report",
 }

@@ -94,7 +94,7 @@ class ImaginedReplay(Replay):
             batch = batch._replace(rewards=batch.rewards + self._logged_bonuses[indices] @ self._applied)
         if not count:
             return batch
-        imagined = self._single_steps(count) if length is None else self._sequences(count, self.longest(length))
+        imagined = self._single_steps(count) if length is None else self._sequences(count, self.sequences(length).length)
         return combine(lambda *parts: torch.cat(parts), batch, imagined)
 
     def state_dict(self) -> State:
@@ -126,7 +126,7 @@ class ImaginedReplay(Replay):
 
     def _warm_up_steps(self, origins: Tensor) -> Tensor:
         """How many logged steps precede each rollout in its sequence. They only warm up the agent's memory."""
-        length = self.longest(self.config.sequence_length)  # type: ignore[attr-defined]
+        length = self.sequences(self.config.sequence_length).length  # type: ignore[attr-defined]
         return self.steps.ages[origins].clamp(max=max(length - self.config.rollout_horizon, length // 2))
 
     def _memory_before(self, policy: BatchPolicy, steps: np.ndarray) -> Memory:

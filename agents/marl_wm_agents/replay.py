@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map
 
 from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.networks.values import ValueScale
-from marl_wm_envs.data.episodes import Episodes, ranges
+from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.training.sequences import SequenceSampler
 
 
 class Frames(NamedTuple):
@@ -93,7 +94,7 @@ class Replay:
         bounds = (0.0, 0.0) if returns is None else returns.bounds(data.team_rewards, data.team_ended, gamma)
         self.value_bounds = torch.tensor(bounds, device=self.device)
         """[2]: the lowest and the highest value that the rewards can add up to."""
-        self._windows: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._samplers: dict[int, SequenceSampler] = {}
 
     def load(self, data: Episodes) -> Steps:
         """Other episodes of the task, scaled like the logs."""
@@ -120,20 +121,12 @@ class Replay:
         if length is None:
             indices = torch.randint(len(self.steps.starts), (size,), device=self.device)
             return indices, torch.ones_like(indices, dtype=torch.bool)
-        if length not in self._windows:
-            self._windows[length] = _windows(self.steps.ages, length)
-        first, last, totals = self._windows[length]
-        chosen = torch.searchsorted(totals, totals[-1] * totals.new_empty(size).uniform_())
-        indices = first[chosen, None] + torch.arange(self.longest(length), device=self.device)
-        return indices.minimum(last[chosen, None]), indices <= last[chosen, None]
+        return self.sequences(length).draw(size)
 
-    def longest(self, length: int) -> int:
-        """The time axis of sequences of at most `length` steps."""
-        return min(length, self._longest_episode)
-
-    @cached_property
-    def _longest_episode(self) -> int:
-        return int(self.steps.ages.max()) + 1
+    def sequences(self, length: int) -> SequenceSampler:
+        if length not in self._samplers:
+            self._samplers[length] = SequenceSampler(self.steps.ages, length)
+        return self._samplers[length]
 
     def take(self, steps: Steps, indices: Tensor, valid: Tensor, logged: bool = True) -> Batch:
         rows, earlier = steps.starts[indices], None
@@ -148,22 +141,3 @@ class Replay:
 def _rows(table: Tensor, rows: Tensor) -> Tensor:
     """Several times faster than `table[rows]` on a CPU."""
     return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
-def _windows(ages: Tensor, length: int) -> Any:
-    """The first and last step of each sequence that can be drawn, and the running total of their weights.
-
-    An episode of at most `length` steps is drawn whole. A longer one is covered by windows at every offset, which are
-    cut at its ends, so that its first and last steps are drawn as often as the others.
-    """
-    starts = np.flatnonzero(ages.cpu().numpy() == 0)
-    sizes = np.diff(starts, append=len(ages))
-    is_long = sizes > length
-    counts = np.where(is_long, sizes + length - 1, 1)
-    offsets, episodes = ranges(np.where(is_long, 1 - length, 0), counts), np.repeat(np.arange(len(sizes)), counts)
-    first, last = offsets.clip(min=0), np.minimum(offsets + length, sizes[episodes]) - 1
-    totals = np.cumsum(np.where(is_long, 1 / length, 1.0)[episodes])
-    return [
-        torch.as_tensor(part, device=ages.device)
-        for part in (starts[episodes] + first, starts[episodes] + last, totals)
-    ]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from marl_wm_agents.config import ShapingConfig
-from marl_wm_envs.core.doubt import Doubter
+from marl_wm_envs.core.uncertainty import UncertaintyModel
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping import cooperative
 from marl_wm_envs.shaping.batches import logged_bonuses
@@ -21,7 +21,7 @@ THROTTLES: dict[str, Any] = {"exponential": ExponentialThrottle(), "cutoff": Cut
 class PotentialFeatures:
     """Of usable steps. In the reward's units, and shifted so that an ending is not paid or charged on average."""
 
-    def __init__(self, config: ShapingConfig, data: Dataset, model: Doubter, gamma: float) -> None:
+    def __init__(self, config: ShapingConfig, data: Dataset, model: UncertaintyModel, gamma: float) -> None:
         placed, spatial = cooperative.has_places(data.spec), cooperative.FEATURES[:2]
         self.names = list(
             dict.fromkeys("value" if name in spatial and not placed else name for name in config.features)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.doubt import Doubter, state_uncertainty
+from marl_wm_envs.core.uncertainty import UncertaintyModel, state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
@@ -87,7 +87,7 @@ def logged_shares(data: Dataset, recipe: Recipe) -> np.ndarray:
     return recipe._throttled(np.concatenate(doubts))
 
 
-def _doubts(model: Doubter, data: Dataset, rows: np.ndarray, part: slice, recipe: Recipe) -> np.ndarray:
+def _doubts(model: UncertaintyModel, data: Dataset, rows: np.ndarray, part: slice, recipe: Recipe) -> np.ndarray:
     states, observations, masks, alive = (
         a[rows[part]] for a in (data.states, data.observations, data.masks, data.alive)
     )

@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from marl_wm_envs.core.doubt import is_imagined
+from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY

@@ -12,7 +12,7 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe, is_supported, with_seen_precision
-from marl_wm_envs.core.doubt import Doubter, is_imagined, state_uncertainty
+from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined, state_uncertainty
 from marl_wm_envs.core.env import (
     TASK_INDEX,
     UNCERTAINTY,
@@ -82,7 +82,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         gate: PlateauGate | None = None,
         throttle: Callable[[Any], Any] | None = None,
         *,
-        model: Doubter | None = None,
+        model: UncertaintyModel | None = None,
         mode: Mode = "invariant",
         learner_bootstraps: bool = True,
         central_critic: bool = False,

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from marl_wm_envs.core.doubt import Doubter
+from marl_wm_envs.core.uncertainty import UncertaintyModel
 from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
@@ -27,7 +27,7 @@ class Recipe:
     weight: float = 0.1
     gate: PlateauGate | None = None
     throttle: Callable[[Any], Any] | None = None
-    model: Doubter | None = None
+    model: UncertaintyModel | None = None
     mode: Mode = "invariant"
     learner_bootstraps: bool = True
     central_critic: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from marl_wm_envs.core.describing import is_supported
-from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.env import UNCERTAINTY, pass_on_training
 from marl_wm_envs.core.errors import ResetNeededError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded

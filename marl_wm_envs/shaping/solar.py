@@ -10,7 +10,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 from safetensors.numpy import load, save
 
-from marl_wm_envs.core.doubt import Doubter, is_imagined
+from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined
 from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.layout import Layout
@@ -61,7 +61,7 @@ class SolarShaping(PotentialShaping):
         self,
         env: ParallelEnv,
         gamma: float = 0.99,
-        model: Doubter | None = None,
+        model: UncertaintyModel | None = None,
         data: Dataset | None = None,
         layout: Layout | None = None,
         *,

@@ -9,7 +9,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.doubt import is_imagined
+from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import ask, check_parallel
 from marl_wm_envs.core.policy import RandomPolicy

@@ -11,7 +11,7 @@ from marl_wm_envs.core.env import UNCERTAINTY, Infos, Observations, SpecEnv, Ste
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.spaces import unflatten
 from marl_wm_envs.nn.devices import Device, pick_device
-from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.imagination import StepFunction, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 
@@ -62,9 +62,9 @@ class WorldModelEnv(SpecEnv):
         self.model = model
 
     @classmethod
-    def from_checkpoint(cls, path: PathLike, *, device: Device = "cpu", **options: Any) -> Self:
-        """Takes the constructor's options."""
-        return cls(WorldModel.load(path, device), device=device, **options)
+    def from_checkpoint(cls, path: PathLike, *, device: Device = "cpu", dynamics: type | str | None = None, **options: Any) -> Self:
+        """Takes the constructor's options, and the `dynamics` of `WorldModel.load`."""
+        return cls(WorldModel.load(path, device, dynamics=dynamics), device=device, **options)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         if (seed := self._lineage.seed_for(seed)) is not None:
@@ -76,10 +76,10 @@ class WorldModelEnv(SpecEnv):
     def step(self, actions: dict[str, Any]) -> StepResult:
         if self._steps_past_the_end(actions):
             return {}, {}, {}, {}, {}
-        where, acting = f"episode {self._episode}, step {self._situation.steps.item()}", self._alive
+        where, acting = f"episode {self._episode}, step {self._state.steps.item()}", self._alive
         joint = torch.from_numpy(pack_actions(self.task_spec, actions, acting, self._masks, where)[None])
-        step = self._imagination.step(self._situation, joint.to(self._imagination.device))
-        self._enter(step.situation)
+        step = self._imagination.step(self._state, joint.to(self._imagination.device))
+        self._enter(step.state)
         observations, infos = self._observe(acting | self._alive, step.uncertainty.item())
         shown = [(index, agent) for index, agent in enumerate(self.possible_agents) if agent in infos]
         (paid,), (ended,), (left,) = step.rewards.tolist(), step.terminated.tolist(), step.left.tolist()
@@ -100,9 +100,9 @@ class WorldModelEnv(SpecEnv):
         moment = self._frame[: self.task_spec.state_size], self._packed, self._masks, self._alive
         return float(self.model.uncertainty(*(part[None] for part in moment))[0])
 
-    def _enter(self, situation: Situation) -> None:
-        self._situation = situation
-        self._frame, self._alive = situation.frames.cpu().numpy()[0, 0], situation.alive.cpu().numpy()[0]
+    def _enter(self, state: ModelState) -> None:
+        self._state = state
+        self._frame, self._alive = state.frame.cpu().numpy()[0], state.alive.cpu().numpy()[0]
         self._packed, self._masks = self._imagination.format.unpack(self._frame)
         self.agents = [agent for agent, alive in zip(self.possible_agents, self._alive.tolist(), strict=True) if alive]
 

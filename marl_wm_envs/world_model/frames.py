@@ -9,37 +9,31 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.spaces import flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.actions import ActionEncoder
 
 
-class Situation(NamedTuple):
-    """All that the model knows before a step."""
+class ModelState(NamedTuple):
+    """All that a model knows before a step."""
 
-    frames: Tensor
-    """[batch, history, columns], the present first. An episode's first frame stands in for those before it."""
-    past_actions: Tensor
-    """[batch, history - 1, agents, width], encoded, the latest first."""
+    frame: Tensor
+    """[batch, frame_size]"""
     alive: Tensor
     """[batch, agents]"""
     steps: Tensor
     """[batch]: steps taken in the episode."""
+    memory: Tensor
+    """[batch, ...]: the model's own, from its `initial` and its `step`."""
 
-    def take(self, rows: Tensor | slice) -> "Situation":
-        return Situation(*(part[rows] for part in self))
+    def take(self, rows: Tensor | slice) -> "ModelState":
+        return ModelState(*(part[rows] for part in self))
 
-    def to(self, device: torch.device) -> "Situation":
-        return Situation(*(part.to(device) for part in self))
+    def to(self, device: torch.device) -> "ModelState":
+        return ModelState(*(part.to(device) for part in self))
 
-    def replaced(self, rows: Tensor, other: "Situation") -> "Situation":
+    def replaced(self, rows: Tensor, other: "ModelState") -> "ModelState":
         """With `other` wherever `rows` [batch] is true."""
         pairs = zip(self, other, strict=True)
-        return Situation(*(torch.where(rows.view(-1, *[1] * (old.ndim - 1)), new, old) for old, new in pairs))
-
-    def advanced(self, actions: Tensor, frame: Tensor, alive: Tensor) -> "Situation":
-        """After the encoded `actions` [batch, agents, width] led to `frame` [batch, columns]."""
-        frames = torch.cat([frame[:, None], self.frames], 1)[:, :-1]
-        return Situation(frames, torch.cat([actions[:, None], self.past_actions], 1)[:, :-1], alive, self.steps + 1)
+        return ModelState(*(torch.where(rows.view(-1, *[1] * (old.ndim - 1)), new, old) for old, new in pairs))
 
 
 class FrameFormat(nn.Module):
@@ -47,6 +41,8 @@ class FrameFormat(nn.Module):
 
     observation_columns: Tensor
     mask_columns: Tensor
+    column_owners: Tensor
+    limits: Tensor
 
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__()
@@ -63,6 +59,16 @@ class FrameFormat(nn.Module):
                 columns[agent, : end - start], self.owners[start:end] = range(start, end), agent
             self._places.append(columns)
             self.register_buffer(name, torch.from_numpy(columns), persistent=False)
+        self.register_buffer("column_owners", torch.from_numpy(self.owners % (spec.n_agents + 1)), persistent=False)
+        self.register_buffer("limits", torch.from_numpy(self.bounds()), persistent=False)
+
+    def shown(self, agents: Tensor) -> Tensor:
+        """[..., columns]: false for the observations and masks of all but `agents` [..., agents]."""
+        return nn.functional.pad(agents, (0, 1), value=True).index_select(-1, self.column_owners)
+
+    def within_spaces(self, frames: Tensor) -> Tensor:
+        """[..., columns]"""
+        return frames.clamp(*self.limits)
 
     def bounds(self) -> np.ndarray:
         """[2, columns]: what the spaces allow."""
@@ -95,18 +101,3 @@ class FrameFormat(nn.Module):
         """[..., columns] to [..., agents, actions]. An agent that is left with no legal action may take any."""
         masks = nn.functional.pad(frames, (0, 1))[..., self.mask_columns] > 0.5
         return masks | (~masks.any(-1, keepdim=True) & (self.mask_columns < self.size))
-
-    def situations(self, data: Episodes, rows: np.ndarray, history: int) -> Situation:
-        """What the model would have known before the steps `rows` [batch] of the logs, on the CPU."""
-        first_steps = data.first_steps
-        episodes = np.searchsorted(first_steps, rows, "right") - 1
-        steps = rows - first_steps[episodes]
-        earlier = rows[:, None] - np.minimum(np.arange(history), steps[:, None])
-        at = earlier + episodes[:, None]
-        flat = at.ravel()
-        frames = self.pack(data.states[flat], data.observations[flat], data.masks[flat]).reshape(*at.shape, self.size)
-        acted = data.alive[at[:, 1:]] & (np.arange(1, history) <= steps[:, None])[..., None]
-        past = ActionEncoder(self.spec)(torch.from_numpy(data.actions[earlier[:, 1:]]), torch.from_numpy(acted))
-        return Situation(
-            torch.from_numpy(frames), past, torch.from_numpy(data.alive[at[:, 0]]), torch.from_numpy(steps)
-        )

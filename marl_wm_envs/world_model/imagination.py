@@ -12,14 +12,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from marl_wm_envs._accelerate.fusion.fused import Fused
+from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.world_model.frames import Situation
-from marl_wm_envs.world_model.network import Network
+from marl_wm_envs.world_model.frames import ModelState
+from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.provenance import Provenance
 
 Start = LoggedStep | ArrayLike | None
@@ -50,7 +51,7 @@ class StepRules:
 
 
 class Step(NamedTuple):
-    situation: Situation
+    state: ModelState
     rewards: Tensor  # [batch, agents]
     terminated: Tensor  # [batch, agents]
     left: Tensor  # [batch, agents]: truncated on its own, whether or not the others go on
@@ -60,44 +61,42 @@ class Step(NamedTuple):
     @property
     def truncated(self) -> Tensor:
         """[batch, agents]"""
-        return self.left | (self.cut[:, None] & self.situation.alive)
+        return self.left | (self.cut[:, None] & self.state.alive)
 
     @property
     def over(self) -> Tensor:
         """[batch]"""
-        return self.cut | ~self.situation.alive.any(1)
+        return self.cut | ~self.state.alive.any(1)
 
 
 class Stepper:
     """The part of a step that no option changes. A model has one, which all its environments share."""
 
-    def __init__(self, network: Network, provenance: Provenance) -> None:
-        self.network, self.provenance = network, provenance
-        self.fused, self.fused_doubt = Fused(self.predict), Fused(self.doubt)
+    def __init__(self, dynamics: Dynamics, provenance: Provenance) -> None:
+        self.dynamics, self.provenance = dynamics, provenance
+        self.step: Callable[..., tuple[Step, Tensor]] = Fused(self._step) if dynamics.accelerated else self._step
+        self.uncertainty: Callable[..., Tensor] = Fused(self._uncertainty) if dynamics.accelerated else self._uncertainty
 
-    def doubt(self, frames: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
-        """[batch]: the uncertainty of a step from `frames` [batch, columns], with no past and no chance in it."""
-        return self.provenance.uncertainty(self.network(self.without_past(frames, alive), actions, None))
+    def _uncertainty(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
+        """[batch]: that of a step from `frame` [batch, columns], with no past and no chance in it."""
+        return self.provenance.uncertainty(self.dynamics.predict(self.dynamics.start(frame, alive), actions, None))
 
-    def without_past(self, frames: Tensor, alive: Tensor) -> Situation:
-        history, width = len(self.network.columns.frames), self.network.columns.format.encode_actions.width
-        past, steps = frames.new_zeros(len(frames), history - 1, alive.shape[1], width), alive.new_zeros(len(alive))
-        return Situation(frames[:, None].repeat(1, history, 1), past, alive, steps.long())
-
-    def predict(self, situation: Situation, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
-        """The step with no time limit, and the gloomiest member's rewards [batch, agents]."""
-        predicted = self.network(situation, actions, generator)
-        after, rewards, expected = predicted.situation, predicted.rewards, predicted.expected_rewards
-        cut, uncertainty = (predicted.truncated & after.alive).any(1), self.provenance.uncertainty(predicted)
-        step = Step(after, rewards, predicted.terminated, predicted.truncated, cut, uncertainty)
-        return step, rewards + (expected - expected[0]).amin(0) - (expected - expected[0]).mean(0)
+    def _step(self, state: ModelState, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
+        """The step with no time limit, and the lowest rewards [batch, agents] that a member expects."""
+        found = self.dynamics.predict(state, actions, generator)
+        assert found.truncated is not None
+        after, lowest = ModelState(found.frame, found.alive, state.steps + 1, found.memory), found.rewards
+        terminated, cut = state.alive & ~found.alive & ~found.truncated, (found.truncated & found.alive).any(1)
+        if found.member_rewards is not None:
+            relative = (found.member_rewards - found.member_rewards[0]) * state.alive
+            lowest = lowest + relative.amin(0) - relative.mean(0)
+        return Step(after, found.rewards, terminated, found.truncated, cut, self.provenance.uncertainty(found)), lowest
 
 
 class Imagination:
     def __init__(self, stepper: Stepper, rules: StepRules, seed: int | None) -> None:
-        self.network, self.provenance, self.rules = stepper.network, stepper.provenance, rules
-        self.format, self._stepper = self.network.columns.format, stepper
-        self.spec, self.history = self.format.spec, len(self.network.columns.frames)
+        self.dynamics, self.provenance, self.rules = stepper.dynamics, stepper.provenance, rules
+        self.format, self.spec, self._stepper = self.dynamics.format, self.dynamics.spec, stepper
         self.horizon = rules.horizon or self.spec.horizon
         self.device = self.provenance.start_frames.device
         self.generator = torch.Generator(self.device)
@@ -116,7 +115,7 @@ class Imagination:
         self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
 
     @own_settings()
-    def start(self, start: Start, count: int) -> Situation:
+    def start(self, start: Start, count: int) -> ModelState:
         """`count` episodes about to begin. A state may also be one for each, [count, features]."""
         if isinstance(start, LoggedStep):
             return self.logged(start.dataset, np.full(count, start.dataset.first_steps[start.episode] + start.step))
@@ -126,33 +125,33 @@ class Imagination:
         if start is not None:
             frames[:, : self.spec.state_size] = self._states(start, count)
             alive = self._present(frames, alive)
-            frames = self.network.show(frames, alive, self.generator)
-        return self._stepper.without_past(frames, alive)
+            frames = self.dynamics.show(frames, alive, self.generator)
+        return self.dynamics.start(frames, alive)
 
     @own_settings()
-    def logged(self, data: Dataset, rows: np.ndarray) -> Situation:
-        """The situations before the steps `rows` of the logs."""
+    def logged(self, data: Dataset, rows: np.ndarray) -> ModelState:
+        """The model states before the steps `rows` of the logs."""
         self.check_fits(data)
-        return self.format.situations(data, rows, self.history).to(self.device)
+        return self.dynamics.logged_states(data, rows)
 
     def check_fits(self, data: Dataset) -> None:
         check_shapes(data.spec, "the dataset", self.spec, "the model")
 
-    def step(self, situation: Situation, actions: Tensor, timed: bool = True) -> Step:
+    def step(self, state: ModelState, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
-        rules, acting = self.rules, situation.alive
-        step, lowest = self._stepper.fused(situation, actions, generator=self.generator)
+        rules, acting = self.rules, state.alive
+        step, lowest = self._stepper.step(state, actions, generator=self.generator)
         after, rewards, ended, left, cut, uncertainty = step
         if rules.reward_fn is not None:
-            rewards = torch.where(acting, self._ask("reward_fn", situation, actions, after), 0)
+            rewards = torch.where(acting, self._ask("reward_fn", state, actions, after), 0)
         elif rules.pessimism is not None:
             rewards = lowest
         if rules.pessimism:
-            rewards = rewards - rules.pessimism * self.provenance.reward_spread * uncertainty[:, None] * acting
+            rewards = rewards - rules.pessimism * self.provenance.reward_std * uncertainty[:, None] * acting
         if rules.termination_fn is not None:
             # The function decides the team's ending. Single deaths that the model sampled still stand.
             alive = torch.where(after.alive.any(1, keepdim=True), after.alive, acting)
-            goes_on = self._ask("termination_fn", situation, actions, after) == 0
+            goes_on = self._ask("termination_fn", state, actions, after) == 0
             left, alive = left & goes_on, alive & goes_on
             after = after._replace(alive=alive | (left & ~alive.any(1, keepdim=True)))
             ended, cut = acting & ~after.alive & ~left, (left & after.alive).any(1)
@@ -162,24 +161,24 @@ class Imagination:
             cut |= uncertainty > rules.max_uncertainty
         return Step(after, rewards, ended, left, cut, uncertainty)
 
-    def _ask(self, name: str, situation: Situation, actions: Tensor, after: Situation) -> Tensor:
+    def _ask(self, name: str, state: ModelState, actions: Tensor, after: ModelState) -> Tensor:
         """[batch, agents], from a user's function that answers for the team or for each agent."""
-        state, next_state = (self.format.states(s.frames[:, 0]).cpu().numpy() for s in (situation, after))
-        given = getattr(self.rules, name)(state, actions.cpu().numpy().copy(), next_state)
+        states, next_states = (self.format.states(s.frame).cpu().numpy() for s in (state, after))
+        given = getattr(self.rules, name)(states, actions.cpu().numpy().copy(), next_states)
         try:
             answer = np.asarray(given, self.spec.dtype)
         except (ValueError, TypeError) as error:
             raise ConfigError(
                 f"{name} must give numbers, the team's or one for each agent in order: {error}"
             ) from error
-        if answer.shape not in (situation.alive.shape, situation.alive.shape[:1]):
+        if answer.shape not in (state.alive.shape, state.alive.shape[:1]):
             raise ConfigError(
                 f"{name} must give one value for the team, or one for each of the {self.spec.n_agents} agents, "
-                f"but gave shape {answer.shape} for a batch of {len(state)}"
+                f"but gave shape {answer.shape} for a batch of {len(states)}"
             )
         if not np.isfinite(answer).all():
             raise ConfigError(f"{name} gave NaN or an infinite value")
-        return torch.tensor(answer, device=self.device).reshape(len(state), -1).expand_as(situation.alive)
+        return torch.tensor(answer, device=self.device).reshape(len(states), -1).expand_as(state.alive)
 
     def _states(self, given: Any, count: int) -> Tensor:
         """[1 or count, features]"""
@@ -192,7 +191,7 @@ class Imagination:
             raise ConfigError(
                 f"a start must be None, a logged step from Dataset.at, or a state of {spec.state_size} numbers: {error}"
             ) from error
-        low, high = self.network.structure.bounds[:, : spec.state_size].cpu()
+        low, high = self.format.limits[:, : spec.state_size].cpu()
         if (outside := ~(states.isfinite() & (states >= low) & (states <= high))).any():
             row, column = outside.nonzero()[0].tolist()
             allowed = f"a finite number from {low[column]:g} to {high[column]:g}"
@@ -201,7 +200,7 @@ class Imagination:
 
     def _present(self, frames: Tensor, alive: Tensor) -> Tensor:
         """[batch, agents]: who is alive in given states, as far as the Layout's presence tells."""
-        for index, entity in enumerate(self.network.columns.entities[: self.spec.n_agents]):
+        for index, entity in enumerate(state_entities(self.spec)[: self.spec.n_agents]):
             if entity.presence is not None and entity.presence < self.spec.state_size:
                 alive[:, index] = frames[:, entity.presence] != 0
         if not alive.any(1).all():

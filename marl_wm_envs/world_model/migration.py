@@ -1,23 +1,44 @@
-"""Brings the tensors of a stored model up to the present format. The model then does what it did."""
+"""Brings a stored model of format 1 up to the present format. The model then does what it did."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from marl_wm_envs.core.registry import import_path
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.geometry import with_unlimited_reach
-from marl_wm_envs.world_model.logged_range import LoggedRange
-from marl_wm_envs.world_model.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.logged_range import LoggedRange
+from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.frames import FrameFormat
+
+RENAMED = {
+    "dynamics": "transition",
+    "centre": "mean",
+    "spread": "std",
+    "law": "constraint",
+    "step_laws": "step_constraints",
+    "frame_laws": "frame_constraints",
+    "tell": "embed",
+    "usual_outcome_doubt": "usual_outcome_disagreement",
+    "reward_spread": "reward_std",
+}
 
 
-def migrated(tensors: Mapping[str, Tensor], columns: StepColumns) -> dict[str, Tensor]:
-    if "logged.column" in tensors:
-        return dict(tensors)
-    # Format 1 marked zeros, followed every law, and did not keep the range of its logs.
+def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Format 1 marked zeros, followed every constraint, and did not keep the range of its logs."""
+    found = {
+        re.sub(r"\w+", lambda word: RENAMED.get(word[0], word[0]), name): tensor
+        for name, tensor in with_unlimited_reach(tensors).items()
+    }
+    columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), header["config"]["history"])
     added = LoggedRange.unknown(columns).state_dict(prefix="logged.")
-    for name, centres in tensors.items():
-        if name.endswith(".head.targets.centre"):
-            prefix = name.removesuffix("centre")
-            added[f"{prefix}marked"] = torch.zeros_like(centres)
-            added[f"{prefix}law_limits"] = centres.new_tensor([-torch.inf, torch.inf]).repeat(len(centres), 1)
-    return with_unlimited_reach(tensors) | added
+    for name, means in found.items():
+        if name.endswith(".head.targets.mean"):
+            prefix = name.removesuffix("mean")
+            added[f"{prefix}marked"] = torch.zeros_like(means)
+            added[f"{prefix}constraint_limits"] = means.new_tensor([-torch.inf, torch.inf]).repeat(len(means), 1)
+    return header | {"class": import_path(Ensemble), "dynamics": header["outcome"]}, found | added

@@ -1,18 +1,23 @@
 """The world model: fitting it, storing it and asking it questions."""
 
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.policy import Memory, Policy
+from marl_wm_envs.core.registry import config_from, import_path
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
+from marl_wm_envs.world_model.dynamics.registry import DYNAMICS, find_dynamics
+from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.splitting import split_episodes
@@ -20,102 +25,101 @@ from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn.devices import Device, pick_device
 from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training import checkpoint
-from marl_wm_envs.training.identity import digest, fingerprint
+from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.run import Run
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.config import WorldModelConfig
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
-from marl_wm_envs.world_model.fitting import fit_network, usable_steps
-from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.imagination import Imagination, Start, Stepper, StepRules
 from marl_wm_envs.world_model.migration import migrated
-from marl_wm_envs.world_model.network import Network
-from marl_wm_envs.world_model.outcome import OutcomeFacts
 from marl_wm_envs.world_model.provenance import Provenance
 from marl_wm_envs.world_model.rollout import Rollout, play, rollout_bytes
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.training import StageTrainer
 
 KIND = "marl-wm-envs world model"
 _TAME = WeakKeyDictionary[Dataset, np.ndarray]()
 
 
 class WorldModel:
-    """An ensemble that has learned a task from its logs. Get one from `fit` or `load`."""
+    """A task as it was learned from its logs. Get one from `fit` or `load`."""
 
-    def __init__(
-        self, config: WorldModelConfig, network: Network, provenance: Provenance, fitted_logs: FittedLogs
-    ) -> None:
-        self.config = config
-        self._network, self._provenance, self._fitted_logs = network, provenance, fitted_logs
-        self._stepper = Stepper(network, provenance)
+    def __init__(self, dynamics: Dynamics, provenance: Provenance, fitted_logs: FittedLogs) -> None:
+        self.dynamics, self.config = dynamics.eval().requires_grad_(False), dynamics.config
+        self._provenance, self._fitted_logs = provenance, fitted_logs
+        self._stepper = Stepper(dynamics, provenance)
 
     @classmethod
     def fit(
         cls,
         data: Dataset,
-        config: WorldModelConfig | str | None = None,
+        config: DynamicsConfig | str | None = None,
         *,
+        dynamics: type | str | None = None,
         seed: int = 0,
         device: Device = None,
         progress: bool = False,
         run: Run | PathLike | None = None,
     ) -> "WorldModel":
-        """Learn from all but `config.held_out` of the episodes. `config` may be a preset's name.
+        """Learn from all but `config.held_out` of the episodes.
 
-        `run` is a folder for metrics and checkpoints, from which the same call resumes.
+        Args:
+            data: The logs.
+            config: A `WorldModelConfig` or the name of a preset. For `dynamics` of your own, its `config_type`.
+            dynamics: A subclass of `Dynamics`, its name, or module:Class. By default the ensemble.
+            seed: Fixes the result.
+            device: By default a GPU if there is one.
+            progress: Shows a bar.
+            run: A folder for metrics and checkpoints, from which the same call resumes.
         """
         if not isinstance(data, Dataset):
             raise ConfigError(
                 f"fit takes a Dataset, not {type(data).__name__}: see Dataset.load and Dataset.from_arrays"
             )
-        if config is None or isinstance(config, str):
-            config = WorldModelConfig.preset("default" if config is None else config)
-        if not isinstance(config, WorldModelConfig):
-            raise ConfigError(f"config must be a WorldModelConfig or a preset's name, not {type(config).__name__}")
-        device = pick_device(device)
-        frames = int(config.history) * data.n_transitions
-        check_memory(frames * data.states[0].nbytes, "fitting", history=config.history)
+        kind, device = find_dynamics(dynamics), pick_device(device)
+        settings = _config_for(kind, config)
         with Trainer(seed=seed, device=device, run=run, progress=progress) as trainer:
-            (kept, held), usable = split_episodes(data, config.held_out, seed), usable_steps(data, config.history)
+            (kept, held), usable = split_episodes(data, settings.held_out, seed), usable_steps(data, settings.history)
             training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held))
             if not len(training):
                 raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
             if run is not None:
-                trainer.settings = {"seed": seed, "data": digest(data), "config": asdict(config)}
-            network = fit_network(data, training, held_out, StageTrainer(config, trainer))
-            provenance = Provenance.of(network, data, training, held_out).to(device)
-            return cls(config, network, provenance, FittedLogs.of(data.select(~held), data.select(held)))
+                trainer.settings = {"seed": seed, "data": digest(data), "config": asdict(settings)}
+                trainer.settings |= {"code": code_identity(kind)["code"]} if is_users_code(kind) else {}
+            fitted, now = kind(data.spec, settings), data.step_frames[training]
+            fitted.agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
+            fitted.fit(data, training, held_out, trainer)
+            provenance = Provenance.of(fitted.eval().to(device), data, training, held_out).to(device)
+            return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)))
 
     @classmethod
     @memory_errors()
     @own_settings()
-    def load(cls, path: PathLike, device: Device = None) -> "WorldModel":
-        """Needs that one file, and no simulator."""
+    def load(cls, path: PathLike, device: Device = None, *, dynamics: type | str | None = None) -> "WorldModel":
+        """Needs that one file, and no simulator.
+
+        A file never imports code. For `dynamics` of your own, pass the class or register it with `register_dynamics`.
+        """
         device = pick_device(device)
-        with checkpoint.reading(path, KIND) as (header, tensors):
-            config = WorldModelConfig(**header["config"])
-            columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), config.history)
+        with checkpoint.reading(path, KIND) as stored:
+            header, tensors = stored if "class" in stored[0] else migrated(*stored)
+            kind = DYNAMICS.for_file(path, header["class"], dynamics)
             provenance, fitted_logs = Provenance.read(tensors, "provenance"), FittedLogs.read(tensors)
-            weights = migrated({name: t for name, t in tensors.items() if not name.startswith("provenance.")}, columns)
-            facts = OutcomeFacts(**header["outcome"])
-            network = Network.read(weights, columns, config.encoder_size, facts, header["agents_join"])
-        return cls(config, network.requires_grad_(False).to(device), provenance.to(device), fitted_logs)
+            weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
+            fitted = kind(TaskSpec.from_dict(header["spec"]), config_from(kind.config_type, header["config"]))
+            fitted.agents_join = header["agents_join"]
+            fitted.restore(header["dynamics"], weights)
+            fitted.load_state_dict(weights)
+        return cls(fitted.to(device), provenance.to(device), fitted_logs)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
-        header = {
-            "spec": self.spec.to_dict(),
-            "config": asdict(self.config),
-            "outcome": self._network.facts._asdict(),
-            "agents_join": self._network.agents_join,
-        }
-        tensors = self._network.state_dict() | self._provenance.state_dict(prefix="provenance.")
+        header = {"class": import_path(type(self.dynamics)), "spec": self.spec.to_dict(), "config": asdict(self.config)}
+        header |= {"agents_join": self.dynamics.agents_join, "dynamics": self.dynamics.header()}
+        tensors = self.dynamics.state_dict() | self._provenance.state_dict(prefix="provenance.")
         checkpoint.write(path, KIND, header, tensors | self._fitted_logs.tensors())
 
     @property
     def spec(self) -> TaskSpec:
-        return self._network.columns.format.spec
+        """The task of the logs."""
+        return self.dynamics.spec
 
     @property
     def device(self) -> torch.device:
@@ -123,15 +127,14 @@ class WorldModel:
 
     @cached_property
     def _logged_action_bounds(self) -> np.ndarray:
-        return self._network.logged.action_bounds(self._network.columns)
+        return self.dynamics.action_bounds
 
     @memory_errors()
     @own_settings()
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)
-        network, provenance = deepcopy(self._network).to(device), deepcopy(self._provenance).to(device)
-        return WorldModel(self.config, network, provenance, self._fitted_logs)
+        return WorldModel(deepcopy(self.dynamics).to(device), deepcopy(self._provenance).to(device), self._fitted_logs)
 
     @memory_errors()
     def rollout(
@@ -208,17 +211,24 @@ class WorldModel:
         states, observations, masks, alive = map(np.asarray, (states, observations, masks, alive))
         if actions is None:
             return state_uncertainty(self, states, observations, masks > 0, alive)
-        frames = self._network.columns.format.pack(states, observations, masks)
+        frames = self.dynamics.format.pack(states, observations, masks)
         arrays: list[np.ndarray] = [frames, alive > 0, np.asarray(actions, spec.action_dtype)]
-        return (
-            self._stepper.fused_doubt(*(torch.tensor(a, device=self.device) for a in arrays))
-            .cpu()
-            .numpy()
-            .astype(float)
-        )
+        found = self._stepper.uncertainty(*(torch.tensor(array, device=self.device) for array in arrays))
+        return found.cpu().numpy().astype(float)
 
     def __repr__(self) -> str:
-        return f"WorldModel({self.spec.name}: {self.config.members} members on {self.device})"
+        return f"WorldModel({self.spec.name}: {self.dynamics.summary} on {self.device})"
+
+
+def _config_for(kind: type[Dynamics], config: object) -> DynamicsConfig:
+    expected = kind.config_type
+    if config is None:
+        return expected()
+    if isinstance(config, str) and hasattr(expected, "preset"):
+        return expected.preset(config)
+    if not isinstance(config, expected):
+        raise ConfigError(f"config must be a {expected.__name__} or a preset's name, not {type(config).__name__}")
+    return config_from(expected, {field.name: getattr(config, field.name) for field in fields(expected)})
 
 
 def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None) -> Imagination:
@@ -231,5 +241,7 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
 def identity_of(model: object) -> str | None:
     """For a run's record: a hash of all that a WorldModel plays by, or of whatever stands in for one."""
     if isinstance(model, WorldModel):
-        return fingerprint([type(model), model.spec.to_dict(), model._network, model._network.facts, model._provenance])
+        dynamics, code = model.dynamics, code_identity(type(model.dynamics)) if is_users_code(type(model.dynamics)) else {}
+        weights = dynamics.state_dict(), model._provenance.state_dict()
+        return fingerprint([type(model), model.spec.to_dict(), weights, dynamics.header(), model.config, code.get("code")])
     return None if model is None else fingerprint(model)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.tables import Tables
-from marl_wm_envs.world_model.network import Network, Prediction
+from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
 
 MOST_STARTS = 10_000
 TYPICAL_FRAMES = 256
@@ -23,24 +23,24 @@ class Provenance(Tables):
     start_frames: Tensor  # [starts, frame columns]
     start_alive: Tensor  # [starts, agents]
     typical_frames: Tensor  # [frames, frame columns], which fix the view that is rendered
-    usual_outcome_doubt: Tensor  # what 99.9% of the held-out steps stay below
+    usual_outcome_disagreement: Tensor  # what 99.9% of the held-out steps stay below
     usual_disagreement: Tensor  # what 99% of them stay below
-    reward_spread: Tensor
+    reward_std: Tensor
 
     @classmethod
-    def of(cls, network: Network, data: Dataset, training: np.ndarray, held_out: np.ndarray) -> Self:
-        """`training` and `held_out` [rows] are the steps of the logs that the network was fitted and calibrated on."""
+    def of(cls, dynamics: Dynamics, data: Dataset, training: np.ndarray, held_out: np.ndarray) -> Self:
+        """`training` and `held_out` [rows] are the steps of the logs that the model was fitted and calibrated on."""
         rng, frames = np.random.default_rng(0), data.step_frames[np.union1d(training, held_out)]
         first = np.intersect1d(data.first_frames, frames)
         first = np.sort(rng.permutation(first if len(first) else frames)[:MOST_STARTS])
         rows = rng.permutation(held_out if len(held_out) else training)[:MOST_CALIBRATION_STEPS]
-        predictions = list(predict_logged(network, data, rows))
-        usual = float(torch.cat([found.outcome_doubt for found in predictions]).quantile(0.999))
-        usual *= network.dynamics is not None  # where laws give the whole state, the outcome is all there is to doubt
+        predictions = list(predict_logged(dynamics, data, rows))
+        outcomes = [found.outcome_disagreement for found in predictions if found.outcome_disagreement is not None]
+        usual = float(torch.cat(outcomes).quantile(0.999)) if outcomes else 0.0
         disagreement = torch.cat([_disagreement(found, usual) for found in predictions])
         typical = rng.permutation(frames)[:TYPICAL_FRAMES]
         starts, frames = (
-            network.columns.format.pack(data.states[at], data.observations[at], data.masks[at])
+            dynamics.format.pack(data.states[at], data.observations[at], data.masks[at])
             for at in (first, typical)
         )
         return cls(
@@ -48,27 +48,29 @@ class Provenance(Tables):
             start_frames=starts,
             typical_frames=frames,
             start_alive=data.alive[first],
-            usual_outcome_doubt=usual,
+            usual_outcome_disagreement=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
-            reward_spread=data.team_rewards[training].std(),
+            reward_std=data.team_rewards[training].std(),
         )
 
     def uncertainty(self, prediction: Prediction) -> Tensor:
         """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
-        disagreement = _disagreement(prediction, self.usual_outcome_doubt)
-        disagreement = disagreement + self.usual_disagreement * prediction.excess
+        disagreement = _disagreement(prediction, self.usual_outcome_disagreement)
+        if prediction.excess is not None:
+            disagreement = disagreement + self.usual_disagreement * prediction.excess
         return (disagreement / (disagreement + self.usual_disagreement)).float()
 
 
-def _disagreement(prediction: Prediction, usual_outcome_doubt: Tensor | float) -> Tensor:
-    """[batch]. An error in the state compounds. One in the reward does not, so only an unusual doubt of it counts."""
-    return prediction.state_doubt + (prediction.outcome_doubt - usual_outcome_doubt).relu()
+def _disagreement(prediction: Prediction, usual_for_outcomes: Tensor | float) -> Tensor:
+    """[batch]. An error in the state compounds. One in the reward does not, so it counts only where it is unusual."""
+    if prediction.outcome_disagreement is None:
+        return prediction.disagreement
+    return prediction.disagreement + (prediction.outcome_disagreement - usual_for_outcomes).relu()
 
 
-def predict_logged(network: Network, data: Dataset, rows: np.ndarray, seed: int = 0) -> Iterator[Prediction]:
+def predict_logged(dynamics: Dynamics, data: Dataset, rows: np.ndarray, seed: int = 0) -> Iterator[Prediction]:
     """Predictions for the steps `rows` of the logs, a chunk at a time."""
-    columns, device = network.columns, network.structure.spread.device
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator(dynamics.format.limits.device).manual_seed(seed)
     for chunk in np.split(rows, range(CHUNK, len(rows), CHUNK)):
-        situation = columns.format.situations(data, chunk, len(columns.frames)).to(device)
-        yield network(situation, torch.from_numpy(data.actions[chunk]).to(device), generator)
+        actions = torch.from_numpy(data.actions[chunk]).to(generator.device)
+        yield dynamics.predict(dynamics.logged_states(data, chunk), actions, generator)

@@ -21,7 +21,7 @@ from marl_wm_envs.core.policy import (
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP
-from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.imagination import Imagination
 
 
@@ -83,13 +83,13 @@ Entries = defaultdict[str, list[tuple[np.ndarray, int, np.ndarray]]]
 
 def rollout_bytes(imagination: Imagination, samples: int, horizon: int | None) -> int:
     """The least that `play` takes: the Rollout, and once more each frame that is sure to be played."""
-    played = 1 if imagination.network.facts.terminates else int(horizon or imagination.horizon)
+    played = 1 if imagination.dynamics.terminates else int(horizon or imagination.horizon)
     return int(samples) * (2 + int(horizon or played) + played) * imagination.spec.frame_bytes
 
 
 def play(
     imagination: Imagination,
-    starts: Situation,
+    starts: ModelState,
     policy: Policy | None,
     horizon: int | None,
     seed: int | None,
@@ -122,7 +122,7 @@ def play(
 
 def _play_together(
     imagination: Imagination,
-    situation: Situation,
+    state: ModelState,
     samples: np.ndarray,
     policy: Policy,
     memory: Memory,
@@ -138,9 +138,9 @@ def _play_together(
         return arrays
 
     def note_frame() -> dict[str, np.ndarray]:
-        frames = situation.frames[:, 0]
+        frames = state.frame
         views = {"observations": format.observations(frames), "masks": format.masks(frames)}
-        return note(step, states=format.states(frames), alive=situation.alive, **views)
+        return note(step, states=format.states(frames), alive=state.alive, **views)
 
     seen, uncertainty = note_frame(), np.zeros(len(samples))
     going = np.ones(len(samples), bool)
@@ -148,15 +148,15 @@ def _play_together(
         seen = {name: array[going] for name, array in seen.items()}
         chosen, memory = _act(imagination.spec, policy, seen, memory, uncertainty, samples, step)
         actions = torch.from_numpy(chosen)
-        result = imagination.step(situation, actions.to(imagination.device), timed=horizon is None)
+        result = imagination.step(state, actions.to(imagination.device), timed=horizon is None)
         result = result._replace(cut=result.cut | (step + 1 == horizon))
         flags = {"terminated": result.terminated, "truncated": result.truncated}
         noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)
-        situation, step = result.situation, step + 1
+        state, step = result.state, step + 1
         check_memory(2 * len(samples) * step * imagination.spec.frame_bytes, "a rollout", samples=count, steps=step)
         seen, going = note_frame(), ~result.over.cpu().numpy()
         memory = None if memory is None else memory[going]
-        situation, samples, uncertainty = situation.take(~result.over), samples[going], noted["uncertainty"][going]
+        state, samples, uncertainty = state.take(~result.over), samples[going], noted["uncertainty"][going]
 
 
 def _act(

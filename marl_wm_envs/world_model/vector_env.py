@@ -20,7 +20,7 @@ from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.devices import Device
-from marl_wm_envs.world_model.frames import Situation
+from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.imagination import Step, StepFunction, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 
@@ -93,15 +93,15 @@ class VectorWorldModelEnv(VectorEnv):
         self._action_bounds = torch.tensor(spec.action_bounds, device=self._imagination.device)
         self._discrete = torch.tensor(spec.action_counts, device=self._imagination.device) > 0
         self._over = torch.zeros(num_envs, dtype=torch.bool, device=self._imagination.device)
-        self._situation: Situation | None = None
-        self._step: Callable[[Situation, Tensor], Step] = self._imagination.step
-        if reward_fn is None and termination_fn is None:  # which run on the host
+        self._state: ModelState | None = None
+        self._step: Callable[[ModelState, Tensor], Step] = self._imagination.step
+        if model.dynamics.accelerated and reward_fn is None and termination_fn is None:  # those run on the host
             self._step = Captured(self._step, self._imagination.device, self._imagination.generator)
 
     @classmethod
-    def from_checkpoint(cls, path: PathLike, num_envs: int = 1024, *, device: Device = None, **options: Any) -> Self:
-        """Takes the constructor's options."""
-        return cls(WorldModel.load(path, device), num_envs, **options)
+    def from_checkpoint(cls, path: PathLike, num_envs: int = 1024, *, device: Device = None, dynamics: type | str | None = None, **options: Any) -> Self:
+        """Takes the constructor's options, and the `dynamics` of `WorldModel.load`."""
+        return cls(WorldModel.load(path, device, dynamics=dynamics), num_envs, **options)
 
     @memory_errors()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -109,25 +109,25 @@ class VectorWorldModelEnv(VectorEnv):
         if (seed := self._lineage.seed_for(seed)) is not None:
             self._imagination.seed(seed)
             super().reset(seed=int(seed))
-        self._situation = self._imagination.start((options or {}).get("start"), self.num_envs)
+        self._state = self._imagination.start((options or {}).get("start"), self.num_envs)
         self._over = torch.zeros_like(self._over)
-        return self._view(self._situation, self._over.float(), self._over)
+        return self._view(self._state, self._over.float(), self._over)
 
     @memory_errors()
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        situation, resetting = self._running("step"), self._over
+        state, resetting = self._running("step"), self._over
         # An episode that is about to be reset ignores its actions, as absent agents do.
-        step = self._step(situation, self._checked(actions, situation, situation.alive & ~resetting[:, None]))
+        step = self._step(state, self._checked(actions, state, state.alive & ~resetting[:, None]))
         going = ~resetting[:, None]
         results = [self._out(part) for part in (step.rewards * going, step.terminated & going, step.truncated & going)]
         uncertainty, over = step.uncertainty * ~resetting, step.over & ~resetting
 
         same_step = self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP
         fresh = self._imagination.start(None, self.num_envs)
-        self._situation = step.situation.replaced(over if same_step else resetting, fresh)
-        observations, info = self._view(self._situation, uncertainty, over)
+        self._state = step.state.replaced(over if same_step else resetting, fresh)
+        observations, info = self._view(self._state, uncertainty, over)
         if same_step:
-            info["final_obs"], info["final_info"] = self._view(step.situation, uncertainty, over)
+            info["final_obs"], info["final_info"] = self._view(step.state, uncertainty, over)
             info["_final_obs"], info["_final_info"] = self._out(over), self._out(over)
         else:
             self._over = over
@@ -135,34 +135,34 @@ class VectorWorldModelEnv(VectorEnv):
 
     def state(self) -> Any:
         """[envs, features]"""
-        return self._out(self._imagination.format.states(self._running("state").frames[:, 0]))
+        return self._out(self._imagination.format.states(self._running("state").frame))
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode is None:
             return None
-        return tuple(map(self._imagination.renderer.draw, self._running("render").frames[:, 0].cpu().numpy()))
+        return tuple(map(self._imagination.renderer.draw, self._running("render").frame.cpu().numpy()))
 
-    def _running(self, call: str) -> Situation:
-        if self._situation is None:
+    def _running(self, call: str) -> ModelState:
+        if self._state is None:
             raise ResetNeededError(f"{call}() was called before reset()")
-        return self._situation
+        return self._state
 
     def _out(self, tensor: Tensor) -> Any:
         """A copy that the caller may keep or change."""
         return tensor.clone() if self._tensors else tensor.cpu().numpy().copy()
 
-    def _view(self, situation: Situation, uncertainty: Tensor, over: Tensor) -> tuple[Any, dict[str, Any]]:
-        format, frames = self._imagination.format, situation.frames[:, 0]
+    def _view(self, state: ModelState, uncertainty: Tensor, over: Tensor) -> tuple[Any, dict[str, Any]]:
+        format, frames = self._imagination.format, state.frame
         info = {
             "state": format.states(frames),
             MASK_KEY: format.masks(frames).to(torch.int8),
-            "alive": situation.alive,
+            "alive": state.alive,
             UNCERTAINTY: uncertainty,
             "episode_over": over,
         }
         return self._out(format.observations(frames)), {name: self._out(tensor) for name, tensor in info.items()}
 
-    def _checked(self, actions: Any, situation: Situation, acting: Tensor) -> Tensor:
+    def _checked(self, actions: Any, state: ModelState, acting: Tensor) -> Tensor:
         spec, device = self.task_spec, self._imagination.device
         try:
             given = actions.detach() if isinstance(actions, Tensor) else torch.from_numpy(np.array(actions, spec.dtype))
@@ -171,14 +171,14 @@ class VectorWorldModelEnv(VectorEnv):
         if given.shape != (shape := (self.num_envs, *spec.action_shape)):
             raise ActionError(f"actions have shape {tuple(given.shape)}, not {shape}: one for each episode and agent")
         given = given.to(self._action_bounds).reshape(self.num_envs, spec.n_agents, -1)
-        masks = self._imagination.format.masks(situation.frames[:, 0])
+        masks = self._imagination.format.masks(state.frame)
 
         # One flag leaves the device. The arrays follow only if there is a fault to name.
         low, high = self._action_bounds
         fine = ((given >= low) & (given <= high) & given.isfinite()).all(-1)
         chosen = given[..., :1] - low[:, :1] == torch.arange(masks.shape[-1], device=device)
         if (acting & ~(fine & (~self._discrete | (chosen & masks).any(-1)))).any():
-            joint, alive, legal, steps = (tensor.cpu().numpy() for tensor in (given, acting, masks, situation.steps))
+            joint, alive, legal, steps = (tensor.cpu().numpy() for tensor in (given, acting, masks, state.steps))
             check_actions(spec, joint, alive, legal, lambda row: f"episode {row}, step {steps[row]}")
         given = torch.where(acting[..., None], given.nan_to_num(), 0).clamp(low, high).reshape(shape)
         return given.long() if all(spec.action_counts) else given
@@ -193,11 +193,11 @@ def episodes_of(env: VectorWorldModelEnv) -> dict[str, Any]:
 def resume_episodes(env: VectorWorldModelEnv, state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Go on from `episodes_of`. Gives observations and infos, as a reset does."""
     device = env._imagination.device
-    env._situation = Situation(*(state[name] for name in Situation._fields)).to(device)
+    env._state = ModelState(*(state[name] for name in ModelState._fields)).to(device)
     env._over = state["over"].to(device)
     if device.type in state:
         env._imagination.generator.set_state(state[device.type])
-    return env._view(env._situation, torch.zeros_like(env._over).float(), env._over)
+    return env._view(env._state, torch.zeros_like(env._over).float(), env._over)
 
 
 def _box_with_zero(bounds: np.ndarray) -> spaces.Box:

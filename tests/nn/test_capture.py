@@ -24,7 +24,7 @@ from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.nn import capture, encoder
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import imagination_of
-from marl_wm_envs.world_model.training import Batch, Fitting, Trainer
+from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
 
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.multinomial}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from learning import AsLearner
 from marl_wm_envs import ExponentialThrottle, PlateauGate, PotentialShaping, record, shape_dataset
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.doubt import state_uncertainty
+from marl_wm_envs.core.uncertainty import state_uncertainty
 from toys import Toy, box
 
 STATES, ACTIONS, GAMMA, THROTTLE = 5, 2, 0.9, ExponentialThrottle(2.0)

@@ -37,7 +37,7 @@ from marl_wm_agents import (
 from marl_wm_agents.cli import main
 from marl_wm_envs import Dataset, PlateauGate, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, evaluate, report
 from marl_wm_envs._accelerate.cuda_graphs import SWITCH, WARM_UP
-from marl_wm_envs.world_model.training import Best
+from marl_wm_envs.world_model.dynamics.ensemble.training import Best
 from signals import SMALL, along
 from toys import walk_right
 from units import cart_arrays

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from marl_wm_envs.world_model.forecast import _log_total
+from marl_wm_envs.world_model.dynamics.ensemble.distribution import _log_total
 
 
 def test_a_negligible_class_gets_no_gradient_rather_than_a_subnormal_one():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from marl_wm_envs import Dataset, WorldModel, WorldModelConfig
-from marl_wm_envs.world_model.laws import Law, exact_laws, usual_law
-from marl_wm_envs.world_model.relevance import find_causes
+from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, exact_constraints, usual_constraint
+from marl_wm_envs.world_model.dynamics.ensemble.relevance import find_causes
 
 
 def columns(count, rows=2000):
@@ -15,28 +15,28 @@ def columns(count, rows=2000):
 def test_exact_laws_are_found_with_round_weights():
     x, y, noise = columns(3)
     rows = np.column_stack([x, y, y - x, 0.1 * x + 3, np.full_like(x, 2), x * y, x + 1e-3 * noise])
-    assert exact_laws(rows, rows.shape[1]) == {2: Law({0: -1, 1: 1}), 3: Law({0: 0.1}, 3), 4: Law({}, 2)}
+    assert exact_constraints(rows, rows.shape[1]) == {2: LinearConstraint({0: -1, 1: 1}), 3: LinearConstraint({0: 0.1}, 3), 4: LinearConstraint({}, 2)}
 
 
-def test_one_exception_breaks_an_exact_law():
+def test_one_exception_breaks_an_exact_constraint():
     rows = np.tile(columns(1, 100_000).T, 2)
     rows[5, 1] += 0.01
-    assert exact_laws(rows, 2) == {}
+    assert exact_constraints(rows, 2) == {}
 
 
-def test_too_few_rows_prove_no_law():
-    assert exact_laws(columns(6, 4).T, 6) == {}
+def test_too_few_rows_prove_no_constraint():
+    assert exact_constraints(columns(6, 4).T, 6) == {}
 
 
-def test_a_usual_law_survives_collisions():
+def test_a_usual_constraint_survives_collisions():
     speed, push, other, shock = columns(4)
     values = 0.75 * speed + 0.5 * push + shock * (other > 1)
-    assert usual_law(np.column_stack([speed, push, other]), values, range(3), 1e-4) == Law({0: 0.75, 1: 0.5})
+    assert usual_constraint(np.column_stack([speed, push, other]), values, range(3), 1e-4) == LinearConstraint({0: 0.75, 1: 0.5})
 
 
-def test_noise_has_no_usual_law():
+def test_noise_has_no_usual_constraint():
     speed, noise = columns(2)
-    assert usual_law(speed[:, None], speed + 0.01 * noise, [0], 1e-4) is None
+    assert usual_constraint(speed[:, None], speed + 0.01 * noise, [0], 1e-4) is None
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_rows_that_never_repeat_prove_nothing():
     assert find_causes(rows[:, 1:], {"rest": range(8)}, rows[:, :1]) is None
 
 
-def test_a_feature_with_no_law_stays_between_the_walls_of_its_logs():
+def test_a_feature_with_no_constraint_stays_between_the_walls_of_its_logs():
     rng = np.random.default_rng(0)
     data = Dataset.from_arrays(
         observations=rng.random((6000, 1, 1), np.float32),

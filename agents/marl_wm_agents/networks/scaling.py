@@ -14,28 +14,10 @@ from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.features import CLIP
+from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.nn.tables import Tables
 
 Table = TypeVar("Table", bound=Tables)
-
-
-class Scaler(Tables):
-    """Gives float32 standard scores, clipped so that a wild reading does no harm. A constant reads as zero."""
-
-    mean: Tensor
-    scale: Tensor
-
-    @classmethod
-    def fit(cls, examples: list[np.ndarray], dtype: type) -> Self:
-        """From one table [rows, features] for each row of `mean`. Narrower ones are padded."""
-        mean, scale = np.zeros((2, len(examples), max(table.shape[1] for table in examples)))
-        for row, found in enumerate(map(scale_of, examples)):
-            mean[row, : len(found.mean)] = found.mean
-            scale[row, : len(found.std)] = 1 / np.where(found.std > 0, found.std, np.inf)
-        return cls(dtype, mean=mean, scale=scale)
-
-    def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP).float()
 
 
 class Groups(Tables):
@@ -76,7 +58,8 @@ class Scaling(nn.Module):
         """A layer that turns observations [..., agents, features] into standard scores."""
 
         def fit(data: Episodes) -> Scaler:
-            return Scaler.fit([seen_by(data, agent) for agent in range(self.spec.n_agents)], self.spec.dtype)
+            rows = thinned(data.step_frames)
+            return Scaler.fit(data.observations[rows], data.alive[rows, :, None], self.spec.dtype, CLIP)
 
         return self.table("observations", Scaler, fit)
 
@@ -84,7 +67,7 @@ class Scaling(nn.Module):
         """A layer that turns states [..., features] into standard scores."""
 
         def fit(data: Episodes) -> Scaler:
-            return Scaler.fit([data.states[thinned(data.step_frames)]], self.spec.dtype)
+            return Scaler.fit(data.states[thinned(data.step_frames)], True, self.spec.dtype, CLIP)
 
         return self.table("states", Scaler, fit)
 

@@ -9,9 +9,8 @@ import torch
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.imagination import Imagination
-from marl_wm_envs.world_model.network import ROUNDING
+from marl_wm_envs.world_model.dynamics.base import ROUNDING
 from marl_wm_envs.world_model.provenance import CHUNK, predict_logged
-from marl_wm_envs.world_model.transitions import Transitions
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
 
 BINS = 10
@@ -30,7 +29,7 @@ class Draws(NamedTuple):
     observations: np.ndarray
     masks: np.ndarray
     alive: np.ndarray
-    terminated: np.ndarray
+    not_terminated: np.ndarray
     rewards: np.ndarray
     uncertainty: np.ndarray
 
@@ -39,14 +38,14 @@ class Draws(NamedTuple):
         format, draws = imagination.format, int(np.clip(ENOUGH_SAMPLES // len(rows), 2, MOST_DRAWS))
         chunks = [
             (
-                found.expected_state,
-                *(part(found.situation.frames[:, 0]) for part in (format.states, format.observations, format.masks)),
-                found.situation.alive,
-                found.terminated,
+                format.states(found.frame if found.expected_frame is None else found.expected_frame),
+                *(part(found.frame) for part in (format.states, format.observations, format.masks)),
+                found.alive,
+                found.alive if found.truncated is None else found.alive | found.truncated,
                 found.rewards,
                 imagination.provenance.uncertainty(found),
             )
-            for found in predict_logged(imagination.network, data, np.tile(rows, draws), seed)
+            for found in predict_logged(imagination.dynamics, data, np.tile(rows, draws), seed)
         ]
         return cls(*(torch.cat(parts).unflatten(0, (draws, -1)).cpu().numpy() for parts in zip(*chunks, strict=True)))
 
@@ -98,20 +97,19 @@ def one_step(
     exact = ~(wrong & shown & (features.owners >= 0)).any(1)[known]
     errors = features.state_errors(drawn.expected_states[0], data.states[now + 1], acting)[known]
 
-    usable, paid, alive, terminated = _given_next_state(imagination, data, rows)
-    given = _events(data, rows[usable], alive, terminated)
+    events = _events(data, rows, drawn.alive[0], acting & ~drawn.not_terminated[0])
+    # This leaves out the luck of a random task, and shows the faults of the rewards and endings themselves.
+    given = imagination.dynamics.given_next_frame(data, rows, imagination.generator)
+    given_events = {} if given is None else _events(data, rows[given.asked], given.alive, given.terminated)
     return {
         "exact_observations": _share(exact.sum(), len(exact)),
-        "features": _by_feature(data, now[known], features, sampled[:, known], drawn.expected_states[0, known]),
+        "features": _by_feature(data, now[known], features, sampled[:, known], drawn.expected_states[:, known]),
         "reward": {
             "r2": r_squared(drawn.rewards, rewards, acting, std),
-            "r2_given_next_state": r_squared(paid.swapaxes(0, 1), rewards[usable], acting[usable], std),
+            "r2_given_next_state": given and r_squared(given.rewards, rewards[given.asked], acting[given.asked], std),
             "mean_error": float(np.subtract(drawn.rewards, rewards, dtype=float)[:, acting].mean()),
         },
-        **{
-            name: found | {"given_next_state": given[name]}
-            for name, found in _events(data, rows, drawn.alive[0], drawn.terminated[0]).items()
-        },
+        **{name: found | {"given_next_state": given_events.get(name)} for name, found in events.items()},
         "masks": _masks(data, now, drawn),
         "uncertainty": ranking(drawn.uncertainty[0, known], np.sqrt(np.square(errors).mean(1))),
     }
@@ -125,7 +123,7 @@ def _by_feature(
     for column, shown in enumerate(features.shown(data.alive[now]).T):
         if features.moves[column] and shown.any():
             start, end, drawn = before[shown, column], after[shown, column].astype(float), sampled[:, shown, column]
-            guesses = expected_states[None, shown, column] if column < features.spec.state_size else drawn
+            guesses = expected_states[:, shown, column] if column < features.spec.state_size else drawn
             model, no_change = (
                 float(np.sqrt(squared_error_of_mean((guess - end) / features.std[column]).mean().clip(0)))
                 for guess in (guesses, start[None])
@@ -157,28 +155,6 @@ def _masks(data: Dataset, now: np.ndarray, drawn: Draws) -> Measures:
         "illegal_allowed": _share((masks & ~legal).sum(), (~legal).sum()),
         "illegal_allowed_by_luck": _share(by_luck.sum(), forbidden.sum()) or 0.0,
     }
-
-
-def _given_next_state(imagination: Imagination, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """This leaves out the luck of a random task, and shows the outcome's own faults.
-
-    Returns which `rows` can be asked, their expected rewards [asked, draws, agents], and who is alive and who has
-    terminated [asked, agents].
-    """
-    network, device = imagination.network, imagination.device
-    steps = Transitions.of(data, deepcopy(network.columns).cpu(), network.agents_join, rows)
-    usable = steps.logged | network.facts.blind
-    if not usable.any():
-        return usable, steps.rewards[usable][:, None], steps.acting[usable], steps.acting[usable]
-    inputs, acting = (torch.from_numpy(part[usable]).to(device) for part in (steps.inputs, steps.acting))
-    chunks = []
-    for step, agents in zip(inputs.split(CHUNK), acting.split(CHUNK), strict=True):
-        # A reward may hang on the sampled ending, so one sample is not its mean.
-        found = network.settle(step.T.contiguous(), agents, imagination.generator)
-        again = network.settle(step.T.contiguous(), agents, imagination.generator)
-        paid = torch.stack([outcome.expected_rewards.double().mean(0) for outcome in (found, again)], 1)
-        chunks.append((paid, found.alive, agents & ~found.alive & ~found.truncated))
-    return usable, *(torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True))
 
 
 def ranking(uncertainty: np.ndarray, errors: np.ndarray) -> Measures:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
 from marl_wm_envs.world_model.trust.held_out import Measures, squared_error_of_mean
@@ -43,7 +44,7 @@ def by_horizon(
 
 
 def example_episode(imagination: Imagination, data: Dataset, rows: np.ndarray, seed: int) -> Measures:
-    """An unbroken run of the steps `rows`, and the model's course from its start under the same actions."""
+    """An unbroken run of the steps `rows`, and the model's path from its start under the same actions."""
     lengths = _run_lengths(data, rows)
     chosen = np.random.default_rng(seed).choice(np.flatnonzero(np.roll(lengths, 1) == 1))
     step, length = rows[chosen], min(lengths[chosen], LONGEST_EXAMPLE)
@@ -67,17 +68,17 @@ def replay(
     """
     device, frames, spec = imagination.device, data.step_frames, imagination.spec
     expected, sampled = np.zeros((2, len(rows), lengths.max(), spec.state_size), spec.dtype)
-    rewards, situation, going = np.zeros(expected.shape[:2]), imagination.logged(data, rows), np.arange(len(rows))
+    rewards, state, going = np.zeros(expected.shape[:2]), imagination.logged(data, rows), np.arange(len(rows))
     for step in range(lengths.max()):
-        situation = situation.take(torch.from_numpy(lengths[going] > step).to(device))
+        state = state.take(torch.from_numpy(lengths[going] > step).to(device))
         going = going[lengths[going] > step]
         at = rows[going] + step
         logged = data.alive[frames[at]], data.actions[at].astype(spec.action_dtype)
         acting, actions = (torch.from_numpy(part).to(device) for part in logged)
-        found = imagination.network(situation._replace(alive=acting), actions, imagination.generator)
-        situation = found.situation
-        expected[going, step] = found.expected_state.cpu()
-        sampled[going, step] = imagination.format.states(situation.frames[:, 0]).cpu()
+        found = imagination.dynamics.predict(state._replace(alive=acting), actions, imagination.generator)
+        state = ModelState(found.frame, found.alive, state.steps + 1, found.memory)
+        mean = found.frame if found.expected_frame is None else found.expected_frame
+        expected[going, step], sampled[going, step] = (imagination.format.states(f).cpu() for f in (mean, found.frame))
         rewards[going, step] = (found.rewards.sum(1) / acting.sum(1)).cpu()
     return expected, sampled, rewards
 

@@ -15,7 +15,7 @@ from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.world_model.fitting import usable_steps
+from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.world_model.imagination import Imagination, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 from marl_wm_envs.world_model.trust import display
@@ -92,7 +92,7 @@ def report(
             "held_out_steps": len(rows) if new.any() else 0,
             "held_out_verified": verified,
             **about_logs(data, usable, std),
-            "rewards_without_next_state": imagination.network.facts.blind,
+            "rewards_without_next_state": imagination.dynamics.ignores_next_frame,
             "frozen_features": _frozen(imagination, features),
         },
         "error_by_horizon": by_horizon(imagination, data, rows, features, seed),
@@ -114,5 +114,5 @@ def _some_episodes(data: Dataset, steps: np.ndarray, seed: int) -> np.ndarray:
 
 def _frozen(imagination: Imagination, features: LoggedFeatures) -> list[str]:
     """The features that the model holds still by design, though they move somewhere in the logs."""
-    static = imagination.network.structure.static[: len(features.names)].cpu().numpy()
+    static = imagination.dynamics.static_columns[: len(features.names)]
     return [features.names[column] for column in np.flatnonzero(static & features.moves)]

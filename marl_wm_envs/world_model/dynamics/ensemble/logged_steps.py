@@ -1,13 +1,14 @@
-"""Logged steps in the columns that the stages learn from."""
+"""Logged steps in the columns that the predictors learn from."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from marl_wm_envs.data.episodes import Episodes
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.targets import Examples
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples
 
 CHUNK = 16_384
 SAMPLE = 50_000
@@ -26,22 +27,19 @@ class Transitions(NamedTuple):
     truncated: np.ndarray  # [steps, agents]
 
     @classmethod
-    def of(
-        cls, data: Episodes, columns: StepColumns, agents_join: bool, steps: np.ndarray | None = None
-    ) -> "Transitions":
-        """Of the `steps` [rows] of the logs, by default all."""
-        steps = np.arange(data.n_transitions) if steps is None else steps
+    def of(cls, data: Dataset, dynamics: Dynamics, columns: StepColumns, steps: np.ndarray) -> "Transitions":
+        """Of the `steps` [rows] of the logs. The `columns` are on the CPU."""
         format, now = columns.format, data.step_frames[steps]
         acting = data.alive[now]
-        shown = columns.shown(torch.from_numpy(acting | agents_join))
+        shown = columns.shown(torch.from_numpy(acting | dynamics.agents_join))
         inputs = np.empty((len(steps), columns.size), format.spec.dtype)
         for start in range(0, len(now), CHUNK):
             rows = np.arange(start, min(start + CHUNK, len(now)))
-            situation, later = format.situations(data, steps[rows], len(columns.frames)), now[rows] + 1
-            actions = format.encode_actions(torch.from_numpy(data.actions[steps[rows]]), situation.alive)
+            state, later = dynamics.logged_states(data, steps[rows]).to(torch.device("cpu")), now[rows] + 1
+            actions = format.encode_actions(torch.from_numpy(data.actions[steps[rows]]), state.alive)
             after = torch.from_numpy(format.pack(data.states[later], data.observations[later], data.masks[later]))
             after = after.T * columns.shown(torch.from_numpy(acting[rows] | data.alive[later]))
-            inputs[rows] = columns.whole(columns.before(situation, actions), after).T.numpy()
+            inputs[rows] = columns.whole(columns.before(state, actions), after).T.numpy()
         after_columns = inputs[:, columns.after[0] : columns.change[0]]
         logged = data.logged_frames[now + 1]
         outcomes = data.alive[now + 1], data.rewards[steps], (data.truncated & ~data.terminated)[steps]

@@ -1,4 +1,4 @@
-"""How far the logs reach. Members can agree beyond them, and laws never disagree, so this is measured apart."""
+"""How far the logs reach. Members can agree beyond them, and constraints never disagree, so this is measured apart."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.nn.tables import Tables
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
 
 LARGEST_EXCESS = 100.0
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.world_model.laws import Law, exact_laws
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.transitions import Transitions
+from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, exact_constraints
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
 
 
 class Structure(Tables):
@@ -20,12 +20,12 @@ class Structure(Tables):
     static: Tensor  # keeps its value through an episode
     stepped: Tensor  # follows from the frame and the actions before it
     derived: Tensor  # follows from other columns of its own frame
-    step_laws: SparseLinear
-    frame_laws: SparseLinear
+    step_constraints: SparseLinear
+    frame_constraints: SparseLinear
     whole: Tensor
     bounds: Tensor  # [2, columns], of the spaces
     reach: Tensor  # [2, columns]: the logged range and as much again on each side, which stops a runaway
-    spread: Tensor
+    std: Tensor
 
     @classmethod
     def fit(cls, columns: StepColumns, steps: Transitions) -> tuple[Self, np.ndarray]:
@@ -42,7 +42,7 @@ class Structure(Tables):
         in_state = np.arange(size) < state_size
         # A state may be reset to values that break a coincidence of the logs, so its static columns stay copies.
         derived = {
-            c: law for c, law in _laws(frames, present, slack, size, 0).items() if not (static[c] and in_state[c])
+            c: constraint for c, constraint in _constraints(frames, present, slack, size, 0).items() if not (static[c] and in_state[c])
         }
         is_derived = np.isin(np.arange(size), list(derived))
 
@@ -52,8 +52,8 @@ class Structure(Tables):
         usable = np.pad(valid[:, open_columns], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
         slacks = np.concatenate([tolerance(rows[:, : len(causes)]), slack[open_columns]]) if len(rows) else slack
         stepped = {
-            int(open_columns[index - len(causes)]): Law({causes[c]: w for c, w in law.terms.items()}, law.bias)
-            for index, law in _laws(rows, usable, slacks, len(causes), len(causes)).items()
+            int(open_columns[index - len(causes)]): LinearConstraint({causes[c]: w for c, w in constraint.terms.items()}, constraint.bias)
+            for index, constraint in _constraints(rows, usable, slacks, len(causes), len(causes)).items()
         }
 
         bounds, (low, high) = columns.format.bounds(), np.transpose([(values.min(), values.max()) for values in seen])
@@ -62,12 +62,12 @@ class Structure(Tables):
             static=static & ~is_derived,
             stepped=np.isin(np.arange(size), list(stepped)),
             derived=is_derived,
-            step_laws=_with_copies(stepped, size, frames.dtype),
-            frame_laws=_with_copies(derived, size, frames.dtype),
+            step_constraints=_with_copies(stepped, size, frames.dtype),
+            frame_constraints=_with_copies(derived, size, frames.dtype),
             whole=(frames == frames.round()).all(0),
             bounds=bounds,
             reach=np.clip([2 * low - high, 2 * high - low], *bounds),
-            spread=[scale_of(values).std for values in seen],
+            std=[scale_of(values).std for values in seen],
         )
         return structure, slack
 
@@ -78,33 +78,33 @@ class Structure(Tables):
 
     def fixed_by_state(self, state_size: int) -> np.ndarray:
         """[frame columns]: the state, and what is derived from it alone."""
-        return ((self.frame_laws.index < state_size) | (self.frame_laws.weight == 0)).all(1).cpu().numpy()
+        return ((self.frame_constraints.index < state_size) | (self.frame_constraints.weight == 0)).all(1).cpu().numpy()
 
     def step(self, before: Tensor) -> Tensor:
-        """The next frame [frame columns, batch] as far as laws give it; other columns keep their values."""
-        after = self.step_laws(before)
+        """The next frame [frame columns, batch] as far as constraints give it; other columns keep their values."""
+        after = self.step_constraints(before)
         return torch.where(self.stepped[:, None], self._tidy(after, self.reach), after)
 
     def derive(self, frame: Tensor) -> Tensor:
         """`frame` [frame columns, batch] with its derived columns brought up to date."""
-        return torch.where(self.derived[:, None], self._tidy(self.frame_laws(frame), self.bounds), frame)
+        return torch.where(self.derived[:, None], self._tidy(self.frame_constraints(frame), self.bounds), frame)
 
     def _tidy(self, frame: Tensor, limits: Tensor) -> Tensor:
         return torch.where(self.whole[:, None], frame.round(), frame).clamp(*limits[..., None])
 
 
-def _laws(rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regressors: int, first_target: int) -> dict[int, Law]:
-    """Laws found where everyone is present, and kept if they hold wherever their column is `valid`."""
+def _constraints(rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regressors: int, first_target: int) -> dict[int, LinearConstraint]:
+    """Constraints found where everyone is present, and kept if they hold wherever their column is `valid`."""
     complete = valid.all(1)
     if not complete.any():
         return {}
     return {
-        column: law
-        for column, law in exact_laws(rows[complete], regressors, first_target, slack).items()
-        if (abs(law(rows) - rows[:, column]) <= 10 * slack[column])[valid[:, column]].all()
+        column: constraint
+        for column, constraint in exact_constraints(rows[complete], regressors, first_target, slack).items()
+        if (abs(constraint(rows) - rows[:, column]) <= 10 * slack[column])[valid[:, column]].all()
     }
 
 
-def _with_copies(laws: Mapping[int, Law], size: int, dtype: np.dtype) -> SparseLinear:
-    filled = [laws.get(column, Law({column: 1.0})) for column in range(size)]
-    return SparseLinear.of([law.terms for law in filled], [law.bias for law in filled], dtype)
+def _with_copies(constraints: Mapping[int, LinearConstraint], size: int, dtype: np.dtype) -> SparseLinear:
+    filled = [constraints.get(column, LinearConstraint({column: 1.0})) for column in range(size)]
+    return SparseLinear.of([constraint.terms for constraint in filled], [constraint.bias for constraint in filled], dtype)

@@ -9,7 +9,7 @@ from marl_wm_envs.core.spec import TaskSpec
 PROBES = 3
 
 
-class Doubter(Protocol):
+class UncertaintyModel(Protocol):
     """What shaping uses of a WorldModel."""
 
     @property
@@ -40,7 +40,7 @@ def probe_actions(spec: TaskSpec, masks: np.ndarray, bounds: np.ndarray | None =
 
 
 def state_uncertainty(
-    model: Doubter, states: np.ndarray, observations: np.ndarray, masks: np.ndarray, alive: np.ndarray
+    model: UncertaintyModel, states: np.ndarray, observations: np.ndarray, masks: np.ndarray, alive: np.ndarray
 ) -> np.ndarray:
     """[rows]: the mean over the probe actions. One that depended on the action taken would change the best policy."""
     actions = np.concatenate(probe_actions(model.spec, masks, getattr(model, "_logged_action_bounds", None)))

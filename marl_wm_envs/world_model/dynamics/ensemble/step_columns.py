@@ -1,4 +1,4 @@
-"""Everything about a step as one vector of columns, from which each stage picks its inputs."""
+"""Everything about a step as one vector of columns, from which each predictor picks its inputs."""
 
 from collections.abc import Hashable
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_envs.core.entities import aimed_entities, state_entities
-from marl_wm_envs.world_model.frames import FrameFormat, Situation
+from marl_wm_envs.world_model.frames import FrameFormat, ModelState
 
 
 class StepColumns(nn.Module):
@@ -18,7 +18,6 @@ class StepColumns(nn.Module):
     """
 
     aim_counter: Tensor
-    owners: Tensor
 
     def __init__(self, format: FrameFormat, history: int) -> None:
         super().__init__()
@@ -49,7 +48,6 @@ class StepColumns(nn.Module):
             counter[agent * len(kinds) + kinds.index(self.entities[target].kind), agent, action] = 1
             counter[target - n_entities, agent, action] = 1
         self.register_buffer("aim_counter", counter.flatten(1), persistent=False)
-        self.register_buffer("owners", torch.from_numpy(format.owners), persistent=False)
 
     def _block(self, *shape: int) -> np.ndarray:
         block = self.size + np.arange(np.prod(shape)).reshape(shape)
@@ -58,16 +56,30 @@ class StepColumns(nn.Module):
 
     def shown(self, agents: Tensor) -> Tensor:
         """[frame columns, batch]: false for the observations and masks of all but `agents` [batch, agents]."""
-        return nn.functional.pad(agents, (0, 1), value=True).T[self.owners]
+        return self.format.shown(agents).T
 
-    def before(self, situation: Situation, actions: Tensor) -> Tensor:
+    def initial(self, frame: Tensor) -> Tensor:
+        """The memory [batch, history - 1, columns + agents * width]: earlier frames and the actions that followed them.
+
+        The latest comes first, and an episode's first frame stands in for those before it.
+        """
+        return nn.functional.pad(frame, (0, self.actions[0].size))[:, None].repeat(1, len(self.frames) - 1, 1)
+
+    def remembered(self, state: ModelState, actions: Tensor) -> Tensor:
+        """The memory after encoded `actions` [batch, agents, width]."""
+        return self._moments(state, actions)[:, :-1]
+
+    def _moments(self, state: ModelState, actions: Tensor) -> Tensor:
+        return torch.cat([torch.cat([state.frame, actions.flatten(1)], 1)[:, None], state.memory], 1)
+
+    def before(self, state: ModelState, actions: Tensor) -> Tensor:
         """[columns known before, batch], from encoded `actions` [batch, agents, width]."""
-        frames = situation.frames.permute(1, 2, 0) * self.shown(situation.alive)
-        codes = torch.cat([actions[:, None], situation.past_actions], 1).flatten(2).permute(1, 2, 0)
+        moments = self._moments(state, actions).permute(1, 2, 0)
+        frames, codes = moments[:, : self.format.size] * self.shown(state.alive), moments[:, self.format.size :]
         counts = self.aim_counter @ codes
-        last_step = situation.steps == self.format.spec.horizon - 1
+        last_step = state.steps == self.format.spec.horizon - 1
         blocks = [frames[0], frames[:-1] - frames[1:], codes, counts, counts[:, -len(self.entities) :].sum(0)]
-        return torch.cat([*(block.flatten(0, -2) for block in blocks), situation.alive.T, last_step[None]])
+        return torch.cat([*(block.flatten(0, -2) for block in blocks), state.alive.T, last_step[None]])
 
     def whole(self, before: Tensor, after: Tensor) -> Tensor:
         """[columns, batch], from the result of `before` and the next frame [frame columns, batch]."""
@@ -80,7 +92,7 @@ class StepColumns(nn.Module):
         return rounding
 
     def action_inputs(self, entity: int) -> dict[Hashable, int]:
-        """What an entity's token is told about the actions that it took, and those that were aimed at it."""
+        """What an entity's token reads of the actions that it took, and of those that were aimed at it."""
         inputs: dict[Hashable, int] = {}
         for lag in range(len(self.frames)):
             inputs["aimed at", lag] = self.aimed_at[lag, entity]

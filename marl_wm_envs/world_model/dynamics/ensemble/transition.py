@@ -1,4 +1,4 @@
-"""Wires the first stage: from a situation and the actions to the next state."""
+"""Wires the first predictor: from the model state and the actions to the next state."""
 
 from collections.abc import Hashable
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
-from marl_wm_envs.world_model.stage import Stage
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.structure import Structure
-from marl_wm_envs.world_model.targets import Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions, sampled
+from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.structure import Structure
+from marl_wm_envs.world_model.dynamics.ensemble.targets import Target, Targets
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 
-def build_dynamics(
+def build_transition(
     columns: StepColumns, structure: Structure, steps: Transitions, rounding: np.ndarray, size: EncoderSize
-) -> Stage | None:
-    """None if laws give the whole state."""
+) -> Predictor | None:
+    """None if constraints give the whole state."""
     spec, learned = columns.format.spec, structure.learned
     tokens, targets = [], []
     for index, entity in enumerate(columns.entities):
@@ -43,4 +43,4 @@ def build_dynamics(
         tokens, columns.entities, sample, spec.layout is not None, columns.aim_sums(), rounding=rounding
     )
     described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike=not reads.named)
-    return Stage.ensemble(EntityEncoder(reads, size), described, size)
+    return Predictor.ensemble(EntityEncoder(reads, size), described, size)

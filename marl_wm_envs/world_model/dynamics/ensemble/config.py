@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
+from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.nn.encoder import EncoderSize
+from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -22,8 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldModelConfig:
-    """The defaults are sized for a CPU."""
+class WorldModelConfig(DynamicsConfig):
+    """The settings of the default model, an ensemble. The defaults are sized for a CPU."""
 
     members: int = 5
     """Networks in the ensemble. Their disagreement is the uncertainty."""
@@ -40,22 +41,17 @@ class WorldModelConfig:
     history: int = 1
     """Frames that the model sees, the present one included. Raise it where the logs hide part of the state."""
     updates: int = 4000
-    """Gradient steps for the dynamics. The other stages take a share of this, and small logs take fewer."""
+    """Gradient steps for the next state. Observations and rewards take a share of this, and small logs take fewer."""
     batch_size: int = 128
     """Transitions in each update."""
     learning_rate: float = 5e-3
     """Peak learning rate."""
-    weight_decay: float = 0.03
-    """Decoupled weight decay."""
-    held_out: float = 0.1
-    """Share of the episodes that is kept out of fitting, for calibration and for the trust report."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_counts(2, members=self.members)
-        counts = ("width", "layers", "heads", "feedforward", "pair_width", "history", "updates", "batch_size")
+        counts = ("width", "layers", "heads", "feedforward", "pair_width")
         check_counts(**{name: getattr(self, name) for name in counts})
-        check_range(0, 1, learning_rate=self.learning_rate, weight_decay=self.weight_decay)
-        check_range(0.001, 0.9, held_out=self.held_out)
         if self.width % self.heads:
             raise ConfigError(f"width must be a multiple of heads, but they are {self.width} and {self.heads}")
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from marl_wm_envs.core.scaling import FAR, fences, few_values, nearest, sentinel, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.world_model.laws import Law, usual_law
+from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, usual_constraint
 
 # The classes of a continuous column.
-LAWFUL, UNCHANGED, SENTINEL, MOVED = range(4)
+CONSTRAINED, UNCHANGED, SENTINEL, MOVED = range(4)
 # Something is ruled out only when it was never seen in this many chances.
 EVIDENCE = 200
 # A feature that the network alone moves in this share of the steps has nothing else to hold it back.
@@ -21,19 +21,19 @@ TAIL = 0.001
 
 
 class Examples(NamedTuple):
-    """A stage's training data."""
+    """A predictor's training data."""
 
     inputs: np.ndarray  # [rows, input columns]
     outputs: np.ndarray  # [rows, output columns]
     valid: np.ndarray  # [rows, output columns]
-    told: np.ndarray  # [rows, output columns]: whether later columns hear of this one
+    given: np.ndarray  # [rows, output columns]: whether later columns are conditioned on this one
 
 
 class Target(NamedTuple):
     """An output column to predict from a token. Targets with one `feature` share weights.
 
     `previous`, `condition` and `regressors` are input columns: its last value, a flag on which its possible changes
-    depend, and what a linear law for it may use. With `after_first`, the flag is the stage's first target instead.
+    depend, and what a linear constraint for it may use. With `after_first`, the flag is the predictor's first target instead.
     """
 
     column: int
@@ -52,10 +52,9 @@ class Targets(Tables):
     token: Tensor
     feature: Tensor
     previous: SparseLinear
-    law: SparseLinear  # the previous value where there is no law
-    law_limits: (
-        Tensor  # [columns, 2]. A law that gives more or less has read a code such as -999, and yields to the centre
-    )
+    constraint: SparseLinear  # the previous value where there is no constraint
+    # [columns, 2]. A constraint that gives more or less has read a code such as -999, and yields to the mean.
+    constraint_limits: Tensor
     condition: SparseLinear
     after_first: Tensor
     continuous: Tensor
@@ -63,11 +62,11 @@ class Targets(Tables):
     values: Tensor  # [columns, classes]
     allowed_classes: Tensor  # [columns, condition, classes]
     allowed_moves: Tensor  # [columns, condition, (down, none, up)]
-    marked: Tensor  # a value that later columns are told of, such as no health left
+    marked: Tensor  # a value that later columns get a flag for, such as no health left
     slack: Tensor
-    centre: Tensor
-    spread: Tensor
-    move_size: Tensor  # the typical distance from the law, where it fails
+    mean: Tensor
+    std: Tensor
+    move_size: Tensor  # the typical distance from the constraint, where it fails
     low: Tensor
     high: Tensor
     temperature: Tensor  # of the classes, calibrated on held-out data
@@ -94,9 +93,9 @@ class Targets(Tables):
             row["values"] = np.pad(row["values"], (0, missing), "edge")
             row["allowed_classes"] = np.pad(row["allowed_classes"], ((0, 0), (0, missing)))
         tables: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
-        for name in ("previous", "law"):
+        for name in ("previous", "constraint"):
             tables[name] = SparseLinear.of(
-                [law.terms for law in tables[name]], [law.bias for law in tables[name]], dtype
+                [constraint.terms for constraint in tables[name]], [constraint.bias for constraint in tables[name]], dtype
             )
         columns = [target.column for target in targets]
         low, high = np.transpose(tables.pop("reach")).clip(*bounds[:, columns])
@@ -130,25 +129,25 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
     values = few_values(seen, slack)
     special = sentinel(after) if values is None else float(values[0])
     usual = _without_code(seen, special) if values is None else seen
-    centre = float(usual.mean(dtype=float))
-    previous = [Law({}, centre) if t.previous is None else Law({t.previous: 1.0}) for t in targets]
-    before = pooled([law(inputs) for law in previous])
-    laws = []
+    mean = float(usual.mean(dtype=float))
+    previous = [LinearConstraint({}, mean) if t.previous is None else LinearConstraint({t.previous: 1.0}) for t in targets]
+    before = pooled([constraint(inputs) for constraint in previous])
+    constraints = []
     for target, fallback in zip(targets, previous, strict=True):
-        # Rows on the sentinel, such as an absent entity's, would hide the law of the others.
+        # Rows on the sentinel, such as an absent entity's, would hide the constraint of the others.
         rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
         rows = rows[:: max(1, len(rows) // 4000)]
-        laws.append(usual_law(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback)
-    lawful, span = pooled([law(inputs) for law in laws]), float(np.ptp(usual))
-    law_limits = usual.min() - FAR * span, usual.max() + FAR * span
-    if not (astray := (lawful < law_limits[0]) | (lawful > law_limits[1])).any():
-        law_limits = -np.inf, np.inf
-    residual = after - np.where(astray, centre, lawful)
+        constraints.append(usual_constraint(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback)
+    constrained, span = pooled([constraint(inputs) for constraint in constraints]), float(np.ptp(usual))
+    constraint_limits = usual.min() - FAR * span, usual.max() + FAR * span
+    if not (astray := (constrained < constraint_limits[0]) | (constrained > constraint_limits[1])).any():
+        constraint_limits = -np.inf, np.inf
+    residual = after - np.where(astray, mean, constrained)
     reach = -np.inf, np.inf
     if values is None:
-        table = np.array([0, 0, centre if special is None else special, 0])
+        table = np.array([0, 0, mean if special is None else special, 0])
         hits = [abs(residual) <= slack, abs(after - before) <= slack, abs(after - table[SENTINEL]) <= slack]
-        classes, moves = np.select(hits, [LAWFUL, UNCHANGED, SENTINEL], MOVED), np.ones(len(after), int)
+        classes, moves = np.select(hits, [CONSTRAINED, UNCHANGED, SENTINEL], MOVED), np.ones(len(after), int)
         residual = residual[classes == MOVED]
         if targets[0].previous is not None and len(residual) > ALWAYS_MOVED * len(after):
             reach = tail_reach(seen)
@@ -162,7 +161,7 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         if (flags == flag).sum() >= EVIDENCE:
             allowed_classes[flag] = np.bincount(classes[flags == flag], minlength=len(table)) > 0
             allowed_moves[flag] = np.bincount(moves[flags == flag], minlength=3) > 0
-    spread = max((usual - usual[0]).std(dtype=float), slack)
+    std = max((usual - usual[0]).std(dtype=float), slack)
     lowest = seen.min()
     marked = lowest if (seen == lowest).mean() >= 0.01 or special is None else special
     shared = {
@@ -172,14 +171,14 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         "allowed_classes": allowed_classes,
         "allowed_moves": allowed_moves,
         "reach": reach,
-        "law_limits": law_limits,
+        "constraint_limits": constraint_limits,
         "marked": marked,
         "slack": slack,
-        "centre": centre,
-        "spread": spread,
-        "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else spread,
+        "mean": mean,
+        "std": std,
+        "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else std,
     }
-    return [shared | {"previous": last, "law": law} for last, law in zip(previous, laws, strict=True)]
+    return [shared | {"previous": last, "constraint": constraint} for last, constraint in zip(previous, constraints, strict=True)]
 
 
 def _without_code(seen: np.ndarray, special: float | None) -> np.ndarray:

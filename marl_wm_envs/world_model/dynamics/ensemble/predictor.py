@@ -8,23 +8,23 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.entities import Entity
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder
-from marl_wm_envs.world_model.forecast import Choices
-from marl_wm_envs.world_model.head import ColumnHead
-from marl_wm_envs.world_model.targets import Targets
+from marl_wm_envs.world_model.dynamics.ensemble.distribution import Support
+from marl_wm_envs.world_model.dynamics.ensemble.head import ColumnHead
+from marl_wm_envs.world_model.dynamics.ensemble.targets import Targets
 
 
-class Stage(nn.Module):
+class Predictor(nn.Module):
     def __init__(self, encoder: nn.Module, targets: Targets, members: int, width: int, across: bool) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = ColumnHead(targets, members, width, across)
 
     @classmethod
-    def ensemble(cls, encoder: EntityEncoder, targets: Targets, size: EncoderSize) -> "Stage":
+    def ensemble(cls, encoder: EntityEncoder, targets: Targets, size: EncoderSize) -> "Predictor":
         return cls(encoder, targets, size.members, size.width, across=True)
 
     @classmethod
-    def read_ensemble(cls, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> "Stage | None":
+    def read_ensemble(cls, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> "Predictor | None":
         if f"{prefix}.head.targets.column" not in tensors:
             return None
         encoder = EntityEncoder.read(tensors, f"{prefix}.encoder", size)
@@ -34,9 +34,9 @@ class Stage(nn.Module):
     def targets(self) -> Targets:
         return self.head.targets
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Choices]:
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Support]:
         """`inputs` [input columns, batch] to the head's first two arguments."""
-        return self.encoder(inputs), Choices.of(self.targets, inputs)
+        return self.encoder(inputs), Support.of(self.targets, inputs)
 
 
 def placed(entities: Sequence[Entity], frame: np.ndarray, usable: np.ndarray) -> list[Entity]:

@@ -1,4 +1,4 @@
-"""Wires the last stage: from a whole step to its ending, rewards and deaths.
+"""Wires the last predictor: from a whole step to its ending, rewards and deaths.
 
 It reads the sampled next state, so a reward is paid only together with the transition that earns it.
 """
@@ -12,11 +12,11 @@ import numpy as np
 from marl_wm_envs.core.scaling import in_same_units
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
-from marl_wm_envs.world_model.relevance import find_causes
-from marl_wm_envs.world_model.stage import Stage, placed
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions, sampled
+from marl_wm_envs.world_model.dynamics.ensemble.relevance import find_causes
+from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples, Target, Targets
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 # The outputs are the team's ending, its reward, each agent's reward, whether each is alive, and then whether each
 # that has left was only truncated.
@@ -28,9 +28,9 @@ class OutcomeFacts(NamedTuple):
     """What the logs showed about rewards and endings."""
 
     shared_reward: bool
-    blind: bool  # the steps that matter have no next frame in the logs, so the stage does without it
+    blind: bool  # the steps that matter have no next frame in the logs, so the predictor does without it
     certain: bool = False  # the outcome is a function of the step: the likeliest is taken
-    causes: list[str] | None = None  # all that the stage reads, where the logs showed that little is enough
+    causes: list[str] | None = None  # all that the predictor reads, where the logs showed that little is enough
     terminates: bool = True  # false if every agent that left was truncated
 
 
@@ -38,13 +38,13 @@ def outcome_examples(steps: Transitions, blind: bool) -> Examples:
     team = steps.rewards[np.arange(len(steps.rewards)), steps.acting.argmax(1)]
     left, always = steps.acting & ~steps.alive_after, np.ones_like(steps.acting)
     outputs = np.column_stack([steps.ended, team, steps.rewards, steps.alive_after, steps.truncated & left])
-    told, valid = (np.column_stack([always[:, [0, 0]], steps.acting, always, last]) for last in (~always, left))
-    return Examples(steps.inputs, outputs, valid & (steps.logged | blind)[:, None], told)
+    given, valid = (np.column_stack([always[:, [0, 0]], steps.acting, always, last]) for last in (~always, left))
+    return Examples(steps.inputs, outputs, valid & (steps.logged | blind)[:, None], given)
 
 
 def build_outcome(
     columns: StepColumns, steps: Transitions, rounding: np.ndarray, size: EncoderSize
-) -> tuple[Stage, OutcomeFacts]:
+) -> tuple[Predictor, OutcomeFacts]:
     spec, entities, blind = columns.format.spec, columns.entities, _must_be_blind(steps)
     examples = outcome_examples(steps, blind)
     usable = examples.valid[:, ENDED]
@@ -79,7 +79,7 @@ def build_outcome(
             targets.append(Target(reward + 2 * spec.n_agents, agent, (kind, "truncated")))
 
     frame, aims = columns.frames[0] if blind else columns.after, columns.aim_sums() if ACTIONS in kept else []
-    # A Layout says nothing of rewards. Agents that are paid in different units must be told apart.
+    # A Layout says nothing of rewards. Agents that are paid in different units must be given apart.
     paid = [rewards[acting] for rewards, acting in zip(steps.rewards.T, steps.acting.T, strict=True)]
     alike = spec.layout is not None and (shared or in_same_units(paid))
     reads = EntityInputs.fit(
@@ -99,7 +99,7 @@ def build_outcome(
     facts = OutcomeFacts(shared, blind, terminates=bool((steps.acting & ~steps.alive_after & ~steps.truncated).any()))
     if causes is not None:
         facts = facts._replace(certain=causes.certain, causes=[str(group) for group in kept])
-    return Stage.ensemble(EntityEncoder(reads, size), described, size), facts
+    return Predictor.ensemble(EntityEncoder(reads, size), described, size), facts
 
 
 def _must_be_blind(steps: Transitions) -> bool:

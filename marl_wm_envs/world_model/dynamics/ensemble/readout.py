@@ -1,4 +1,4 @@
-"""Wires the second stage: from the next state to the observations and masks that no law gives."""
+"""Wires the second predictor: from the next state to the observations and masks that no constraint gives."""
 
 from collections.abc import Hashable, Mapping
 
@@ -12,11 +12,11 @@ from marl_wm_envs.nn.features import Features, Token, share_units
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear
 from marl_wm_envs.nn.tables import Tables
-from marl_wm_envs.world_model.stage import Stage, placed
-from marl_wm_envs.world_model.step_columns import StepColumns
-from marl_wm_envs.world_model.structure import Structure
-from marl_wm_envs.world_model.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.transitions import Transitions, sampled
+from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
+from marl_wm_envs.world_model.dynamics.ensemble.structure import Structure
+from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples, Target, Targets
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 # The past is blanked in this share of the examples, as it is after a reset to a given state.
 WITHOUT_PAST = 0.2
@@ -32,7 +32,7 @@ class ViewInputs(Tables):
 
 
 class ViewEncoder(nn.Module):
-    """One network, not an ensemble: it shows the state, and cannot change its course where a Layout gives one."""
+    """One network, not an ensemble: it shows the state, and cannot change it where a Layout gives one."""
 
     def __init__(self, inputs: ViewInputs, size: EncoderSize) -> None:
         super().__init__()
@@ -58,8 +58,8 @@ def readout_examples(columns: StepColumns, steps: Transitions) -> Examples:
     return steps.next_frames._replace(inputs=inputs)
 
 
-def build_readout(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Stage | None:
-    """None if laws give every observation and mask."""
+def build_readout(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Predictor | None:
+    """None if constraints give every observation and mask."""
     format, spec, entities = columns.format, columns.format.spec, columns.entities
     known = structure.fixed_by_state(spec.state_size)
     wanted = ~structure.derived.numpy() & ~known & steps.valid.any(0)
@@ -107,16 +107,16 @@ def build_readout(columns: StepColumns, structure: Structure, steps: Transitions
         seen=[seen for _, seen in pairs],
     )
     described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike)
-    return _stage(reads, described, size)
+    return _predictor(reads, described, size)
 
 
-def read_readout(tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> Stage | None:
+def read_readout(tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> Predictor | None:
     if f"{prefix}.head.targets.column" not in tensors:
         return None
     reads = ViewInputs.read(tensors, f"{prefix}.encoder.inputs")
-    return _stage(reads, Targets.read(tensors, f"{prefix}.head.targets"), size)
+    return _predictor(reads, Targets.read(tensors, f"{prefix}.head.targets"), size)
 
 
-def _stage(reads: ViewInputs, targets: Targets, size: EncoderSize) -> Stage:
+def _predictor(reads: ViewInputs, targets: Targets, size: EncoderSize) -> Predictor:
     encoder = ViewEncoder(reads, size)
-    return Stage(encoder, targets, 1, encoder.width, across=False)
+    return Predictor(encoder, targets, 1, encoder.width, across=False)

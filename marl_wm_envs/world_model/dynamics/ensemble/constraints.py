@@ -13,7 +13,7 @@ MOST_REGRESSORS = 128
 RESOLVED = 1e-7  # of a column's standard deviation: the least residual that a covariance in float64 can show
 
 
-class Law(NamedTuple):
+class LinearConstraint(NamedTuple):
     """A value as `bias` plus a weighted sum of columns."""
 
     terms: dict[int, float]
@@ -24,10 +24,10 @@ class Law(NamedTuple):
         return rows[:, list(self.terms)] @ np.array(list(self.terms.values())) + self.bias
 
 
-def exact_laws(
+def exact_constraints(
     rows: np.ndarray, regressors: int, first_target: int = 0, slack: np.ndarray | None = None
-) -> dict[int, Law]:
-    """A law for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix.
+) -> dict[int, LinearConstraint]:
+    """A constraint for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix.
 
     `slack` [columns] is the difference that counts as rounding.
     """
@@ -37,36 +37,36 @@ def exact_laws(
     for start in range(0, len(rows), 8192):
         centred = rows[start : start + 8192] - mean
         covariance += centred.T @ centred / len(rows)
-    spread = np.sqrt(covariance.diagonal())
+    std = np.sqrt(covariance.diagonal())
 
     # A Cholesky factorisation that skips each column which adds nothing to those before it.
     basis: list[int] = []
-    factor, laws = np.zeros((0, 0)), {}
+    factor, constraints = np.zeros((0, 0)), {}
     for column in range(rows.shape[1]):
         shared = scipy.linalg.solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
         residual = np.sqrt(max(covariance[column, column] - shared @ shared, 0))
-        if residual > max(slack[column] / 4, RESOLVED * spread[column]):
+        if residual > max(slack[column] / 4, RESOLVED * std[column]):
             if column < regressors:
                 factor = np.block([[factor, np.zeros((len(basis), 1))], [shared, residual]])
                 basis.append(column)
-        elif column >= first_target and (len(rows) > ROWS_PER_REGRESSOR * len(basis) or spread[column] == 0):
+        elif column >= first_target and (len(rows) > ROWS_PER_REGRESSOR * len(basis) or std[column] == 0):
             weights = scipy.linalg.cho_solve((factor, True), covariance[basis, column], check_finite=False)
-            kept = np.array(basis, int)[abs(weights) * spread[basis] > slack[column]]
-            law = _tidy_law(rows, rows[:, column], kept, slack[column])
-            if abs(law(rows) - rows[:, column]).max() <= 10 * slack[column]:
-                laws[column] = law
-    return laws
+            kept = np.array(basis, int)[abs(weights) * std[basis] > slack[column]]
+            constraint = _tidy_constraint(rows, rows[:, column], kept, slack[column])
+            if abs(constraint(rows) - rows[:, column]).max() <= 10 * slack[column]:
+                constraints[column] = constraint
+    return constraints
 
 
-def usual_law(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], slack: float) -> Law | None:
-    """A law that gives most of `values` [rows] within `slack`, as for a body that now and then collides."""
+def usual_constraint(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], slack: float) -> LinearConstraint | None:
+    """A constraint that gives most of `values` [rows] within `slack`, as for a body that now and then collides."""
     if not 0 < len(regressors) <= MOST_REGRESSORS or len(values) < 4 * ROWS_PER_REGRESSOR * len(regressors):
         return None
     stride = max(1, len(values) // 2000)
     rows, values, columns = rows[::stride], values[::stride].astype(float), np.array(regressors)
-    spread = (rows[:, columns] - rows[0, columns]).std(0, dtype=float)
-    columns, spread = columns[spread > 0], spread[spread > 0]
-    design = np.column_stack([(rows[:, columns] - rows[:, columns].mean(0, dtype=float)) / spread, np.ones(len(rows))])
+    std = (rows[:, columns] - rows[0, columns]).std(0, dtype=float)
+    columns, std = columns[std > 0], std[std > 0]
+    design = np.column_stack([(rows[:, columns] - rows[:, columns].mean(0, dtype=float)) / std, np.ones(len(rows))])
     trust, centred = np.ones(len(rows)), values - values.mean()
     for attempt in range(24):  # least absolute deviations first, then ever less patience with outliers
         weighted = design.T * trust / trust.sum()
@@ -75,16 +75,16 @@ def usual_law(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], s
         trust = 1 / np.maximum(errors, max(slack, np.quantile(errors, 0.3))) ** (1 if attempt < 10 else 2)
     if (fits := errors <= slack).mean() < 0.4:
         return None
-    return _tidy_law(rows[fits], values[fits], columns[abs(weights[:-1]) > slack], slack)
+    return _tidy_constraint(rows[fits], values[fits], columns[abs(weights[:-1]) > slack], slack)
 
 
-def _tidy_law(rows: np.ndarray, values: np.ndarray, columns: np.ndarray, slack: float) -> Law:
+def _tidy_constraint(rows: np.ndarray, values: np.ndarray, columns: np.ndarray, slack: float) -> LinearConstraint:
     """Least squares on `columns`, with round numbers where they fit, so that a copy stays a copy for ever."""
     chosen = rows[:, columns].astype(float)
-    centre, mean = chosen.mean(0), values.mean(dtype=float)
+    means, mean = chosen.mean(0), values.mean(dtype=float)
     std = np.where(np.ptp(chosen, axis=0) > 0, chosen.std(0), np.inf)
-    weights = np.linalg.lstsq((chosen - centre) / std, values - mean, rcond=1e-7)[0] / std
+    weights = np.linalg.lstsq((chosen - means) / std, values - mean, rcond=1e-7)[0] / std
     weights = np.where(abs(weights - weights.round(3)) < slack / 10 / std, weights.round(3), weights)
-    bias = float(mean - centre @ weights)
+    bias = float(mean - means @ weights)
     terms = {int(column): float(weight) for column, weight in zip(columns, weights, strict=True) if weight}
-    return Law(terms, round(bias, 3) if abs(bias - round(bias, 3)) < slack / 10 else bias)
+    return LinearConstraint(terms, round(bias, 3) if abs(bias - round(bias, 3)) < slack / 10 else bias)
