@@ -16,8 +16,8 @@ from marl_wm_agents import BC, CQL, MAPPO, SOLAR, CQLConfig, SOLARConfig
 from marl_wm_agents.replay import Replay
 from marl_wm_envs import Dataset, SolarShaping, WorldModel, behaviour_policy, evaluate, make, record
 from marl_wm_envs import Run as Folder
-from marl_wm_envs.core.uncertainty import PROBES
 from marl_wm_envs.core.policy import Policy, RandomPolicy
+from marl_wm_envs.core.uncertainty import PROBES
 from marl_wm_envs.training.run import locked
 from resumable import complete
 from simulated import EVALUATION_SEED, LOGGED_EPISODES, Figures, Run, real_logs

@@ -39,13 +39,13 @@ from marl_wm_envs.training.run import Run
 if TYPE_CHECKING:
     from marl_wm_envs.training.loop import Loop
     from marl_wm_envs.training.trainer import Trainer
-    from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
     from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
+    from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.registry import register_dynamics
     from marl_wm_envs.world_model.dynamics.sequences import Sequences
-    from marl_wm_envs.world_model.frames import ModelState
     from marl_wm_envs.world_model.env import WorldModelEnv
+    from marl_wm_envs.world_model.frames import ModelState
     from marl_wm_envs.world_model.model import WorldModel
     from marl_wm_envs.world_model.trust.report import report
     from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv
@@ -60,10 +60,6 @@ __all__ = [
     "DivergenceError",
     "Dynamics",
     "DynamicsConfig",
-    "ModelState",
-    "Prediction",
-    "Sequences",
-    "register_dynamics",
     "ExponentialThrottle",
     "FileFormatError",
     "GymShaping",
@@ -72,11 +68,14 @@ __all__ = [
     "Loop",
     "MarlWmError",
     "MissingDependencyError",
+    "ModelState",
     "OutOfMemoryError",
     "PlateauGate",
     "PotentialShaping",
+    "Prediction",
     "ResetNeededError",
     "Run",
+    "Sequences",
     "SimulatorVersionWarning",
     "Slot",
     "SolarShaping",
@@ -97,6 +96,7 @@ __all__ = [
     "forward_transfer",
     "make",
     "record",
+    "register_dynamics",
     "report",
     "scripted_policy",
     "shape_dataset",
@@ -107,12 +107,18 @@ register_with_pettingzoo()
 
 # Loaded on first use, so that stepping a task or reading data imports no torch.
 _NEEDS_TORCH = {
+    "Dynamics": "world_model.dynamics.base",
+    "DynamicsConfig": "world_model.dynamics.config",
     "Loop": "training.loop",
+    "ModelState": "world_model.frames",
+    "Prediction": "world_model.dynamics.base",
+    "Sequences": "world_model.dynamics.sequences",
     "Trainer": "training.trainer",
     "VectorWorldModelEnv": "world_model.vector_env",
     "WorldModel": "world_model.model",
     "WorldModelConfig": "world_model.dynamics.ensemble.config",
     "WorldModelEnv": "world_model.env",
+    "register_dynamics": "world_model.dynamics.registry",
     "report": "world_model.trust.report",
 }
 

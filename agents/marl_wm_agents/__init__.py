@@ -2,12 +2,12 @@
 
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.algorithms.bc import BC, BCConfig
-from marl_wm_agents.algorithms.cql import CQL, CQLConfig
-from marl_wm_agents.algorithms.solar import SOLAR, SOLARConfig
-from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.algorithms.comad import COMAD, COMADConfig
+from marl_wm_agents.algorithms.cql import CQL, CQLConfig
 from marl_wm_agents.algorithms.mappo import MAPPO, MAPPOConfig
 from marl_wm_agents.algorithms.omiga import OMIGA, OMIGAConfig
+from marl_wm_agents.algorithms.solar import SOLAR, SOLARConfig
+from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.continual.loop import run_stream
 from marl_wm_agents.continual.result import StreamResult
 from marl_wm_agents.continual.strategies import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal

@@ -23,6 +23,7 @@ from marl_wm_envs._accelerate.fusion.fused import Fused
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError, FileFormatError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy, Memory
+from marl_wm_envs.core.registry import config_from, import_path
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.wild import without_wild_steps
@@ -64,6 +65,10 @@ class Agent(BatchPolicy, Generic[Config]):
     accelerated: ClassVar[bool] = False
     """True promises that `update` and `act` only compute on tensors and never branch on their values. They then run as
     a CUDA graph or as native code, where either is faster."""
+    needs_model: ClassVar[bool] = False
+    """True if it always learns with a world model, which a sweep then fits for it."""
+    run_files: ClassVar[tuple[str, ...]] = ()
+    """The files of its own that `learn` leaves in a run's folder."""
     counter: ClassVar[str] = "update"
     """What the first column of its metrics counts."""
 
@@ -242,15 +247,15 @@ class Agent(BatchPolicy, Generic[Config]):
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_agent` reads."""
-        kind, spec = type(self), self.spec.to_dict()
+        spec = self.spec.to_dict()
         content, tensors = packed({"config": asdict(self._settings), **state_of(self._state())})
-        header = {"algorithm": self.algorithm, "class": f"{kind.__module__}:{kind.__qualname__}", "spec": spec}
+        header = {"algorithm": self.algorithm, "class": import_path(type(self)), "spec": spec}
         progress = {"seed": self.seed, "updates_done": self.updates_done, "metrics": self.metrics}
         checkpoint.write(path, KIND, header | progress | {"state": content}, tensors)
 
     @classmethod
     def _restore(cls, header: Mapping[str, Any], state: dict[str, Any], device: Device) -> Self:
-        agent = cls(cls.config_type(**state.pop("config")), seed=header["seed"], device=device)
+        agent = cls(config_from(cls.config_type, state.pop("config")), seed=header["seed"], device=device)
         agent.updates_done, agent.metrics = header["updates_done"], header["metrics"]
         # What `__init__` made comes first, since `build` may depend on it.
         Attributes(agent, *agent._state().keys() & state.keys()).load_state_dict(state)

@@ -94,7 +94,9 @@ class ImaginedReplay(Replay):
             batch = batch._replace(rewards=batch.rewards + self._logged_bonuses[indices] @ self._applied)
         if not count:
             return batch
-        imagined = self._single_steps(count) if length is None else self._sequences(count, self.sequences(length).length)
+        imagined = (
+            self._single_steps(count) if length is None else self._sequences(count, self.sequences(length).length)
+        )
         return combine(lambda *parts: torch.cat(parts), batch, imagined)
 
     def state_dict(self) -> State:

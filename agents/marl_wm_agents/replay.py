@@ -1,8 +1,7 @@
 """The logs on the device, and batches of single steps or of sequences from them."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch

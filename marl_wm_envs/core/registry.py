@@ -47,7 +47,9 @@ class Registry:
         if (name := self.name(text)) in self.names:
             return self.registered.get(name) or resolve_name(self.bundled[name])
         if ":" not in text:
-            raise ConfigError(f"unknown {self.noun} {text!r}: choose from {', '.join(self.names)}, or give module:Class")
+            raise ConfigError(
+                f"unknown {self.noun} {text!r}: choose from {', '.join(self.names)}, or give module:Class"
+            )
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         try:

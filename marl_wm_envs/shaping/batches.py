@@ -7,8 +7,8 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from marl_wm_envs.core.uncertainty import UncertaintyModel, state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError
+from marl_wm_envs.core.uncertainty import UncertaintyModel, state_uncertainty
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
 from marl_wm_envs.shaping.potential import Experience

@@ -9,10 +9,10 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
+from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.shaping.recipe import BONUS, INFO_KEYS, RAW_REWARD, Recipe, raw_and_bonus
 from marl_wm_envs.shaping.running import RunningEpisodes, View, as_array
 

@@ -12,7 +12,6 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe, is_supported, with_seen_precision
-from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined, state_uncertainty
 from marl_wm_envs.core.env import (
     TASK_INDEX,
     UNCERTAINTY,
@@ -28,6 +27,7 @@ from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import are_large
 from marl_wm_envs.core.spaces import flat_size, flatten, is_wide
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined, state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.gate import PlateauGate

@@ -7,10 +7,10 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from marl_wm_envs.core.uncertainty import UncertaintyModel
 from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
+from marl_wm_envs.core.uncertainty import UncertaintyModel
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.potential import Potential
 

@@ -6,11 +6,11 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from marl_wm_envs.core.describing import is_supported
-from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.env import UNCERTAINTY, pass_on_training
 from marl_wm_envs.core.errors import ResetNeededError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
 from marl_wm_envs.shaping.potential import joined

@@ -10,11 +10,11 @@ import numpy as np
 from pettingzoo import ParallelEnv
 from safetensors.numpy import load, save
 
-from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined
 from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping.batches import is_shaped
 from marl_wm_envs.shaping.cooperative import CooperativePotential, has_places, layout_reads_observations

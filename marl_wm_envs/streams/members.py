@@ -9,13 +9,13 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.evaluation import ask, check_parallel
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.core.precision import shown_spec
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
+from marl_wm_envs.core.uncertainty import is_imagined
 from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.tasks.base import TeamTask
 from marl_wm_envs.tasks.registry import find, make, task_spec

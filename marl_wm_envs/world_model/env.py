@@ -62,7 +62,9 @@ class WorldModelEnv(SpecEnv):
         self.model = model
 
     @classmethod
-    def from_checkpoint(cls, path: PathLike, *, device: Device = "cpu", dynamics: type | str | None = None, **options: Any) -> Self:
+    def from_checkpoint(
+        cls, path: PathLike, *, device: Device = "cpu", dynamics: type | str | None = None, **options: Any
+    ) -> Self:
         """Takes the constructor's options, and the `dynamics` of `WorldModel.load`."""
         return cls(WorldModel.load(path, device, dynamics=dynamics), device=device, **options)
 

@@ -19,8 +19,8 @@ from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.provenance import Provenance
 
 Start = LoggedStep | ArrayLike | None
@@ -75,7 +75,9 @@ class Stepper:
     def __init__(self, dynamics: Dynamics, provenance: Provenance) -> None:
         self.dynamics, self.provenance = dynamics, provenance
         self.step: Callable[..., tuple[Step, Tensor]] = Fused(self._step) if dynamics.accelerated else self._step
-        self.uncertainty: Callable[..., Tensor] = Fused(self._uncertainty) if dynamics.accelerated else self._uncertainty
+        self.uncertainty: Callable[..., Tensor] = (
+            Fused(self._uncertainty) if dynamics.accelerated else self._uncertainty
+        )
 
     def _uncertainty(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """[batch]: that of a step from `frame` [batch, columns], with no past and no chance in it."""

@@ -8,17 +8,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.policy import Memory, Policy
 from marl_wm_envs.core.registry import config_from, import_path
-from marl_wm_envs.world_model.dynamics.base import Dynamics
-from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
-from marl_wm_envs.world_model.dynamics.registry import DYNAMICS, find_dynamics
-from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
+from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
@@ -28,6 +24,10 @@ from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.run import Run
 from marl_wm_envs.training.trainer import Trainer
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
+from marl_wm_envs.world_model.dynamics.registry import DYNAMICS, find_dynamics
+from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.world_model.fitted_logs import FittedLogs
 from marl_wm_envs.world_model.imagination import Imagination, Start, Stepper, StepRules
 from marl_wm_envs.world_model.migration import migrated
@@ -241,7 +241,12 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
 def identity_of(model: object) -> str | None:
     """For a run's record: a hash of all that a WorldModel plays by, or of whatever stands in for one."""
     if isinstance(model, WorldModel):
-        dynamics, code = model.dynamics, code_identity(type(model.dynamics)) if is_users_code(type(model.dynamics)) else {}
+        dynamics, code = (
+            model.dynamics,
+            code_identity(type(model.dynamics)) if is_users_code(type(model.dynamics)) else {},
+        )
         weights = dynamics.state_dict(), model._provenance.state_dict()
-        return fingerprint([type(model), model.spec.to_dict(), weights, dynamics.header(), model.config, code.get("code")])
+        return fingerprint(
+            [type(model), model.spec.to_dict(), weights, dynamics.header(), model.config, code.get("code")]
+        )
     return None if model is None else fingerprint(model)

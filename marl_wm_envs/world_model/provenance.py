@@ -40,8 +40,7 @@ class Provenance(Tables):
         disagreement = torch.cat([_disagreement(found, usual) for found in predictions])
         typical = rng.permutation(frames)[:TYPICAL_FRAMES]
         starts, frames = (
-            dynamics.format.pack(data.states[at], data.observations[at], data.masks[at])
-            for at in (first, typical)
+            dynamics.format.pack(data.states[at], data.observations[at], data.masks[at]) for at in (first, typical)
         )
         return cls(
             data.spec.dtype,

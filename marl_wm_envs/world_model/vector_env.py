@@ -99,7 +99,15 @@ class VectorWorldModelEnv(VectorEnv):
             self._step = Captured(self._step, self._imagination.device, self._imagination.generator)
 
     @classmethod
-    def from_checkpoint(cls, path: PathLike, num_envs: int = 1024, *, device: Device = None, dynamics: type | str | None = None, **options: Any) -> Self:
+    def from_checkpoint(
+        cls,
+        path: PathLike,
+        num_envs: int = 1024,
+        *,
+        device: Device = None,
+        dynamics: type | str | None = None,
+        **options: Any,
+    ) -> Self:
         """Takes the constructor's options, and the `dynamics` of `WorldModel.load`."""
         return cls(WorldModel.load(path, device, dynamics=dynamics), num_envs, **options)
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
+from marl_wm_agents.mappo.arena import open_arena
+from marl_wm_agents.mappo.scales import Moments, RewardLimits
 
 from fitted import barely_fitted
 from marl_wm_agents import MAPPO, MAPPOConfig, load_agent
-from marl_wm_agents.mappo.arena import open_arena
-from marl_wm_agents.mappo.scales import Moments, RewardLimits
 from marl_wm_envs import (
     ConfigError,
     DataError,

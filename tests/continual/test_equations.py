@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from marl_wm_agents.continual.config import OMIGAConfig
 from torch import tensor
 
 from marl_wm_agents.continual import equations
 from marl_wm_agents.continual.anchors import Pull, anchor
-from marl_wm_agents.continual.config import OMIGAConfig
 from marl_wm_agents.networks.population.team import Networks
 
 

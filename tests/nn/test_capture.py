@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from marl_wm_agents.continual.course import Course
 from marl_wm_agents.cql_training import Training
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -17,14 +18,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from fitted import barely_fitted, logs, tiny
 from marl_wm_agents import BC, COMAD, CQL, BCConfig, COMADConfig, CQLConfig
 from marl_wm_agents.algorithms.bc import Cloning
-from marl_wm_agents.continual.course import Course
 from marl_wm_envs import VectorWorldModelEnv, WorldModel
 from marl_wm_envs._accelerate.cuda_graphs import WARM_UP, Captured
 from marl_wm_envs.core.policy import RandomPolicy
 from marl_wm_envs.nn import capture, encoder
+from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import imagination_of
-from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
 
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.multinomial}

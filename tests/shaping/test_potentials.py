@@ -22,8 +22,8 @@ from marl_wm_envs import (
     record,
     shape_dataset,
 )
-from marl_wm_envs.core.uncertainty import probe_actions
 from marl_wm_envs.core.spaces import unbounded
+from marl_wm_envs.core.uncertainty import probe_actions
 from marl_wm_envs.shaping.potential import Experience
 from toys import Corridor, Mixed, walk_right
 

@@ -15,7 +15,11 @@ def columns(count, rows=2000):
 def test_exact_laws_are_found_with_round_weights():
     x, y, noise = columns(3)
     rows = np.column_stack([x, y, y - x, 0.1 * x + 3, np.full_like(x, 2), x * y, x + 1e-3 * noise])
-    assert exact_constraints(rows, rows.shape[1]) == {2: LinearConstraint({0: -1, 1: 1}), 3: LinearConstraint({0: 0.1}, 3), 4: LinearConstraint({}, 2)}
+    assert exact_constraints(rows, rows.shape[1]) == {
+        2: LinearConstraint({0: -1, 1: 1}),
+        3: LinearConstraint({0: 0.1}, 3),
+        4: LinearConstraint({}, 2),
+    }
 
 
 def test_one_exception_breaks_an_exact_constraint():
@@ -31,7 +35,9 @@ def test_too_few_rows_prove_no_constraint():
 def test_a_usual_constraint_survives_collisions():
     speed, push, other, shock = columns(4)
     values = 0.75 * speed + 0.5 * push + shock * (other > 1)
-    assert usual_constraint(np.column_stack([speed, push, other]), values, range(3), 1e-4) == LinearConstraint({0: 0.75, 1: 0.5})
+    assert usual_constraint(np.column_stack([speed, push, other]), values, range(3), 1e-4) == LinearConstraint(
+        {0: 0.75, 1: 0.5}
+    )
 
 
 def test_noise_has_no_usual_constraint():

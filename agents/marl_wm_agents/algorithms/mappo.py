@@ -142,7 +142,9 @@ class MAPPO(Agent[MAPPOConfig]):
             with self.temporary_attributes():
                 self.early_stop = EarlyStop(trainer.run, after_round)
                 self.collector = RolloutCollector(envs, self.codec, teacher, trainer.seed)
-                self.optimiser = torch.optim.Adam([*self.actors.parameters(), *self.critic.parameters()], eps=1e-5, fused=True)
+                self.optimiser = torch.optim.Adam(
+                    [*self.actors.parameters(), *self.critic.parameters()], eps=1e-5, fused=True
+                )
                 self.rounds, self.remaining = math.ceil(steps / per_round), 1.0
             self.train(trainer, self.rounds, after_step=after_step, stride=per_round, log_every=1)
         return self

@@ -174,7 +174,10 @@ class OMIGA(Agent[OMIGAConfig]):
             data, imagined = without_wild_steps(dataset), self._imagine(old_models if self.rehearses_in_models else ())
             if not self.heads:
                 self.initialise(Scaling(data.spec, {}))
-            self._scales, self.heads = [*self._scales, self.scales_for(dataset, data)], [*self.heads, self.head_for(data)]
+            self._scales, self.heads = (
+                [*self._scales, self.scales_for(dataset, data)],
+                [*self.heads, self.head_for(data)],
+            )
             self._specs = [*self._specs, data.spec.to_dict()]
             self.playing, self._acting = self._task(-1), None
             with self.temporary_attributes():

@@ -63,6 +63,7 @@ class SOLAR(CQL):
     """
 
     config_type = SOLARConfig
+    needs_model, run_files = True, (FIGURE,)
     config: SOLARConfig
     replay: ImaginedReplay
 

@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from textwrap import fill
+from typing import Any
 
 from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
 from marl_wm_agents import load_agent
-from marl_wm_agents.cli.flags import ModelFlags
+from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.settings import FLAT
 from marl_wm_agents.continual.saved_agents import policy_for
@@ -20,7 +21,6 @@ from marl_wm_envs import (
     Dataset,
     TaskSpec,
     WorldModel,
-    WorldModelConfig,
     behaviour_policy,
     evaluate,
     make,
@@ -70,7 +70,19 @@ def _print_entry(heading: str, names: Sequence[str]) -> None:
 
 
 @dataclass(kw_only=True)
-class Record(Job):
+class LoadsAgent(Job):
+    method: str | None = None
+    """The class of a saved agent of your own, as module:Class."""
+
+    def load_agent(self, path: Path) -> Any:
+        return load_agent(path, self.device, method=self.method)
+
+    def policy_in(self, spec: TaskSpec, path: Path) -> BatchPolicy:
+        return policy_for(self.load_agent(path), path, spec, "the task")
+
+
+@dataclass(kw_only=True)
+class Record(LoadsAgent):
     """Log play in a built-in task."""
 
     task: Positional[str]
@@ -94,7 +106,7 @@ class Record(Job):
             if self.quality:
                 player = behaviour_policy(self.task, self.quality)
             elif self.agent:
-                player = NoisyPolicy(_agent_for(spec, self.agent, self.device), self.noise)
+                player = NoisyPolicy(self.policy_in(spec, self.agent), self.noise)
             else:
                 player = RandomPolicy(spec) if self.noise == 1 else scripted_policy(self.task, self.noise)
             usual = 2000 if spec.horizon <= 200 else 100_000 // spec.horizon
@@ -119,7 +131,7 @@ def _keep(data: Dataset, out: Path) -> None:
 
 
 @dataclass(kw_only=True)
-class Fit(TrainingJob):
+class Fit(UsesModels, TrainingJob):
     """Fit a world model to logs."""
 
     data: Positional[Path]
@@ -136,15 +148,16 @@ class Fit(TrainingJob):
         return [Dataset.load(self.data, self.task)]
 
     def compute(self, out: Path) -> Summary:
-        config = WorldModelConfig(**asdict(self.model))
+        config = self.model_config()
         (data,), run = self.read_logs(), self.run_in(out)
         self.begin(out, [data])
-        WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run).save(out / MODEL)
+        options: dict[str, Any] = {"dynamics": self.dynamics, "seed": self.seed, "device": self.device}
+        WorldModel.fit(data, config, **options, progress=True, run=run).save(out / MODEL)
         return describe(data) | {"config": asdict(config)}
 
 
 @dataclass(kw_only=True)
-class Report(Job):
+class Report(UsesModels, LoadsAgent):
     """Say how far a model, and an agent's score in it, can be trusted. Needs no simulator."""
 
     model: Positional[Path]
@@ -159,8 +172,8 @@ class Report(Job):
     writes = REPORT
 
     def compute(self, out: Path) -> Summary:
-        model = WorldModel.load(self.model, self.device)
-        policy = _agent_for(model.spec, self.agent, self.device) if self.agent else None
+        model = self.load_model(self.model)
+        policy = self.policy_in(model.spec, self.agent) if self.agent else None
         with Console(stderr=True).status("Checking the model"):
             trust = report(model, data := Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
         self.begin(out, [data])
@@ -170,7 +183,7 @@ class Report(Job):
 
 
 @dataclass(kw_only=True)
-class Evaluate(Job):
+class Evaluate(UsesModels, LoadsAgent):
     """Play a saved agent in a real task, or in a world model."""
 
     agent: Positional[Path]
@@ -186,9 +199,9 @@ class Evaluate(Job):
         check_counts(episodes=self.episodes)
         if self.model and self.task:
             raise ConfigError("pass --task or --model, not both")
-        agent = load_agent(self.agent, self.device)
+        agent = self.load_agent(self.agent)
         if self.model:
-            model = WorldModel.load(self.model, self.device)
+            model = self.load_model(self.model)
             with Console(stderr=True).status("Evaluating"):
                 rollout = model.rollout(
                     None, policy_for(agent, self.agent, model.spec, "the model"), None, self.episodes, seed=self.seed
@@ -222,7 +235,3 @@ def describe(data: Dataset) -> Summary:
         "transitions": data.n_transitions,
         "data_return": float(data.returns.mean()),
     }
-
-
-def _agent_for(spec: TaskSpec, path: Path, device: str | None) -> BatchPolicy:
-    return policy_for(load_agent(path, device), path, spec, "the task")

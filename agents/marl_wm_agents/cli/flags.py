@@ -1,46 +1,112 @@
-"""Configs as flags. They are checked after parsing, so that a preset counts and a fault reads like any other."""
+"""The configs of methods and models as flags. A command has those of the classes that it is asked to run."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from functools import cache
+from typing import Annotated, Any
 
-from marl_wm_agents import BCConfig, COMADConfig, CQLConfig, MAPPOConfig, OMIGAConfig, SOLARConfig
-from marl_wm_envs import WorldModelConfig
+import tyro
 
+from marl_wm_agents.cli.settings import FLAT, Settings, blank, with_settings
+from marl_wm_agents.registry import METHODS, is_agent
+from marl_wm_envs import ConfigError, WorldModel, WorldModelConfig
+from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.world_model.dynamics.registry import find_dynamics
 
-class Unchecked:
-    def __post_init__(self) -> None:
-        pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelFlags(Unchecked, WorldModelConfig):
-    """The model's size, and how long it is fitted."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CQLFlags(Unchecked, CQLConfig):
-    """Settings of conservative Q-learning."""
+WITH_MODEL = "-model"  # ends the name of a sweep's method that learns with a world model
+TABLE = {"table": True}
 
 
-@dataclass(frozen=True, kw_only=True)
-class SOLARFlags(Unchecked, SOLARConfig):
-    """Settings of SOLAR."""
+@cache
+def unchecked(config_type: type) -> Any:
+    """Flags are checked after parsing, so that a preset counts and a fault reads like any other."""
+    namespace = {"__post_init__": lambda self: None, "__doc__": config_type.__doc__}
+    return make_dataclass(
+        config_type.__name__, [], bases=(config_type,), namespace=namespace, frozen=True, kw_only=True
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class BCFlags(Unchecked, BCConfig):
-    """Settings of behaviour cloning."""
+ModelFlags: Any = unchecked(WorldModelConfig)
 
 
-@dataclass(frozen=True, kw_only=True)
-class MAPPOFlags(Unchecked, MAPPOConfig):
-    """Settings of multi-agent PPO."""
+@dataclass(kw_only=True)
+class UsesModels:
+    dynamics: str | None = None
+    """A kind of world model of your own, as module:Class."""
+
+    def load_model(self, path: PathLike) -> WorldModel:
+        return WorldModel.load(path, getattr(self, "device", None), dynamics=self.dynamics)
+
+    def model_config(self) -> Any:
+        """Of a command that has the flags of a `model`."""
+        return find_dynamics(self.dynamics).config_type(**asdict(vars(self)["model"]))
 
 
-@dataclass(frozen=True, kw_only=True)
-class OMIGAFlags(Unchecked, OMIGAConfig):
-    """Settings of OMIGA, and of the baselines that are built on it."""
+def find_method(text: str) -> Any:
+    return METHODS.find(text.removesuffix(WITH_MODEL))
 
 
-@dataclass(frozen=True, kw_only=True)
-class COMADFlags(Unchecked, COMADConfig):
-    """Settings of COMAD."""
+def table_of(kind: Any) -> str | None:
+    """The prefix of a method's flags: its name, or that of the bundled method whose config it shares."""
+    if not is_agent(kind):
+        return None
+    sharing = (name for name in METHODS.bundled if METHODS.find(name).config_type is kind.config_type)
+    return next(sharing, kind.__name__.lower())
+
+
+def with_tables(command: Any, given: Mapping[str, Any], named: Collection[str] = (), shown: bool = False) -> Any:
+    """The class `command`, with a table of flags for each method that the flags `given` ask for.
+
+    A bundled method that is `named`, as in --cql.alpha, has its table too. Help lists only those, unless all are `shown`.
+    """
+    if not issubclass(command, UsesModels):
+        return command
+    own = {part.name for part in fields(command)}
+    kinds = [find_method(text) for text in command.methods_in(given)] if hasattr(command, "methods_in") else []
+    kinds += [
+        METHODS.find(name) for name in METHODS.bundled if hasattr(command, "methods_in") and name in {*named, *given}
+    ]
+    tables: dict[str, type] = {}
+    for kind in filter(is_agent, kinds):
+        if (name := str(table_of(kind))) in own or tables.setdefault(name, kind.config_type) is not kind.config_type:
+            raise ConfigError(
+                f"the flags of {kind.__name__} would be called --{name}, which is taken: rename the class"
+            )
+    model = find_dynamics(given["dynamics"]).config_type if isinstance(given.get("dynamics"), str) else WorldModelConfig
+    return _with_tables(command, tuple((n, c, shown or n in named) for n, c in sorted(tables.items())), model)
+
+
+@cache
+def _with_tables(command: Any, tables: tuple[tuple[str, type, bool], ...], model: type) -> Any:
+    added: list[Any] = []
+    for name, config_type, shown in tables:
+        flags = unchecked(config_type)
+        kind = flags if shown else Annotated[flags, tyro.conf.Suppress]
+        added.append((name, kind, field(default_factory=flags, metadata=TABLE)))
+    for part in fields(command):
+        if part.default_factory is ModelFlags and model is not WorldModelConfig:
+            flags = unchecked(model)
+            kind = Annotated[flags, tyro.conf.OmitArgPrefixes] if part.metadata == FLAT else flags
+            added.append((part.name, kind, field(default_factory=flags, metadata=part.metadata)))
+    namespace = {"__doc__": command.__doc__, "__module__": command.__module__}
+    return make_dataclass(command.__name__, added, bases=(command,), namespace=namespace, kw_only=True)
+
+
+def command_from(command: Any, settings: Settings, source: object) -> Any:
+    """An instance of the class `command` with `settings`, as a config file gives them."""
+    return with_settings(blank(with_tables(command, settings)), settings, source)
+
+
+def changed_tables(command: Any) -> list[str]:
+    """The methods' tables in which a flag has not its default."""
+    tables = {part.name: getattr(command, part.name) for part in fields(command) if part.metadata == TABLE}
+    return [name for name, flags in tables.items() if flags != type(flags)()]
+
+
+def config_of(command: Any, kind: Any) -> Any:
+    """The checked config of the Agent class `kind`."""
+    return kind.config_type(**asdict(getattr(command, str(table_of(kind)))))
+
+
+def method_help(text: str, names: Iterable[str]) -> Any:
+    return tyro.conf.arg(help=f"{text}: {', '.join(names)}, or your own as module:Class. With --help, lists its flags.")

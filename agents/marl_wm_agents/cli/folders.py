@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from marl_wm_agents.cli.settings import read_toml
-from marl_wm_agents.conventions import SUMMARY
 from marl_wm_agents.continual.progress import PROGRESS
+from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import read_json, write_text
 from marl_wm_envs.training.run import MANIFEST

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,13 +24,14 @@ from marl_wm_agents.cli.folders import FLAGS, add_notes, claimed_by_others, file
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, finish_replacing, staging_folder, training_record
 from marl_wm_agents.cli.settings import Settings, blank, check_numbers, read_toml, settings_of
 from marl_wm_agents.conventions import AGENT, SUMMARY
+from marl_wm_agents.registry import METHODS
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import expanded, write_text
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.tasks.registry import task_spec
 from marl_wm_envs.training import checkpoint
-from marl_wm_envs.training.identity import digest, fingerprint
+from marl_wm_envs.training.identity import code_identity, digest, fingerprint
 from marl_wm_envs.training.run import (
     CHECKPOINTS,
     LAST_AGENT,
@@ -44,6 +46,7 @@ from marl_wm_envs.training.run import (
     read_manifest,
     versions,
 )
+from marl_wm_envs.world_model.dynamics.registry import DYNAMICS
 from marl_wm_envs.world_model.model import KIND as MODEL_KIND
 
 Summary = dict[str, Any]
@@ -52,6 +55,7 @@ UNRECORDED = ("out", "overwrite", "config")
 FREE_TO_CHANGE = ("device", "tensorboard", "checkpoint_seconds", "recordings", "baseline")
 SAVED_FILES = {"agent": AGENT_KIND, "model": MODEL_KIND, "models": MODEL_KIND}
 ADVICE = "Choose another --out, or pass --overwrite"
+code_of = cache(code_identity)  # as it was imported, before a run has changed any variable of its module
 
 
 @dataclass(kw_only=True)
@@ -142,6 +146,9 @@ class Job(Command):
             given = getattr(self, flag, None)
             if paths := [given] if isinstance(given, Path) else given if isinstance(given, tuple) else []:
                 found[flag] = " ".join(_file_hash(path, kind) for path in paths)
+        for flag, table in {"method": METHODS, "dynamics": DYNAMICS}.items():
+            if (name := getattr(self, flag, None)) and table.name(name) not in table.bundled:
+                found[flag] = code_of(table.find(name))
         if not logs and (task := getattr(self, "task", None)):
             found["simulator_version"] = task_spec(task).simulator_version
         return found

@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,19 @@ import tyro
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.demo import Demo
-from marl_wm_agents.cli.flags import ModelFlags
+from marl_wm_agents.cli.flags import ModelFlags, with_tables
 from marl_wm_agents.cli.messages import explain
 from marl_wm_agents.cli.settings import blank, read_toml, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.sweep.command import Sweep
 from marl_wm_agents.cli.train import Train
-from marl_wm_envs import WorldModelConfig
+from marl_wm_envs import ConfigError, WorldModelConfig
 from marl_wm_envs.core.files import expanded
 
 KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
 STYLE = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
+CLASSES = ("method", "methods", "streams", "dynamics")  # the flags that decide which classes a command runs
 INTERRUPTED = 130  # as shells report Ctrl-C
 
 
@@ -33,8 +33,16 @@ def parse(arguments: list[str]) -> Any:
         return tyro.extras.subcommand_cli_from_dict(
             COMMANDS, prog="marl-wm", description="World models from multi-agent logs.", args=arguments, config=STYLE
         )
-    path = _config_path(arguments)
-    settings = read_toml(path) if path else {}
+    ahead = _read_ahead(arguments)
+    path = expanded(Path(ahead["config"][0])) if ahead.get("config") else None
+    settings, asked = read_toml(path) if path else {}, {name: ahead[name] for name in CLASSES if ahead.get(name)}
+    if kind is Sweep:
+        given = {"methods" if name == "method" else name: words for name, words in asked.items()}
+    else:
+        given = {name: words[0] for name, words in asked.items()}
+    given |= {"dynamics": asked["dynamics"][0]} if "dynamics" in asked else {}
+    named = {flag.partition(".")[0] for flag in ahead if "." in flag}
+    kind = with_tables(kind, settings | given, named, shown=bool(asked.keys() & {"method", "methods"}))
 
     def over(defaults: Any) -> Any:
         filled = with_settings(defaults, settings, path)
@@ -42,15 +50,22 @@ def parse(arguments: list[str]) -> Any:
 
     command = over(blank(kind))
     if getattr(command, "preset", "default") != "default":
+        if command.dynamics:
+            raise ConfigError("--preset is for the default model, so it takes no --dynamics")
         return over(replace(blank(kind), model=ModelFlags(**asdict(WorldModelConfig.preset(command.preset)))))
     return command
 
 
-def _config_path(arguments: list[str]) -> Path | None:
-    """Read ahead of the other flags, because the file may give what the command line must otherwise have."""
-    words = [word for argument in arguments for word in argument.split("=", int(argument.startswith("--config=")))]
-    given = [value for flag, value in pairwise(words) if flag == "--config"]
-    return expanded(Path(given[-1])) if given else None
+def _read_ahead(arguments: list[str]) -> dict[str, list[str]]:
+    """The words after each flag. A config file, a method and a kind of model decide which other flags there are."""
+    found, words = dict[str, list[str]](), list[str]()
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag, *words = argument[2:].split("=", 1)
+            found[flag] = words
+        else:
+            words.append(argument)
+    return found
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -111,5 +111,7 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
         return int(value)
     if type(value) is kind or (kind is float and type(value) is int):
         return kind(value)
+    if kind not in WORDS:
+        raise ConfigError(f"{where} cannot be set from a file: a setting is a number, text, a flag, a path or a tuple")
     hint = " Put a path with backslashes in single quotes" * (kind is Path and isinstance(value, str))
     raise ConfigError(f"{where} must be {WORDS[kind]}, not {value!r}.{hint}")

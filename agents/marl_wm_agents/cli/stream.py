@@ -1,52 +1,42 @@
 """The command that takes a learner along a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from tyro.conf import Positional
 
 from marl_wm_agents.cli.commands import MODEL
-from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, ModelFlags, OMIGAFlags
-from marl_wm_agents.cli.job import Summary, TrainingJob
-from marl_wm_agents.cli.settings import Settings
-from marl_wm_agents.networks.population.growing import key_of
-from marl_wm_agents.conventions import AGENT
-from marl_wm_agents.streaming import sources
-from marl_wm_agents.continual.learners import METHODS, check_learner, find_method, method_name, offered
+from marl_wm_agents.cli.flags import ModelFlags, UsesModels, changed_tables, config_of, method_help, table_of
+from marl_wm_agents.cli.job import Summary, TrainingJob, code_of
+from marl_wm_agents.continual.learners import check_learner, offered
 from marl_wm_agents.continual.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
 from marl_wm_agents.continual.progress import LEARNERS, PROGRESS
 from marl_wm_agents.continual.result import PLOT, StreamResult
-from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig
+from marl_wm_agents.conventions import AGENT
+from marl_wm_agents.registry import METHODS, is_agent
+from marl_wm_agents.streaming import sources
+from marl_wm_envs import ConfigError, Dataset, WorldModel
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.training.checkpointer import REVISION
-from marl_wm_envs.training.identity import code_identity, digest
+from marl_wm_envs.training.identity import digest, fingerprint
 from marl_wm_envs.training.run import locked
-
-TABLES = ("comad", "omiga", "cql", "bc")
-code_of = cache(code_identity)  # as it was imported, before a run has changed any variable of its module
-
-
-def table_of(method: str) -> str | None:
-    """The flags that hold a method's settings. Other people's methods have none."""
-    name = method_name(method)
-    return None if name not in METHODS else name if name in TABLES else "omiga"
 
 
 @dataclass(kw_only=True)
-class Stream(TrainingJob):
+class Stream(UsesModels, TrainingJob):
     """Take one learner along a stream of datasets, and measure what it learns, transfers and forgets."""
 
     tasks: Positional[tuple[str, ...]]
     """A named stream such as lbf, or the names of tasks. See `marl-wm tasks`."""
-    method: str = "comad"
-    """comad, scratch, finetune, multitask, rehearsal, ewc, owl, cql, bc, or your own as module:Class."""
+    method: Annotated[str, method_help("The learner", (n for n in METHODS.names if not METHODS.find(n).online))] = (
+        "comad"
+    )
     quality: Quality = "expert"
     """The bundled behaviour that is recorded."""
     episodes: int | None = None
@@ -70,14 +60,14 @@ class Stream(TrainingJob):
     fit_models: bool = False
     """Fit those models to the logs first."""
     model: ModelFlags = field(default_factory=ModelFlags)
-    comad: COMADFlags = field(default_factory=COMADFlags)
-    omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
-    cql: CQLFlags = field(default_factory=CQLFlags)
-    bc: BCFlags = field(default_factory=BCFlags)
+
+    @classmethod
+    def methods_in(cls, flags: Mapping[str, Any]) -> list[str]:
+        return [method if isinstance(method := flags.get("method"), str) else cls.method]
 
     @property
     def writes(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (AGENT, PLOT) if table_of(self.method) else (PLOT,)
+        return (AGENT, PLOT) if is_agent(METHODS.find(self.method)) else (PLOT,)
 
     @property
     def owns(self) -> tuple[str, ...]:
@@ -94,24 +84,20 @@ class Stream(TrainingJob):
         with closing(sources.open_stream(self._stream, native=True)) as tasks:
             return [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
 
-    def inputs(self, logs: Sequence[str]) -> Settings:
-        return super().inputs(logs) | ({} if table_of(self.method) else {"method": code_of(find_method(self.method))})
-
     def new_learner(self) -> Any:
         """Checks the flags, and reads no file."""
         check_counts(evaluations=self.evaluations, evaluation_episodes=self.evaluation_episodes)
         check_counts(**{name: n for name in ("updates", "episodes") if (n := getattr(self, name)) is not None})
-        kind, own = find_method(self.method), table_of(self.method)
-        for table in TABLES:
-            if table != own and (flags := getattr(self, table)) != type(flags)():
-                raise ConfigError(f"the --{table} flags do not apply to --method {self.method}")
+        kind = METHODS.find(self.method)
+        if others := [table for table in changed_tables(self) if table != table_of(kind)]:
+            raise ConfigError(f"the --{others[0]} flags do not apply to --method {self.method}")
         if self.models and self.fit_models:
             raise ConfigError("pass --models or --fit-models, not both")
-        if not self.fit_models and self.model != ModelFlags():
+        if not self.fit_models and self.model != type(self.model)():
             raise ConfigError("the --model flags need --fit-models")
         if self.data and self.episodes is not None:
             raise ConfigError("--episodes is for recording, which --data replaces")
-        config = [] if own is None else [kind.config_type(**asdict(getattr(self, own)))]
+        config = [config_of(self, kind)] if is_agent(kind) else []
         device = str(pick_device(self.device))
         try:
             signature(kind).bind(*config, **(options := offered(kind, seed=self.seed, device=device)))
@@ -123,10 +109,10 @@ class Stream(TrainingJob):
         return learner
 
     def compute(self, out: Path) -> Summary:
-        learner, config = self.new_learner(), WorldModelConfig(**asdict(self.model))
+        learner, config = self.new_learner(), self.model_config()
         baseline = None if self.baseline is None else StreamResult.load(self.baseline)
         stream, kept = self._stream, self.recordings or self.home(out) / RECORDINGS
-        models = [WorldModel.load(path, self.device) for path in self.models]
+        models = [self.load_model(path) for path in self.models]
         references = [self.reference_returns[k : k + 2] for k in range(0, len(self.reference_returns), 2)] or None
         # run_stream checks all this again, but by then the folder has been taken over.
         with closing(sources.open_stream(stream, bool(getattr(learner, "native", False)))) as tasks:
@@ -161,19 +147,18 @@ class Stream(TrainingJob):
             out=self.run_in(out),
             progress=True,
         )
-        settings = {"config": asdict(learner.config)} if table_of(self.method) else {}
+        settings = {"config": asdict(learner.config)} if is_agent(type(learner)) else {}
         return result.summary() | {
-            "method": method_name(self.method),
+            "method": METHODS.name(self.method),
             "quality": None if self.data else self.quality,
             **settings,
         }
 
-    def _fitted(self, data: Dataset, config: WorldModelConfig, kept: Path) -> WorldModel:
-        folder = kept / f"model-{digest(data)}-{key_of(REVISION, self.seed, *asdict(config).items())}"
+    def _fitted(self, data: Dataset, config: Any, kept: Path) -> WorldModel:
+        inputs = REVISION, self.seed, asdict(config), self.inputs([]).get("dynamics")
+        folder = kept / f"model-{digest(data)}-{fingerprint(inputs)}"
         with locked(folder, wait=True):
             if not (folder / MODEL).exists():
-                run = self.run_in(folder)
-                WorldModel.fit(data, config, seed=self.seed, device=self.device, progress=True, run=run).save(
-                    folder / MODEL
-                )
-        return WorldModel.load(folder / MODEL, self.device)
+                options: dict[str, Any] = {"dynamics": self.dynamics, "seed": self.seed, "device": self.device}
+                WorldModel.fit(data, config, **options, progress=True, run=self.run_in(folder)).save(folder / MODEL)
+        return self.load_model(folder / MODEL)

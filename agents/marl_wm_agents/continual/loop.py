@@ -10,14 +10,14 @@ from typing import Any, cast
 import numpy as np
 
 from marl_wm_agents.agent import Agent
-from marl_wm_agents.conventions import AGENT, SUMMARY
-from marl_wm_agents.streaming import sources
 from marl_wm_agents.continual.identity import task_identities
-from marl_wm_agents.continual.learners import Learner, check_learner, offered
+from marl_wm_agents.continual.learners import Learner, check_learner, learning_options, offered
 from marl_wm_agents.continual.progress import Progress, check_free
 from marl_wm_agents.continual.result import PLOT, StreamResult, Table
 from marl_wm_agents.continual.saved_agents import save_with_stream
 from marl_wm_agents.continual.scoring import Scorer, references_of
+from marl_wm_agents.conventions import AGENT, SUMMARY
+from marl_wm_agents.streaming import sources
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset
@@ -171,7 +171,7 @@ def _learn_all(
         options: dict[str, Any] = {"progress": progress, "run": run, "after_update": partial(after_update, task)}
         options |= {"model": None if models is None else models[task], "old_models": list((models or ())[:task])}
         with global_seed(int(np.random.SeedSequence([result.seed, task]).generate_state(1)[0])):
-            learner.learn(datasets[task], result.updates, **offered(learner.learn, **options))
+            learner.learn(datasets[task], result.updates, **learning_options(learner, **options))
         if (missing := (task + 1) * result.evaluations - len(result.scores)) > 1:
             raise ConfigError(f"{result.method}.learn takes after_update, and must call it with its count of updates")
         if missing == 1:

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_agents.continual.identity import learner_identity
 from marl_wm_agents.continual.learners import offered
 from marl_wm_agents.continual.result import PLOT, StreamResult
+from marl_wm_agents.conventions import AGENT, SUMMARY
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 from marl_wm_envs.core.files import read_json, write_text
 from marl_wm_envs.training.run import CHECKPOINTS, check_same_run, of_an_earlier_release

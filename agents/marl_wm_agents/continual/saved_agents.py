@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from marl_wm_agents.agent import KIND, Agent
-from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.algorithms.omiga import OMIGA
+from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.continual.progress import PROGRESS
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json

@@ -53,7 +53,8 @@ class Scorer:
         policy_for = cache(learner.policy)
         identifiers = [partial(learner.identify, replace(spec, name="unnamed")) for spec in specs]
         return [
-            self.score(UnlabelledPolicy(identify, policy_for, self.stream), task) for task, identify in enumerate(identifiers)
+            self.score(UnlabelledPolicy(identify, policy_for, self.stream), task)
+            for task, identify in enumerate(identifiers)
         ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_wm_agents.checks import check_outcomes, check_same_task
-from marl_wm_agents.continual.learners import offered
+from marl_wm_agents.continual.learners import learning_options
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.files import checksum
 from marl_wm_envs.core.spec import TaskSpec
@@ -150,6 +150,6 @@ def check_models(stream: TaskStream, models: Sequence[WorldModel]) -> None:
 
 def check_learns_in_models(stream: TaskStream, learner: Any) -> None:
     """A model has its own task's spaces, so it cannot feed a learner to which the stream pads them."""
-    if not stream.native and offered(learner.learn, model=None, old_models=None):
+    if not stream.native and learning_options(learner, model=None, old_models=None):
         for spec in stream.specs:
             check_same_task(spec, "the task of a model", stream.task_spec, "this learner's padded stream")

@@ -7,10 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from marl_wm_agents.networks.actions import ActionCodec
-from marl_wm_agents.networks.inputs import groups_in_same_units, seen_by, shares_scales, thinned
+from marl_wm_agents.networks.inputs import groups_in_same_units, shares_scales, thinned
 from marl_wm_agents.networks.values import ValueScale
 from marl_wm_envs.core.errors import ConfigError
-from marl_wm_envs.core.scaling import scale_of
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.features import CLIP

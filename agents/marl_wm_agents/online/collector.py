@@ -57,7 +57,9 @@ class RolloutCollector:
         box = self.codec.box.cpu().numpy()
         for _ in range(steps):
             now = self.envs.now
-            policy, memory = actors(*(torch.tensor(a, device=device) for a in (now.observations, now.masks)), self.memory)
+            policy, memory = actors(
+                *(torch.tensor(a, device=device) for a in (now.observations, now.masks)), self.memory
+            )
             drawn = policy.choose(self.rng)
             one_hot = drawn.argmax(-1)[..., None] == np.arange(drawn.shape[-1])
             actions = np.where(box.any(-1, keepdims=True), drawn * box, one_hot).astype(np.float32)

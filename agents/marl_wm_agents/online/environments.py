@@ -149,7 +149,9 @@ class ParallelEnvBatch:
             return False
         return True
 
-    def _advance(self, index: int, actions: np.ndarray, before: FrameArrays) -> tuple[tuple[float, float], bool, FrameArrays]:
+    def _advance(
+        self, index: int, actions: np.ndarray, before: FrameArrays
+    ) -> tuple[tuple[float, float], bool, FrameArrays]:
         """The team's reward with shaping and without, whether the episode is over, and what follows."""
         env, joint = self.envs[index], unpack_actions(self.spec, actions, before.alive)
         self._taken[index].append(actions)
@@ -180,7 +182,9 @@ class ParallelEnvBatch:
             shaper.gamma = self._gamma
         return self._observe(env, observations, infos, env.agents)
 
-    def _observe(self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]) -> FrameArrays:
+    def _observe(
+        self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]
+    ) -> FrameArrays:
         packed, masks = pack_observations(self.spec, observations, infos)
         spec = self.spec
         state = flatten(spec.state_space, env.state(), spec.dtype) if self._has_state else spec.join(packed)

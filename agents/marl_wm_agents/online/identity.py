@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_agents.online.environments import EnvBatch, ParallelEnvBatch, ModelEnvBatch
+from marl_wm_agents.online.environments import EnvBatch, ModelEnvBatch, ParallelEnvBatch
 from marl_wm_agents.online.wrappers import ledgers_of, shapers_of
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.describing import describe

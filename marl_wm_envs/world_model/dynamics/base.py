@@ -191,7 +191,9 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     def predict(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """`step` for the task's own `actions` [batch, agents, ...], brought within the task's spaces."""
         encoded, acting = self.format.encode_actions(actions, state.alive), state.alive
-        found = self.step(state, encoded, generator) if self.accelerated else self._checked_step(state, encoded, generator)
+        found = (
+            self.step(state, encoded, generator) if self.accelerated else self._checked_step(state, encoded, generator)
+        )
         alive = found.alive & (acting | self.agents_join)
         truncated = acting & ~alive & (False if found.truncated is None else found.truncated)
         # Where the truncated are the last to go, the episode is cut short, and they would have gone on.
@@ -213,7 +215,11 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
 
         def moment(lag: np.ndarray) -> list[Tensor]:
             at = now - lag
-            arrays = self.format.pack(data.states[at], data.observations[at], data.masks[at]), data.alive[at], ages - lag
+            arrays = (
+                self.format.pack(data.states[at], data.observations[at], data.masks[at]),
+                data.alive[at],
+                ages - lag,
+            )
             return [torch.from_numpy(array).to(device) for array in arrays]
 
         seen = np.minimum(ages, self.config.history - 1)

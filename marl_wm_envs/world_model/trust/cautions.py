@@ -81,19 +81,22 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
     yield from _about_features(measures, named=ratio <= 0.5)
     if measures["reward"]["r2"] is None and not measures["data"]["constant_rewards"]:
         yield Caution("constant-rewards", "The held-out rewards never vary, so nothing here tests the model's.")
-    if (r2 := measures["reward"]["r2_given_next_state"]) is not None and r2 < 0.9:
+    # A model that cannot be shown the next state is judged on its own samples, luck included.
+    is_shown = measures["endings"]["given_next_state"] is not None
+    lead = "Even given the next state, the" if is_shown else "The"
+    if (r2 := measures["reward"]["r2_given_next_state" if is_shown else "r2"]) is not None and r2 < 0.9:
         yield Caution(
             "reward",
-            f"Even given the next state, the reward has an R² of only {r2:.2f}. Unless it is really that random, a "
+            f"{lead} reward has an R² of only {r2:.2f}. Unless it is really that random, a "
             "policy trained here will exploit its errors. Declare a Layout, or pass reward_fn if you know the reward.",
         )
     for name in ("endings", "deaths"):
-        events = measures[name]["given_next_state"]
+        events = measures[name]["given_next_state"] or measures[name]
         worst = min(events["precision"] or 0, events["recall"] or 0)
         if max(events["logged"], events["predicted"]) >= FEWEST_EVENTS and worst < 0.8:
             yield Caution(
                 name,
-                f"Even given the next state, the model foresaw {events['recall'] or 0:.0%} of the {events['logged']} "
+                f"{lead} model foresaw {events['recall'] or 0:.0%} of the {events['logged']} "
                 f"logged {name} at the right step, and predicted {events['predicted']} in all. Either they are partly "
                 "random, or it is wrong.",
             )

@@ -1,6 +1,5 @@
 """How well a model predicts single logged steps that it was not fitted on."""
 
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +7,9 @@ import scipy
 import torch
 
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.dynamics.base import ROUNDING
-from marl_wm_envs.world_model.provenance import CHUNK, predict_logged
+from marl_wm_envs.world_model.imagination import Imagination
+from marl_wm_envs.world_model.provenance import predict_logged
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
 
 BINS = 10

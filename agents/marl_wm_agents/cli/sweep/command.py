@@ -1,24 +1,25 @@
 """The flags of a sweep, and its course from the first trial to the table."""
 
 import json
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 from rich.console import Console
 
-from marl_wm_agents.cli.flags import BCFlags, COMADFlags, CQLFlags, MAPPOFlags, ModelFlags, OMIGAFlags, SOLARFlags
+from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.folders import FLAGS, latest_command
 from marl_wm_agents.cli.job import Command
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, staging_folder
 from marl_wm_agents.cli.sweep import launchers, results, stream_results
-from marl_wm_agents.cli.sweep.planning import stream_trials, task_trials
+from marl_wm_agents.cli.sweep.planning import USUAL_ON_STREAMS, USUAL_ON_TASKS, stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
-from marl_wm_agents.conventions import SUMMARY
 from marl_wm_agents.continual.loop import RECORDINGS
-from marl_wm_envs import ConfigError, MarlWmError, Run, WorldModelConfig
+from marl_wm_agents.conventions import SUMMARY
+from marl_wm_envs import ConfigError, MarlWmError, Run
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.files import write_text
 from marl_wm_envs.nn.devices import pick_device
@@ -30,7 +31,7 @@ OWN_FILES = FLAGS, SUMMARY, TABLE, CURVES
 
 
 @dataclass(kw_only=True)
-class Sweep(Command):
+class Sweep(UsesModels, Command):
     """Train every method on every task or stream and seed, and tabulate the final agents. Run again, it goes on."""
 
     tasks: tuple[str, ...] = ()
@@ -38,8 +39,8 @@ class Sweep(Command):
     streams: tuple[str, ...] = ()
     """Named streams, in place of tasks. A task's name is a stream of that one task."""
     methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--method"])] = ()
-    """With --tasks: bc, cql and cql-model by default, or solar, omiga, mappo or mappo-model. With --streams: comad,
-    scratch and finetune by default, or any other of `marl-wm stream`, such as module:Class."""
+    """Those of `train` or `stream`, module:Class included. NAME-model learns with a world model. By default bc, cql
+    and cql-model on tasks, and comad, scratch and finetune on streams. With --help, lists their flags."""
     seeds: Annotated[tuple[int, ...], tyro.conf.arg(aliases=["--seed"])] = (0, 1, 2)
     """Each has its own logs, model and learners."""
     quality: Quality = "medium"
@@ -71,12 +72,11 @@ class Sweep(Command):
     preset: str = "default"
     """The model's: default, or paper for SOLAR's sizes. The --model flags change it."""
     model: ModelFlags = field(default_factory=ModelFlags)
-    cql: CQLFlags = field(default_factory=CQLFlags)
-    solar: SOLARFlags = field(default_factory=SOLARFlags)
-    bc: BCFlags = field(default_factory=BCFlags)
-    mappo: MAPPOFlags = field(default_factory=MAPPOFlags)
-    omiga: OMIGAFlags = field(default_factory=OMIGAFlags)
-    comad: COMADFlags = field(default_factory=COMADFlags)
+
+    @classmethod
+    def methods_in(cls, flags: Mapping[str, Any]) -> list[str]:
+        given = flags.get("methods") or (USUAL_ON_STREAMS if flags.get("streams") else USUAL_ON_TASKS)
+        return [text for text in (given if isinstance(given, list | tuple) else [given]) if isinstance(text, str)]
 
     def work(self, out: Path) -> None:
         check_room_for(out / name for name in OWN_FILES)
@@ -139,7 +139,7 @@ class Sweep(Command):
         if self.ray and self.workers:
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
-        WorldModelConfig(**asdict(self.model))
+        self.model_config()
         trials = stream_trials(self, out, home / RECORDINGS) if self.streams else task_trials(self, out)
         if missing := [path for path in self.data if not path.exists()]:
             raise ConfigError(f"{missing[0]} does not exist")

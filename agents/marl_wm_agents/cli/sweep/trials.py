@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record
+from marl_wm_agents.cli.flags import command_from
 from marl_wm_agents.cli.folders import FLAGS, file_of
 from marl_wm_agents.cli.job import Job
 from marl_wm_agents.cli.messages import explain
 from marl_wm_agents.cli.replacing import finish_replacing, staging_folder
-from marl_wm_agents.cli.settings import blank, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import SUMMARY
@@ -91,7 +91,7 @@ def carry_out(text: str) -> str | None:
             if order["gpu_share"]:
                 torch.cuda.set_per_process_memory_fraction(order["gpu_share"])
             for name, settings, out in order["steps"]:
-                job = replace(with_settings(blank(JOBS[name]), settings, "the sweep"), out=Path(out))
+                job = replace(command_from(JOBS[name], settings, "the sweep"), out=Path(out))
                 _finish(job, Path(out), order["is_staged"])
         except Exception as error:
             cause = explain(error) or repr(error)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.config import NetworkConfig
-from marl_wm_agents.networks.population.layers import ActionOutput, PopulationEncoder, RelationLayer, AgentPooling
+from marl_wm_agents.networks.population.layers import ActionOutput, AgentPooling, PopulationEncoder, RelationLayer
 from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised

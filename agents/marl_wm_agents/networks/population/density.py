@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl_wm_agents.networks.inputs import shares_scales
 from marl_wm_agents.networks.population.growing import KeyedLinear
 from marl_wm_agents.networks.population.reading import STATE, Scales, columns_by_kind, kinds_of, own_key
 from marl_wm_agents.networks.population.scales import entity_scales, state_rows
-from marl_wm_agents.networks.inputs import shares_scales
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.episodes import Episodes

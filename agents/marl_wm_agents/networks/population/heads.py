@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.config import NetworkConfig
-from marl_wm_agents.networks.population.layers import ActionOutput, EntityTokens, AgentPooling
-from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.networks.distribution import ILLEGAL
+from marl_wm_agents.networks.population.layers import ActionOutput, AgentPooling, EntityTokens
+from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear
 
@@ -88,7 +88,12 @@ class Head(nn.Module):
         return SkillMixture(task.joined(priors), task.joined(parts), box.expand(len(masks), -1, -1))
 
     def explain(
-        self, task: TaskInputs, views: Sequence[EntityTokens], now: Frames, actions: Tensor, state_features: Tensor | None = None
+        self,
+        task: TaskInputs,
+        views: Sequence[EntityTokens],
+        now: Frames,
+        actions: Tensor,
+        state_features: Tensor | None = None,
     ) -> SkillLogProbs:
         """From each group's view, codes [batch, agents, width], and the critics' `state_features`."""
         parts, echoes = [], []

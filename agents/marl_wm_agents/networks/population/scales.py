@@ -4,10 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marl_wm_agents.networks.population.reading import STATE, Owner, Scales, columns_by_kind, own_key, scale_in, space_key
-from marl_wm_agents.networks.population.task import LIMITS, ActionForm
 from marl_wm_agents.networks.actions import action_scale, box_actions
-from marl_wm_agents.networks.inputs import LEAST_RANGE, acting_rows, are_alike, groups_in_same_units, kept_scale, shares_scales, thinned
+from marl_wm_agents.networks.inputs import (
+    LEAST_RANGE,
+    acting_rows,
+    are_alike,
+    groups_in_same_units,
+    kept_scale,
+    shares_scales,
+    thinned,
+)
+from marl_wm_agents.networks.population.reading import (
+    STATE,
+    Owner,
+    Scales,
+    columns_by_kind,
+    own_key,
+    scale_in,
+    space_key,
+)
+from marl_wm_agents.networks.population.task import LIMITS, ActionForm
 from marl_wm_envs.core.entities import Entity, observed_entities, state_entities
 from marl_wm_envs.core.scaling import Scale, scale_of
 from marl_wm_envs.core.spec import TaskSpec

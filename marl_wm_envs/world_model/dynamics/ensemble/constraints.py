@@ -58,7 +58,9 @@ def exact_constraints(
     return constraints
 
 
-def usual_constraint(rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], slack: float) -> LinearConstraint | None:
+def usual_constraint(
+    rows: np.ndarray, values: np.ndarray, regressors: Sequence[int], slack: float
+) -> LinearConstraint | None:
     """A constraint that gives most of `values` [rows] within `slack`, as for a body that now and then collides."""
     if not 0 < len(regressors) <= MOST_REGRESSORS or len(values) < 4 * ROWS_PER_REGRESSOR * len(regressors):
         return None

@@ -157,7 +157,9 @@ class ColumnDistribution(NamedTuple):
             member_means = (weights.exp() * means).sum(-1, keepdim=True)
             move = member_means.mean(0)
             if generator is not None:  # the shape of a random member's mixture, about the mean of all
-                weights, means, widths = (p.permute(1, 2, 0, 3).flatten(2) for p in (weights, means - member_means, widths))
+                weights, means, widths = (
+                    p.permute(1, 2, 0, 3).flatten(2) for p in (weights, means - member_means, widths)
+                )
                 picked = _draw(weights, generator)
                 noise = torch.randn(picked.shape, generator=generator, device=picked.device)
                 move = move + means.gather(-1, picked) + widths.gather(-1, picked).exp() * noise

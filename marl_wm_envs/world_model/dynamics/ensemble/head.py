@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_envs.nn.layers import EnsembleLinear, KindLinear
-from marl_wm_envs.world_model.dynamics.ensemble.distribution import COMPONENTS, REACH, Support, ColumnDistribution
+from marl_wm_envs.world_model.dynamics.ensemble.distribution import COMPONENTS, REACH, ColumnDistribution, Support
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Targets
 
 
@@ -95,5 +95,7 @@ class ColumnHead(nn.Module):
         if self.has_few_valued:
             # A class is likely for what it is, for how far it lies from the last one, or for obeying the constraint.
             changes = outputs[..., self.classes : self.classes + 2 * REACH + 2]
-            logits = logits + changes.gather(-1, support.shifts.expand_as(logits)) + changes[..., -1:] * support.constrained
+            logits = (
+                logits + changes.gather(-1, support.shifts.expand_as(logits)) + changes[..., -1:] * support.constrained
+            )
         return ColumnDistribution(support, logits, outputs[..., -3 * COMPONENTS :] if continuous else None)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.nn.tables import Tables
-from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 
 LARGEST_EXCESS = 100.0
 

@@ -16,7 +16,14 @@ from marl_wm_envs.world_model.dynamics.base import ROUNDING, Dynamics, GivenOutc
 from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.ensemble.logged_range import LoggedRange
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
-from marl_wm_envs.world_model.dynamics.ensemble.outcome import ENDED, FIRST_AGENT, TEAM_REWARD, OutcomeFacts, build_outcome, outcome_examples
+from marl_wm_envs.world_model.dynamics.ensemble.outcome import (
+    ENDED,
+    FIRST_AGENT,
+    TEAM_REWARD,
+    OutcomeFacts,
+    build_outcome,
+    outcome_examples,
+)
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
 from marl_wm_envs.world_model.dynamics.ensemble.readout import build_readout, read_readout, readout_examples
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns

@@ -12,11 +12,11 @@ import numpy as np
 from marl_wm_envs.core.scaling import in_same_units
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
-from marl_wm_envs.world_model.dynamics.ensemble.relevance import find_causes
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
+from marl_wm_envs.world_model.dynamics.ensemble.relevance import find_causes
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 # The outputs are the team's ending, its reward, each agent's reward, whether each is alive, and then whether each
 # that has left was only truncated.

@@ -12,11 +12,11 @@ from marl_wm_envs.nn.features import Features, Token, share_units
 from marl_wm_envs.nn.geometry import Geometry
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, KindLinear
 from marl_wm_envs.nn.tables import Tables
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.structure import Structure
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples, Target, Targets
-from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 # The past is blanked in this share of the examples, as it is after a reset to a given state.
 WITHOUT_PAST = 0.2
@@ -58,7 +58,9 @@ def readout_examples(columns: StepColumns, steps: Transitions) -> Examples:
     return steps.next_frames._replace(inputs=inputs)
 
 
-def build_readout(columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize) -> Predictor | None:
+def build_readout(
+    columns: StepColumns, structure: Structure, steps: Transitions, size: EncoderSize
+) -> Predictor | None:
     """None if constraints give every observation and mask."""
     format, spec, entities = columns.format, columns.format.spec, columns.entities
     known = structure.fixed_by_state(spec.state_size)

@@ -10,8 +10,8 @@ from torch import Tensor
 from marl_wm_envs.core.scaling import scale_of, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
 from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, exact_constraints
-from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
+from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 
 
 class Structure(Tables):
@@ -42,7 +42,9 @@ class Structure(Tables):
         in_state = np.arange(size) < state_size
         # A state may be reset to values that break a coincidence of the logs, so its static columns stay copies.
         derived = {
-            c: constraint for c, constraint in _constraints(frames, present, slack, size, 0).items() if not (static[c] and in_state[c])
+            c: constraint
+            for c, constraint in _constraints(frames, present, slack, size, 0).items()
+            if not (static[c] and in_state[c])
         }
         is_derived = np.isin(np.arange(size), list(derived))
 
@@ -52,7 +54,9 @@ class Structure(Tables):
         usable = np.pad(valid[:, open_columns], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
         slacks = np.concatenate([tolerance(rows[:, : len(causes)]), slack[open_columns]]) if len(rows) else slack
         stepped = {
-            int(open_columns[index - len(causes)]): LinearConstraint({causes[c]: w for c, w in constraint.terms.items()}, constraint.bias)
+            int(open_columns[index - len(causes)]): LinearConstraint(
+                {causes[c]: w for c, w in constraint.terms.items()}, constraint.bias
+            )
             for index, constraint in _constraints(rows, usable, slacks, len(causes), len(causes)).items()
         }
 
@@ -93,7 +97,9 @@ class Structure(Tables):
         return torch.where(self.whole[:, None], frame.round(), frame).clamp(*limits[..., None])
 
 
-def _constraints(rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regressors: int, first_target: int) -> dict[int, LinearConstraint]:
+def _constraints(
+    rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regressors: int, first_target: int
+) -> dict[int, LinearConstraint]:
     """Constraints found where everyone is present, and kept if they hold wherever their column is `valid`."""
     complete = valid.all(1)
     if not complete.any():
@@ -107,4 +113,6 @@ def _constraints(rows: np.ndarray, valid: np.ndarray, slack: np.ndarray, regress
 
 def _with_copies(constraints: Mapping[int, LinearConstraint], size: int, dtype: np.dtype) -> SparseLinear:
     filled = [constraints.get(column, LinearConstraint({column: 1.0})) for column in range(size)]
-    return SparseLinear.of([constraint.terms for constraint in filled], [constraint.bias for constraint in filled], dtype)
+    return SparseLinear.of(
+        [constraint.terms for constraint in filled], [constraint.bias for constraint in filled], dtype
+    )

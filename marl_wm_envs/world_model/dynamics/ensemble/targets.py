@@ -95,7 +95,9 @@ class Targets(Tables):
         tables: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         for name in ("previous", "constraint"):
             tables[name] = SparseLinear.of(
-                [constraint.terms for constraint in tables[name]], [constraint.bias for constraint in tables[name]], dtype
+                [constraint.terms for constraint in tables[name]],
+                [constraint.bias for constraint in tables[name]],
+                dtype,
             )
         columns = [target.column for target in targets]
         low, high = np.transpose(tables.pop("reach")).clip(*bounds[:, columns])
@@ -130,14 +132,18 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
     special = sentinel(after) if values is None else float(values[0])
     usual = _without_code(seen, special) if values is None else seen
     mean = float(usual.mean(dtype=float))
-    previous = [LinearConstraint({}, mean) if t.previous is None else LinearConstraint({t.previous: 1.0}) for t in targets]
+    previous = [
+        LinearConstraint({}, mean) if t.previous is None else LinearConstraint({t.previous: 1.0}) for t in targets
+    ]
     before = pooled([constraint(inputs) for constraint in previous])
     constraints = []
     for target, fallback in zip(targets, previous, strict=True):
         # Rows on the sentinel, such as an absent entity's, would hide the constraint of the others.
         rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
         rows = rows[:: max(1, len(rows) // 4000)]
-        constraints.append(usual_constraint(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback)
+        constraints.append(
+            usual_constraint(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback
+        )
     constrained, span = pooled([constraint(inputs) for constraint in constraints]), float(np.ptp(usual))
     constraint_limits = usual.min() - FAR * span, usual.max() + FAR * span
     if not (astray := (constrained < constraint_limits[0]) | (constrained > constraint_limits[1])).any():
@@ -178,7 +184,10 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         "std": std,
         "move_size": np.sqrt(np.mean(residual**2)) if residual.any() else std,
     }
-    return [shared | {"previous": last, "constraint": constraint} for last, constraint in zip(previous, constraints, strict=True)]
+    return [
+        shared | {"previous": last, "constraint": constraint}
+        for last, constraint in zip(previous, constraints, strict=True)
+    ]
 
 
 def _without_code(seen: np.ndarray, special: float | None) -> np.ndarray:

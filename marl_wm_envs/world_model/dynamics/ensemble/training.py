@@ -58,8 +58,15 @@ class ExampleBatch(NamedTuple):
 class PredictorUpdates:
     """The updates of one predictor. In a share of the rows no column is conditioned on another, for the marginals."""
 
-    def __init__(self, predictor: Predictor, data: ExampleBatch, config: WorldModelConfig, updates: int, marginal_share: float) -> None:
-        self.predictor, self.data, self.batch_size, self.marginal_share = predictor, data, config.batch_size, marginal_share
+    def __init__(
+        self, predictor: Predictor, data: ExampleBatch, config: WorldModelConfig, updates: int, marginal_share: float
+    ) -> None:
+        self.predictor, self.data, self.batch_size, self.marginal_share = (
+            predictor,
+            data,
+            config.batch_size,
+            marginal_share,
+        )
         self.optimiser = Optimiser(predictor, config.learning_rate, updates, config.weight_decay)
         self.usable = data.valid.any(1)
         self.surprise = self.usable.float()
@@ -99,7 +106,13 @@ class PredictorTrainer:
         return self.trainer.device
 
     def train(
-        self, name: str, predictor: Predictor, examples: Examples, held_out: Examples, share: float = 1.0, marginal_share: float = 0.0
+        self,
+        name: str,
+        predictor: Predictor,
+        examples: Examples,
+        held_out: Examples,
+        share: float = 1.0,
+        marginal_share: float = 0.0,
     ) -> None:
         """Take `share` of the configured updates."""
         config, device = self.config, self.device

@@ -6,11 +6,11 @@ import numpy as np
 
 from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
+from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.structure import Structure
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Target, Targets
-from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 
 
 def build_transition(
