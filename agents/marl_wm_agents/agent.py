@@ -228,7 +228,7 @@ class Agent(BatchPolicy, Generic[Config]):
         arrays = *checked_batch(spec, observations, masks), memory
         if not rows:
             return np.zeros((0, *spec.action_shape), spec.action_dtype), memory
-        act = self._fused_act() if self.accelerated else self.act
+        act: Callable[..., Any] = self._fused_act() if self.accelerated else self.act
         with nullcontext() if self.accelerated else self._evaluating():
             result = act(*(None if part is None else torch.tensor(part, device=self.device) for part in arrays))
             if type(result) is not tuple or len(result) != 2:
@@ -281,7 +281,7 @@ class Agent(BatchPolicy, Generic[Config]):
     def training(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:
         """The Trainer for one call to `learn`. If the block fails before its first update or diverges, it is undone."""
         with own_settings():
-            before = vars(deepcopy(self._without_training())) | {"metrics": list(self.metrics)}
+            before: dict[str, Any] = vars(deepcopy(self._without_training())) | {"metrics": list(self.metrics)}
         self._acting = None
         try:
             with Trainer(seed=self.next_seed, device=self.device, run=run, progress=progress) as trainer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,8 @@ class ImaginedReplay(Replay):
         """As `value_bounds`, but without the room that shaping needs."""
         self.rollouts: Steps = tree_map(lambda tensor: tensor[:0], self.steps)
         self.origins = self.steps.starts[:0]  # the logged step at which each rollout starts, for a recurrent agent
-        self.weights, self._applied = dict[str, float](), None
+        self._applied: Tensor | None = None
+        self.weights: dict[str, float] = {}
         """Of each feature of the potential."""
         self._saved = ["rollouts", "origins", "raw_bounds"]
         if shaping := config.shaping_config():
@@ -107,12 +109,12 @@ class ImaginedReplay(Replay):
         self.apply(self.weights)
 
     def _imagine(self) -> None:
-        config, policy, starts = self.config, self.policy(), {}
+        config, policy, starts = self.config, self.policy(), dict[str, Any]()
         if getattr(config, "recurrent", False):
             self.origins = torch.randint(len(self.steps.starts), (config.rollout_episodes,), device=self.device)
             steps = np.flatnonzero(steps_with_outcome(self.data))[self.origins.cpu().numpy()]
             starts = {"steps": steps, "memory": self._memory_before(policy, steps)}
-        sizes = {"episodes": config.rollout_episodes, "horizon": config.rollout_horizon}
+        sizes: dict[str, Any] = {"episodes": config.rollout_episodes, "horizon": config.rollout_horizon}
         seed = int(torch.randint(2**31, ()))
         imagined = self.model.branch(self.data, policy, **sizes, seed=seed, pessimism=config.pessimism, **starts)
         self.rollouts = self.load(imagined)

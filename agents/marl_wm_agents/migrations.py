@@ -14,8 +14,10 @@ from marl_wm_agents.networks.running import RewardLimits
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.geometry import with_unlimited_reach
 from marl_wm_envs.tasks.network_policy import action_units
+from marl_wm_envs.training.state import State
 
-Header, Tensors, State = dict[str, Any], Mapping[str, Tensor], dict[str, Any]
+Header = dict[str, Any]
+Tensors = Mapping[str, Tensor]
 
 
 def migrated(header: Header, tensors: Tensors) -> tuple[Header, State]:
@@ -46,7 +48,7 @@ def _actor_critic(header: Header, tensors: Tensors) -> tuple[Header, State]:
 
 
 def _mappo(header: Header, tensors: Tensors) -> tuple[Header, State]:
-    """Format 1 kept only each column's mean and variance, and took the ends of any Box with two bounds for its units."""
+    """Format 1 kept only each column's mean and variance, and scaled a Box by its bounds however vast."""
     spec, found = TaskSpec.from_dict(header["spec"]), dict(tensors)
     for name in ("seen", "states", "returns"):
         count, mean, variance = (found[f"{name}.{key}"] for key in ("count", "mean", "variance"))

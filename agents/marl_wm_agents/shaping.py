@@ -11,7 +11,7 @@ from marl_wm_envs.shaping import cooperative
 from marl_wm_envs.shaping.batches import logged_bonuses
 from marl_wm_envs.shaping.learned import LearnedPotential
 from marl_wm_envs.shaping.potential import Experience
-from marl_wm_envs.shaping.recipe import Recipe
+from marl_wm_envs.shaping.rule import ShapingRule
 from marl_wm_envs.shaping.solar import nothing
 from marl_wm_envs.shaping.throttles import CutoffThrottle, ExponentialThrottle
 
@@ -27,17 +27,17 @@ class PotentialFeatures:
             dict.fromkeys("value" if name in spatial and not placed else name for name in config.features)
         )
         throttle = THROTTLES[config.throttle]
-        self.recipe = Recipe(nothing, gamma, throttle=throttle, model=model, mode=config.mode, central_critic=True)
+        self.rule = ShapingRule(nothing, gamma, throttle=throttle, model=model, mode=config.mode, central_critic=True)
         self._cooperative = cooperative.CooperativePotential(data) if placed else None
         self._learned = LearnedPotential.fit(data, gamma) if "value" in self.names else None
         logs = Experience.of(data, reads_observations=False)._replace(is_usable=True)
         self.scale = logs.reward_scale(gamma)
         self._novelty = cooperative.novelty_arrays(logs.sample())
-        self._centre = self._values(data)[:, logs.neutral_frames()].mean(1, keepdims=True)
+        self._mean = self._values(data)[:, logs.neutral_frames()].mean(1, keepdims=True)
 
     def bonuses(self, data: Dataset) -> np.ndarray:
         """[steps, features], for the team."""
-        return logged_bonuses(data, self._values(data) - self._centre, self.recipe)[..., 0].T
+        return logged_bonuses(data, self._values(data) - self._mean, self.rule)[..., 0].T
 
     def _values(self, data: Dataset) -> np.ndarray:
         """[features, frames]"""

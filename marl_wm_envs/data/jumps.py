@@ -13,7 +13,7 @@ LONGEST_CYCLE = 25  # of jumps that come again in the same order
 LARGEST = 1e100  # its square still fits float64
 
 
-class Frames:
+class LoggedFrames:
     """The varying columns of a log, each on its own scale. Wild cells read as NaN.
 
     Takes `observations` [frames, agents, features], `states` [frames, features] and `lengths` [episodes].
@@ -33,8 +33,8 @@ class Frames:
         values[~np.isfinite(values)] = 0
         self._fences = np.array([fences(column) for column in values.T]).reshape(-1, 2).T
         self._origin, self._unit = values[0], np.ones(len(self.columns))
-        spread = distance(self[sample], self[sample])
-        self._unit = np.where(spread > 0, spread, 1)
+        std = distance(self[sample], self[sample])
+        self._unit = np.where(std > 0, std, 1)
         self.before, self.after = self.around(self.usual_steps)
 
     def _distinct_columns(self, frames: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ class Jumps:
     A step leads to the next row, or with `finals` to its episode's final frame.
     """
 
-    def __init__(self, frames: Frames, steps: np.ndarray, finals: bool = False) -> None:
+    def __init__(self, frames: LoggedFrames, steps: np.ndarray, finals: bool = False) -> None:
         self.total, self._others = len(steps), len(frames.inner_steps)
         chosen = steps[max(0, len(steps) // 2 - MOST_JUMPS // 2) :][:MOST_JUMPS]
         self.before = frames[frames.step_frames[chosen]]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wm_envs.data import reading
-from marl_wm_envs.data.jumps import FEW, Frames, Jumps, correlations, mean, some
+from marl_wm_envs.data.jumps import FEW, Jumps, LoggedFrames, correlations, mean, some
 
 LONGEST_PERIOD = 20_000
 SHIFTS = (1, -1, 2, -2)  # rows by which a logger may miss an end, the likeliest first
@@ -26,7 +26,7 @@ class Resets(NamedTuple):
     """By how many rows the logged ends miss them; zero if no end was logged."""
 
 
-def overwritten_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
+def overwritten_finals(frames: LoggedFrames, ended: np.ndarray) -> np.ndarray:
     """[episodes]: whose final frame is a fresh start. `ended` [episodes] is false for those that were truncated."""
     found = np.zeros(len(ended), bool)
     if not len(frames.columns):
@@ -43,7 +43,7 @@ def overwritten_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
     return found
 
 
-def placeholder_finals(frames: Frames, ended: np.ndarray) -> np.ndarray:
+def placeholder_finals(frames: LoggedFrames, ended: np.ndarray) -> np.ndarray:
     """[episodes]: the truncated ones, if a logger that had no final frame wrote zeros or repeated the frame before.
 
     A time limit does not change what a step does, so no real step would do that there and nowhere else.
@@ -68,7 +68,7 @@ def ends_in_next_start(frames: Frames) -> np.ndarray:
     return np.concatenate(found)
 
 
-def _finals_are_resets(frames: Frames, copied: np.ndarray, ended: bool) -> bool:
+def _finals_are_resets(frames: LoggedFrames, copied: np.ndarray, ended: bool) -> bool:
     """A log that goes on through its ids or time-outs also has final frames that are the next start."""
     jumps = Jumps(frames, frames.last_steps[copied], finals=True)
     if _outweighs(jumps, jumps.fresh & (jumps.varied | ended | _by_no_clock(jumps))):
@@ -106,7 +106,7 @@ def inverted_ends(frames: Frames) -> Resets | None:
     return Resets(frames.inner_steps, *frames.agent_and_column(int(inverted.argmax())))
 
 
-def misplaced_ends(frames: Frames, ended: np.ndarray) -> Resets | None:
+def misplaced_ends(frames: LoggedFrames, ended: np.ndarray) -> Resets | None:
     """The resets, if the logs run on smoothly through their ends and jump a row or two away from them."""
     if not len(frames.columns):
         return None
@@ -148,7 +148,7 @@ def hidden_resets(frames: Frames) -> Resets | None:
     return found
 
 
-def _periodic_resets(frames: Frames, sizes: np.ndarray, known: Jumps | None) -> Resets | None:
+def _periodic_resets(frames: LoggedFrames, sizes: np.ndarray, known: Jumps | None) -> Resets | None:
     """Those of a time limit. `sizes` [inner steps] says how large each step is."""
     if not len(steps := _periodic(frames, sizes)):
         return None
@@ -161,7 +161,7 @@ def _periodic_resets(frames: Frames, sizes: np.ndarray, known: Jumps | None) -> 
     return _named(frames, steps, jumps, evidence)
 
 
-def _scattered_resets(frames: Frames, counts: np.ndarray, usual: Jumps, known: Jumps | None) -> Resets | None:
+def _scattered_resets(frames: LoggedFrames, counts: np.ndarray, usual: Jumps, known: Jumps | None) -> Resets | None:
     """Starts from the steps in which most columns change unusually, by their `counts` [inner steps]."""
     expected = np.median(usual.beyond_limits(known.changes).sum(1)) if known else 0
     ordered = np.sort(counts)
@@ -186,7 +186,7 @@ def _known_resets(frames: Frames) -> Jumps | None:
     return ends if _outweighs(ends, ends.large & ends.moving & (ends.varied | _irregular(frames.last_steps))) else None
 
 
-def _alike(frames: Frames, jumps: Jumps, share: float = 0.45) -> np.ndarray:
+def _alike(frames: LoggedFrames, jumps: Jumps, share: float = 0.45) -> np.ndarray:
     """The steps that have a `share` of what sets `jumps` apart and lead to such frames. A reset may land nearby."""
     theirs, usual = (mean(jumps.beyond_limits(changes)) for changes in (jumps.changes, jumps.usual_changes))
     # Each unusual change counts by its log odds, as in naive Bayes.
@@ -208,7 +208,7 @@ def _changes(frames: Frames) -> Iterator[np.ndarray]:
         yield np.where(changes == changes, changes, 0)
 
 
-def _periodic(frames: Frames, scores: np.ndarray) -> np.ndarray:
+def _periodic(frames: LoggedFrames, scores: np.ndarray) -> np.ndarray:
     """Every n-th step of each episode, for the n at which `scores` [inner steps] are highest."""
     places = frames.inner_steps + 1 - np.repeat(frames.last_steps + 1 - frames.lengths, frames.lengths - 1)
     sums, counts = np.bincount(places, scores - scores.mean()), np.bincount(places)
@@ -221,7 +221,7 @@ def _periodic(frames: Frames, scores: np.ndarray) -> np.ndarray:
     return steps if len(steps) >= FEW and len(_without_outages(frames, sample)) > len(sample) / 2 else steps[:0]
 
 
-def _without_outages(frames: Frames, steps: np.ndarray, frozen: bool = False) -> np.ndarray:
+def _without_outages(frames: LoggedFrames, steps: np.ndarray, frozen: bool = False) -> np.ndarray:
     """Readings that drop out come back, and stand still meanwhile."""
     rows = np.clip(steps + np.arange(-1, 3)[:, None], 0, len(frames.step_frames) - 1)
     earlier, before, after, later = (frames[frames.step_frames[row]] for row in rows)
@@ -235,7 +235,7 @@ def _without_outages(frames: Frames, steps: np.ndarray, frozen: bool = False) ->
     return steps[real]
 
 
-def _evidence(frames: Frames, jumps: Jumps, known: Jumps | None) -> np.ndarray:
+def _evidence(frames: LoggedFrames, jumps: Jumps, known: Jumps | None) -> np.ndarray:
     """[columns]: those that show a reset; none if others speak against it. The logged ends are the `known` resets."""
     evidence = jumps.fresh & jumps.moving
     if known is None:
@@ -263,6 +263,6 @@ def _stand_out(jumps: Jumps, evidence: np.ndarray, known: Jumps | None) -> bool:
     return bool(((now > 0.9) & (usually < now - 0.15)).any(1).mean() < 0.75)
 
 
-def _named(frames: Frames, steps: np.ndarray, jumps: Jumps, evidence: np.ndarray) -> Resets:
+def _named(frames: LoggedFrames, steps: np.ndarray, jumps: Jumps, evidence: np.ndarray) -> Resets:
     clearest = np.where(evidence, np.nan_to_num(abs(jumps.changes[0])), -1).argmax()
     return Resets(steps, *frames.agent_and_column(int(clearest)))

@@ -116,14 +116,14 @@ def _fields(
     last_steps, frames = starts + lengths - 1, np.arange(len(done)) + np.repeat(np.arange(len(starts)), lengths)
     last_frames = frames[last_steps] + 1
 
-    observations = _spread(stores["observations"], frames, spec.dtype)
+    observations = _scattered(stores["observations"], frames, spec.dtype)
     if not acting.all() and _absent_agents_go_on(observations, frames, acting, rewards):
         del observations
         return _fields(folder, stores, logs, spec, knows_limit, team=True)
     check_padding(folder, observations, frames, spec)
     masks = np.broadcast_to(spec.full_masks, (len(observations), *spec.full_masks.shape))
     if MASKS in stores and masks.size:
-        masks = _spread(stores[MASKS], frames, np.bool_)
+        masks = _scattered(stores[MASKS], frames, np.bool_)
         masks &= spec.full_masks
 
     alive = reading.who_is_alive(observations, masks, lengths)
@@ -148,7 +148,7 @@ def _fields(
         gone = ~alive & ~np.roll(alive, 1, axis=0)
         observations[gone] = 0
 
-    states = _spread(stores[STATE], frames, spec.dtype) if STATE in stores else _joined(spec, observations)
+    states = _scattered(stores[STATE], frames, spec.dtype) if STATE in stores else _joined(spec, observations)
     used = np.arange(max(spec.action_sizes)) < np.array(spec.action_sizes)[:, None]
     actions = logs["actions"].reshape(len(done), *used.shape)
     return {
@@ -209,11 +209,11 @@ def _blocks(store: Any) -> Iterator[np.ndarray]:
             yield store[run, rows].read().result()
 
 
-def _spread(store: Any, frames: np.ndarray, dtype: type) -> np.ndarray:
+def _scattered(store: Any, frames: np.ndarray, dtype: type) -> np.ndarray:
     """[runs, steps, ...] to [frames, ...], with zeros in each episode's final frame."""
-    spread, start = np.zeros((frames[-1] + 2, *store.shape[2:]), dtype), 0
+    rows, start = np.zeros((frames[-1] + 2, *store.shape[2:]), dtype), 0
     for values in _blocks(store):
         with np.errstate(over="ignore"):  # the dataset's own checks name such values
-            spread[frames[start : start + len(values)]] = values
+            rows[frames[start : start + len(values)]] = values
         start += len(values)
-    return spread
+    return rows

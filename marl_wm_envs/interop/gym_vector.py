@@ -11,7 +11,7 @@ from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.interop.gym import Observed, team_spaces
 from marl_wm_envs.interop.team import SwitchedView, last_to_leave, made_legal
-from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD
 
 
 class VectorGymView(SwitchedView, VectorWrapper):

@@ -8,8 +8,8 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
-from marl_wm_envs.interop.team import Team, TeamView, Turn
-from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+from marl_wm_envs.interop.team import Team, TeamStep, TeamView
+from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD
 
 LIMIT_KEY = "episode_limit"
 
@@ -50,7 +50,7 @@ class PyMARLView(TeamView):
         turn, reward, info = self._advance(actions)
         return reward, turn.over, info
 
-    def _advance(self, actions: Any) -> tuple[Turn, float, dict[str, Any]]:
+    def _advance(self, actions: Any) -> tuple[TeamStep, float, dict[str, Any]]:
         turn = (team := self._team).step(actions)
         reward, info = team.team_step(turn)
         if not turn.over and team.steps >= self.episode_limit:

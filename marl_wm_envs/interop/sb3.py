@@ -21,7 +21,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.interop.team import made_legal, shared_spaces
 from marl_wm_envs.interop.uniform import FINAL_OBSERVATION_KEY, TIME_LIMIT_KEY, UniformTeam
 from marl_wm_envs.nn.devices import Device, seeded
-from marl_wm_envs.shaping.recipe import INFO_KEYS
+from marl_wm_envs.shaping.rule import INFO_KEYS
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv
 
@@ -138,21 +138,21 @@ class ParallelVecEnv(AgentsAsEnvs):
         return self._shown([env.reset(own, options or None) for env, own in zip(self.envs, seeds, strict=True)])
 
     def _advance(self, actions: np.ndarray) -> Stepped:
-        sights, rewards, dones, notes = [], [], [], []
+        views, rewards, dones, notes = [], [], [], []
         for env, joint in zip(self.envs, actions, strict=True):
             observations, paid, _, cut, infos = env.step(dict(zip(env.possible_agents, joint, strict=True)))
             over = not env.agents
-            sights.append(env.reset() if over else (observations, infos))
+            views.append(env.reset() if over else (observations, infos))
             for agent, info in infos.items():
                 rewards.append(paid[agent])
                 dones.append(over or cut[agent])
                 notes.append({**info, TIME_LIMIT_KEY: cut[agent]})
-        seen = self._shown(sights).reshape(self.num_envs, -1)
+        seen = self._shown(views).reshape(self.num_envs, -1)
         return seen, np.array(rewards, self.task_spec.dtype), np.array(dones), notes
 
-    def _shown(self, sights: list[tuple[dict[str, Any], dict[str, Any]]]) -> np.ndarray:
-        self._masks = np.array([[info.get(MASK_KEY, ()) for info in infos.values()] for _, infos in sights])
-        return np.array([list(observations.values()) for observations, _ in sights])
+    def _shown(self, views: list[tuple[dict[str, Any], dict[str, Any]]]) -> np.ndarray:
+        self._masks = np.array([[info.get(MASK_KEY, ()) for info in infos.values()] for _, infos in views])
+        return np.array([list(observations.values()) for observations, _ in views])
 
     def get_images(self) -> list[np.ndarray | None]:
         return [picture for env in self.envs for picture in [env.render()] * self.task_spec.n_agents]

@@ -17,11 +17,11 @@ from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import box_dtype, shown_as, shown_spec
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD, raw_and_bonus
+from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD, raw_and_bonus
 from marl_wm_envs.streams.views import DUMMY_KEY
 
 
-class Turn(NamedTuple):
+class TeamStep(NamedTuple):
     acted: np.ndarray  # [agents]
     rewards: np.ndarray  # [agents], zero for those who did not act
     over: bool
@@ -56,7 +56,7 @@ class Team:
         self.episode, self.steps, self.alive = self.episode + 1, 0, self._among(self.env.agents)
         self._see(*self._packed(observations, infos), infos, self.alive)
 
-    def step(self, actions: Any) -> Turn:
+    def step(self, actions: Any) -> TeamStep:
         """Takes the joint action [agents, ...]."""
         self.require_reset("step")
         if not (acted := self.alive).any():
@@ -71,7 +71,7 @@ class Team:
             seen = np.where((cut & ~self._among(observations))[:, None], self.observations, seen)
         self._see(seen.copy(), masks, infos, (cut if cut.any() else acted) if over else self.alive)
         paid = np.array([rewards.get(agent, 0.0) if agent in given else 0.0 for agent in self.spec.agents], float)
-        return Turn(acted, paid, over, cut, seen)
+        return TeamStep(acted, paid, over, cut, seen)
 
     def state(self) -> np.ndarray:
         self.require_reset("state")
@@ -79,7 +79,7 @@ class Team:
             return self.spec.join(self.observations)
         return shown_as(flatten(self.spec.state_space, self.env.state(), self._inner.dtype), self.spec.dtype)
 
-    def team_step(self, turn: Turn) -> tuple[float, dict[str, Any]]:
+    def team_step(self, turn: TeamStep) -> tuple[float, dict[str, Any]]:
         """The team's reward and info."""
         info = self.team_info(turn.acted)
         if BONUS not in info:

@@ -13,7 +13,7 @@ from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS
 from marl_wm_envs.interop.team import Team, TeamView, shared_spaces
-from marl_wm_envs.shaping.recipe import BONUS, RAW_REWARD
+from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD
 
 TIME_LIMIT_KEY = "TimeLimit.truncated"
 FINAL_OBSERVATION_KEY = "terminal_observation"

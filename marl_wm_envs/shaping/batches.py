@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.uncertainty import UncertaintyModel, state_uncertainty
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
+from marl_wm_envs.shaping.equations import keeps_potential
 from marl_wm_envs.shaping.potential import Experience
-from marl_wm_envs.shaping.recipe import Mode, Recipe, potentials_of, reads_observations, refuse_throttle
+from marl_wm_envs.shaping.rule import Mode, ShapingRule, potentials_of, reads_observations, refuse_throttle
 
 ROWS_AT_ONCE = 8192
 
@@ -38,34 +38,34 @@ def transition_bonuses(
     """
     if unknown := options.keys() - {"gamma", "weight", "gate", "throttle", "mode"}:
         raise ConfigError(f"transition_bonuses takes no {' or '.join(sorted(unknown))}: see shape_dataset")
-    recipe, ended = Recipe(potential, **options), np.asarray(terminated, bool)
-    doubts = [uncertainty, next_uncertainty][: 0 if recipe.throttle is None else 1 + (recipe.mode == "invariant")]
-    if any(doubt is None for doubt in doubts):
+    rule, ended = ShapingRule(potential, **options), np.asarray(terminated, bool)
+    uncertainties = [uncertainty, next_uncertainty][: 0 if rule.throttle is None else 1 + (rule.mode == "invariant")]
+    if any(each is None for each in uncertainties):
         raise ConfigError("a throttle needs a source of uncertainty: pass uncertainty= and next_uncertainty=")
-    now, later, *given = map(np.asarray, (states, next_states, *doubts))
+    now, later, *given = map(np.asarray, (states, next_states, *uncertainties))
     if not now.ndim or now.shape != later.shape or ended.shape[:1] != now.shape[:1] or ended.ndim > 2:
         raise DataError(
             f"states {now.shape}, next_states {later.shape} and terminated {ended.shape} differ in their rows"
         )
-    if any(doubt.shape != now.shape[:1] for doubt in given):
+    if any(each.shape != now.shape[:1] for each in given):
         raise DataError(f"an uncertainty must have one number for each of the {len(now)} rows")
-    kept = [recipe._throttled(doubt) for doubt in given] or [1.0]
+    kept = [rule._throttled(each) for each in given] or [1.0]
     weight, before, after = (
-        recipe.weight * recipe._is_open(),
+        rule.weight * rule._is_open(),
         potentials_of(potential, now),
         potentials_of(potential, later),
     )
-    if recipe.mode == "paper":
-        return np.broadcast_to(paper_bonus(before, after, weight * kept[0], recipe.gamma), ended.T.shape).T.copy()
-    return invariant_bonus(weight * kept[0] * before, weight * kept[-1] * after, ended.T, recipe.gamma).T
+    if rule.mode == "invariant":
+        before, after = weight * kept[0] * before, weight * kept[-1] * after
+    return np.broadcast_to(rule._bonus(before, after, ~ended.T, None, weight * kept[0]), ended.T.shape).T.copy()
 
 
 def shape_dataset(data: Dataset, potential: Callable[[Any], Any], **options: Any) -> Dataset:
     """A copy with the rewards that PotentialShaping would have paid, given the same `options`."""
-    recipe, vectors = Recipe(potential, **options), Experience.of(data, reads_observations(potential)).vectors
-    bonuses = recipe.weight * logged_bonuses(data, potentials_of(potential, vectors), recipe)
-    rewards = np.where(data.alive[data.step_frames] & recipe._is_open(), data.rewards + bonuses, data.rewards)
-    return replace(data, rewards=rewards, metadata={**data.metadata, "shaped": recipe.mode})
+    rule, vectors = ShapingRule(potential, **options), Experience.of(data, reads_observations(potential)).vectors
+    bonuses = rule.weight * logged_bonuses(data, potentials_of(potential, vectors), rule)
+    rewards = np.where(data.alive[data.step_frames] & rule._is_open(), data.rewards + bonuses, data.rewards)
+    return replace(data, rewards=rewards, metadata={**data.metadata, "shaped": rule.mode})
 
 
 def is_shaped(metadata: Mapping[str, Any]) -> bool:
@@ -75,37 +75,36 @@ def is_shaped(metadata: Mapping[str, Any]) -> bool:
     return within or metadata.get("shaped") in get_args(Mode)
 
 
-def logged_shares(data: Dataset, recipe: Recipe) -> np.ndarray:
+def logged_shares(data: Dataset, rule: ShapingRule) -> np.ndarray:
     """The throttle of each frame, or in paper mode of each step."""
-    rows = data.step_frames if recipe.mode == "paper" else np.arange(len(data.states)) - ~data.logged_frames
-    if recipe.throttle is None:
+    rows = data.step_frames if rule.mode == "paper" else np.arange(len(data.states)) - ~data.logged_frames
+    if rule.throttle is None:
         return np.ones(len(rows))
-    if (model := recipe.model) is None:
+    if (model := rule.model) is None:
         refuse_throttle("a dataset")
-    recipe._check_model_fits(data.spec)
-    doubts = [_doubts(model, data, rows, slice(i, i + ROWS_AT_ONCE), recipe) for i in range(0, len(rows), ROWS_AT_ONCE)]
-    return recipe._throttled(np.concatenate(doubts))
+    rule._check_model_fits(data.spec)
+    uncertainties = [
+        _uncertainties(model, data, rows, slice(i, i + ROWS_AT_ONCE), rule) for i in range(0, len(rows), ROWS_AT_ONCE)
+    ]
+    return rule._throttled(np.concatenate(uncertainties))
 
 
-def _doubts(model: UncertaintyModel, data: Dataset, rows: np.ndarray, part: slice, recipe: Recipe) -> np.ndarray:
+def _uncertainties(
+    model: UncertaintyModel, data: Dataset, rows: np.ndarray, part: slice, rule: ShapingRule
+) -> np.ndarray:
     states, observations, masks, alive = (
         a[rows[part]] for a in (data.states, data.observations, data.masks, data.alive)
     )
-    if recipe.mode == "paper":
+    if rule.mode == "paper":
         return model.uncertainty(states, observations, masks, alive, data.actions[part])
     return state_uncertainty(model, states, observations, masks, alive)
 
 
-def logged_bonuses(data: Dataset, values: np.ndarray, recipe: Recipe) -> np.ndarray:
+def logged_bonuses(data: Dataset, values: np.ndarray, rule: ShapingRule) -> np.ndarray:
     """From potentials [..., frames] to bonuses [..., steps, agents or 1], with an open gate and a weight of 1."""
-    now, kept = data.step_frames, logged_shares(data, recipe)
-    if recipe.mode == "paper":
-        return paper_bonus(values[..., now], values[..., now + 1], kept, recipe.gamma)[..., None]
-    valued = keeps_potential(data.alive[now + 1], data.truncated & ~data.terminated, recipe.learner_bootstraps)
-    if not recipe.learner_bootstraps:
+    now, kept = data.step_frames, logged_shares(data, rule)
+    valued = keeps_potential(data.alive[now + 1], data.truncated & ~data.terminated, rule.learner_bootstraps)
+    if not rule.learner_bootstraps:
         valued[data.first_steps + data.lengths - 1] = False
-    valued, values = (
-        np.any(valued, axis=1, keepdims=True) if recipe.central_critic else valued,
-        (kept * values)[..., None],
-    )
-    return invariant_bonus(values[..., now, :], values[..., now + 1, :], ~valued, recipe.gamma)
+    values = (values if rule.mode == "paper" else kept * values)[..., None]
+    return rule._bonus(values[..., now, :], values[..., now + 1, :], valued, valued.any(1)[:, None], kept[:, None])

@@ -135,7 +135,7 @@ def novelty(arrays: dict[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
 
 
 def _gaps(arrays: dict[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
-    scores, landmarks = (vectors - arrays["centre"]) / arrays["spread"], arrays["landmarks"]
+    scores, landmarks = (vectors - arrays["mean"]) / arrays["std"], arrays["landmarks"]
     squares = np.square(scores).sum(1) + (np.square(landmarks).sum(1) - 2 * scores @ landmarks.T).min(1)
     return np.sqrt(np.maximum(squares, 0))
 

@@ -12,7 +12,7 @@ from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.core.files import PathLike, check_version, existing_file, read_json, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.shaping.equations import gain_p_value
-from marl_wm_envs.shaping.ledger import RUN_STARTS, Ledger
+from marl_wm_envs.shaping.gate_store import RUN_STARTS, GateStore
 
 KIND, VERSION = "marl-wm-envs gate", 1
 SETTINGS = ("window", "patience", "alpha", "threshold", "hold", "lookback", "training_episodes", "resamples", "seed")
@@ -74,7 +74,7 @@ class PlateauGate:
         self.window, self.patience, self.alpha, self.threshold = window, patience, alpha, threshold
         self.lookback, self.training_episodes, self.resamples, self.seed = lookback, training_episodes, resamples, seed
         self.hold = bool(hold)
-        self._ledger, self._last_read = Ledger(), (list[bytes](), Verdict())
+        self._store, self._last_read = GateStore(), (list[bytes](), Verdict())
 
     @property
     def is_open(self) -> bool:
@@ -102,16 +102,16 @@ class PlateauGate:
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
-        with self._ledger.alone():
+        with self._store.alone():
             self._verdict = self._verdict._replace(frozen=bool(value))
 
     def update(self, returns: ArrayLike | Evaluation, *, paired: bool = True) -> bool:
         """Feed one checkpoint's returns, and give `is_open`. If `paired`, they are of the same seeds each time."""
         new = self._checked(returns)
-        with self._ledger.alone():
+        with self._store.alone():
             if (verdict := self._verdict).frozen:
                 return verdict.is_open
-            past = [np.frombuffer(entry) for entry in self._ledger.read("returns")]
+            past = [np.frombuffer(entry) for entry in self._store.read("returns")]
             if past and paired != verdict.paired:
                 raise DataError(
                     "this gate has been fed both paired returns and unpaired ones, such as training episodes"
@@ -124,8 +124,8 @@ class PlateauGate:
             verdict = verdict._replace(checkpoints=verdict.checkpoints + 1, paired=bool(paired))
             verdict = self._judged(verdict, [*past, new]) if past else verdict
             self._verdict = verdict = verdict._replace(is_open=verdict.on_plateau or (self.hold and verdict.is_open))
-            self._ledger.append("returns", new.tobytes())
-            self._ledger.keep_last("returns", max(self.window, (self.lookback or 0) + POOLED))
+            self._store.append("returns", new.tobytes())
+            self._store.keep_last("returns", max(self.window, (self.lookback or 0) + POOLED))
         return verdict.is_open
 
     def update_from_model(self, model: Any, policy: Policy, episodes: int = 32) -> bool:
@@ -136,24 +136,24 @@ class PlateauGate:
 
     def restart(self) -> None:
         """Close, and forget all returns. One that is not shared can then serve a new stream from its first task."""
-        with self._ledger.alone():
+        with self._store.alone():
             verdict = self._verdict
-            self._ledger.restore([])
-            self._verdict = Verdict(frozen=verdict.frozen, task=verdict.task if self._ledger.path else None)
+            self._store.restore([])
+            self._verdict = Verdict(frozen=verdict.frozen, task=verdict.task if self._store.path else None)
 
     def share(self, path: PathLike | None = None) -> Self:
         """From now on all copies of this gate are one, in any process. So are all gates that are given one `path`.
 
         A wrapper calls this by itself when it is copied or pickled.
         """
-        self._ledger.share(path)
+        self._store.share(path)
         return self
 
     def state_dict(self) -> dict[str, Any]:
         """What it has been fed, as data that JSON can hold."""
-        with self._ledger.alone():
+        with self._store.alone():
             returns, pending = (
-                [np.frombuffer(e).tolist() for e in self._ledger.read(k)] for k in ("returns", "pending")
+                [np.frombuffer(e).tolist() for e in self._store.read(k)] for k in ("returns", "pending")
             )
             return {**self._verdict._asdict(), "returns": returns, "pending": pending}
 
@@ -168,16 +168,16 @@ class PlateauGate:
                 raise ValueError("paired returns must be of equal length")
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"this is not a state from PlateauGate.state_dict: {error!r}") from error
-        with self._ledger.alone():
+        with self._store.alone():
             self._verdict = verdict
             for key, entries in lists.items():
-                self._ledger.replace(key, *entries)
+                self._store.replace(key, *entries)
 
     def save(self, path: PathLike) -> None:
         """Write its settings and its state as JSON."""
         settings = {name: getattr(self, name) for name in SETTINGS}
         content = {"format": KIND, "format_version": VERSION, "settings": settings, "state": self.state_dict()}
-        content["run_starts"] = [entry.decode() for entry in self._ledger.read(RUN_STARTS)]
+        content["run_starts"] = [entry.decode() for entry in self._store.read(RUN_STARTS)]
         write_text(path, json.dumps(content, default=lambda number: number.item()) + "\n")
 
     @classmethod
@@ -188,7 +188,7 @@ class PlateauGate:
         try:
             check_version(path, content["format_version"], VERSION)
             (gate := cls(**content["settings"])).load_state_dict(content["state"])
-            gate._ledger.replace(RUN_STARTS, *map(str.encode, content.get("run_starts", [])))
+            gate._store.replace(RUN_STARTS, *map(str.encode, content.get("run_starts", [])))
         except (KeyError, TypeError, ConfigError) as error:
             raise FileFormatError(f"{path} is damaged: {error}") from error
         return gate
@@ -202,7 +202,7 @@ class PlateauGate:
 
         Only one that has kept up with the gate can take it back to an earlier task. Any other is merely late.
         """
-        with self._ledger.alone():
+        with self._store.alone():
             if (present := self._verdict.task) is None or task > present or (task < present and left == present):
                 if present is not None or left is not None:
                     self.restart()
@@ -214,12 +214,12 @@ class PlateauGate:
     def _note_episode(self, episode_return: float, task: int | None) -> None:
         if self.training_episodes is None:
             return
-        with self._ledger.alone():
+        with self._store.alone():
             if self._counts(task):
-                self._ledger.append("pending", self._checked([episode_return], 1).tobytes())
-                if len(pending := self._ledger.read("pending")) >= self.training_episodes:
+                self._store.append("pending", self._checked([episode_return], 1).tobytes())
+                if len(pending := self._store.read("pending")) >= self.training_episodes:
                     self.update(np.frombuffer(b"".join(pending)), paired=False)
-                    self._ledger.replace("pending")
+                    self._store.replace("pending")
 
     def _judged(self, verdict: Verdict, history: list[np.ndarray]) -> Verdict:
         best = max(history[-1 - self.window : -1], key=np.ndarray.mean)
@@ -253,13 +253,13 @@ class PlateauGate:
 
     @property
     def _verdict(self) -> Verdict:
-        if (entries := self._ledger.read("verdict")) != self._last_read[0]:
+        if (entries := self._store.read("verdict")) != self._last_read[0]:
             self._last_read = entries, Verdict(*json.loads(entries[0])) if entries else Verdict()
         return self._last_read[1]
 
     @_verdict.setter
     def _verdict(self, verdict: Verdict) -> None:
-        self._ledger.replace("verdict", json.dumps(verdict).encode())
+        self._store.replace("verdict", json.dumps(verdict).encode())
 
     def __repr__(self) -> str:
         return f"PlateauGate({'open' if self.is_open else 'closed'} after {self.checkpoints} checkpoints)"

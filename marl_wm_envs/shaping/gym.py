@@ -13,7 +13,7 @@ from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
 from marl_wm_envs.core.uncertainty import is_imagined
-from marl_wm_envs.shaping.recipe import BONUS, INFO_KEYS, RAW_REWARD, Recipe, raw_and_bonus
+from marl_wm_envs.shaping.rule import BONUS, INFO_KEYS, RAW_REWARD, ShapingRule, raw_and_bonus
 from marl_wm_envs.shaping.running import RunningEpisodes, View, as_array
 
 
@@ -32,7 +32,7 @@ class GymShaping(RunningEpisodes, gymnasium.Wrapper, RecordConstructorArgs):
             raise ConfigError(f"expected a Gymnasium Env, not a {type(env).__name__}: see PotentialShaping")
         RecordConstructorArgs.__init__(self, potential=potential, **options, _disable_deepcopy=True)
         gymnasium.Wrapper.__init__(self, env)
-        Recipe.__init__(self, potential, **options)
+        ShapingRule.__init__(self, potential, **options)
         self._prepare(1, None, None, env.observation_space, env.action_space)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -62,7 +62,7 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
         if not isinstance(env, VectorEnv):
             raise ConfigError(f"expected a Gymnasium VectorEnv, not a {type(env).__name__}: see PotentialShaping")
         VectorWrapper.__init__(self, env)
-        Recipe.__init__(self, potential, **options)
+        ShapingRule.__init__(self, potential, **options)
         by_agent = is_imagined(env) and not any(hasattr(type(layer), "joins_team") for layer in layers(env))
         imagined = [getattr(env.unwrapped, name, None) if by_agent else None for name in ("task_spec", "model")]
         self._prepare(env.num_envs, imagined[0], imagined[1], env.single_observation_space, env.single_action_space)
@@ -118,10 +118,10 @@ class VectorShaping(RunningEpisodes, VectorWrapper):
         observations, final = view[0].copy(), info.get("final_info", {})
         for row in np.flatnonzero(over):
             observations[row] = info["final_obs"][row]
-        doubts = (
+        uncertainties = (
             {UNCERTAINTY: np.where(over, final[UNCERTAINTY], info.get(UNCERTAINTY, 0))} if UNCERTAINTY in final else {}
         )
-        return observations, info | doubts
+        return observations, info | uncertainties
 
 
 def _raw_and_bonuses(paid: np.ndarray, info: dict[str, Any], restarted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -44,13 +44,13 @@ class LearnedPotential(Potential):
         potential = cls(spec, scale_arrays(vectors))
         inputs, rows = torch.from_numpy(potential._scores(vectors)), torch.from_numpy(np.flatnonzero(~experience.final))
         values = experience.values(gamma, experience.usual_value(gamma))
-        centre, spread = values[rows].mean(), values[rows].std()
+        mean, std = values[rows].mean(), values[rows].std()
         with seeded(seed, cpu), torch.enable_grad():
             layers = [torch.nn.Linear(*sizes) for sizes in pairwise([inputs.shape[1], *[WIDTH] * (LAYERS - 1), 1])]
             network = torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
             optimiser = Adam(network.parameters(), rate_on(cpu), weight_decay=DECAY)
             for turns in np.array_split(np.arange(updates), min(ROUNDS, updates)):
-                targets = torch.from_numpy((values - centre) / (spread or 1.0)).float()
+                targets = torch.from_numpy((values - mean) / (std or 1.0)).float()
                 for turn in turns.tolist():
                     batch = rows[torch.randint(len(rows), (BATCH,))]
                     network.zero_grad()
@@ -60,7 +60,7 @@ class LearnedPotential(Potential):
                 for index, layer in enumerate(layers):
                     potential.arrays[f"weight_{index}"] = layer.weight.detach().numpy().T.copy()
                     potential.arrays[f"bias_{index}"] = layer.bias.detach().numpy().copy()
-                potential.arrays["units"] = np.array([centre, spread, values.min(), values.max()])
+                potential.arrays["units"] = np.array([mean, std, values.min(), values.max()])
                 values = experience.values(gamma, potential.values(vectors))
         level = logged.usual_value(gamma) - experience.usual_value(gamma)
         potential.arrays["units"] += [level, 0, level, level]
@@ -74,5 +74,5 @@ class LearnedPotential(Potential):
         for index in range(LAYERS):
             hidden = (np.maximum(hidden, 0) if index else hidden) @ self.arrays[f"weight_{index}"]
             hidden += self.arrays[f"bias_{index}"]
-        centre, spread, low, high = self.arrays["units"]
-        return (centre + spread * hidden[:, 0].astype(float)).clip(low, high)
+        mean, std, low, high = self.arrays["units"]
+        return (mean + std * hidden[:, 0].astype(float)).clip(low, high)

@@ -29,16 +29,15 @@ from marl_wm_envs.core.spaces import flat_size, flatten, is_wide
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined, state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
-from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.gate import PlateauGate
-from marl_wm_envs.shaping.ledger import Ledger
-from marl_wm_envs.shaping.recipe import (
+from marl_wm_envs.shaping.gate_store import GateStore
+from marl_wm_envs.shaping.rule import (
     BONUS,
     GATE,
     RAW_REWARD,
     THROTTLE,
     Mode,
-    Recipe,
+    ShapingRule,
     potential_of,
     raw_and_bonus,
     reads_observations,
@@ -47,7 +46,7 @@ from marl_wm_envs.shaping.recipe import (
 )
 
 
-class PotentialShaping(Recipe, BaseParallelWrapper):
+class PotentialShaping(ShapingRule, BaseParallelWrapper):
     """Adds gamma P' - P to each agent's reward, where P = gate * weight * throttle * potential(state).
 
     Each info gains `raw_reward`, `bonus`, `gate` and `throttle`. A new `potential` or `weight` takes effect at the
@@ -91,11 +90,13 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
             raise ConfigError("this wraps a ParallelEnv: for Gymnasium's, use GymShaping or VectorShaping")
         check_parallel(env)
         BaseParallelWrapper.__init__(self, env)
-        Recipe.__init__(self, potential, gamma, weight, gate, throttle, model, mode, learner_bootstraps, central_critic)
+        ShapingRule.__init__(
+            self, potential, gamma, weight, gate, throttle, model, mode, learner_bootstraps, central_critic
+        )
         if throttle is not None and model is None and mode == "invariant" and not is_imagined(env):
             refuse_throttle("this environment")
         self._training, self._counted, self._has_state = True, False, True
-        self._task: int | None = None  # as the gate last heard of it
+        self._task: int | None = None  # the last that the gate was given
         self._described: tuple[object, TaskSpec] | None = None
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
@@ -105,7 +106,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
 
     @property
     def training(self) -> bool:
-        """While false, rewards are raw and the gate hears nothing. A wrapped stream or wrapper is told too."""
+        """While false, rewards are raw and the gate counts nothing. Inner streams and wrappers follow it."""
         return self._training
 
     @training.setter
@@ -176,21 +177,17 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         survivors = [agent for agent in acting if not terminated.get(agent)]
         self._acting = live = live_agents(self.env, terminated, truncated)
 
-        bonuses: dict[str, float] = {}
-        before, kept = self._value, 1.0
+        before, kept, valued = self._value, 1.0, live + survivors if self.learner_bootstraps else live
         if paper and self._counted:
             self._value = self._potential_now()
             if self.throttle is not None and (is_open or self.model is None):
-                kept = float(self._throttled(self._step_doubt(infos, watched, actions)))
-            if is_open:
-                bonus: float = paper_bonus(before, self._value, self._weight * kept, self.gamma)
-                bonuses = dict.fromkeys(acting, bonus)
+                kept = float(self._throttled(self._step_uncertainty(infos, watched, actions)))
         elif is_open:
-            valued = live + survivors if self.learner_bootstraps else live
             self._value, kept = self._measure(live or survivors) if valued else (0.0, 1.0)
-            for agent in acting:
-                ended = not valued if self.central_critic else agent not in valued
-                bonuses[agent] = invariant_bonus(before, self._value, ended, self.gamma)
+        bonuses = {
+            agent: self._bonus(before, self._value, agent in valued, bool(valued), self._weight * kept)
+            for agent in (acting if is_open else ())
+        }
 
         noted, gate = {}, float(is_open)
         for agent in {**infos, **rewards}:
@@ -231,9 +228,9 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         self._fix_episode(self._acting, state["open"])
 
     @property
-    def _shared(self) -> Ledger | None:
+    def _shared(self) -> GateStore | None:
         """All that it has learned, and that its copies see too."""
-        return None if self.gate is None else self.gate._ledger
+        return None if self.gate is None else self.gate._store
 
     def _begin(self) -> None:
         """Called at a reset, before the potential and the weight are fixed for the episode."""
@@ -292,7 +289,7 @@ class PotentialShaping(Recipe, BaseParallelWrapper):
         present = np.array([[agent in alive for agent in self._spec.agents]])
         return self._vector(False)[None], observations[None], masks[None], present
 
-    def _step_doubt(self, infos: Infos, watched: Any, actions: dict[str, Any]) -> float:
+    def _step_uncertainty(self, infos: Infos, watched: Any, actions: dict[str, Any]) -> float:
         if self.model is not None and not self._reads_actions:
             return float(state_uncertainty(self.model, *watched)[0])
         if self.model is not None:

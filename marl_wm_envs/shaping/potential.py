@@ -117,12 +117,12 @@ def joined(spec: TaskSpec, states: np.ndarray, observations: np.ndarray | None) 
 def scale_arrays(vectors: np.ndarray) -> dict[str, np.ndarray]:
     """The mean and standard deviation of each column. The latter is infinite for one that says nothing."""
     mean, std, _, _ = scale_of(vectors)
-    return {"centre": mean, "spread": np.where(std > 0, std, np.inf)}
+    return {"mean": mean, "std": np.where(std > 0, std, np.inf)}
 
 
 def scores(arrays: dict[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
     """[rows, columns] in standard scores, by the `scale_arrays` among `arrays`."""
-    return (vectors - arrays["centre"]) / arrays["spread"]
+    return (vectors - arrays["mean"]) / arrays["std"]
 
 
 class Potential(ABC):

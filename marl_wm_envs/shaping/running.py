@@ -12,22 +12,22 @@ from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
-from marl_wm_envs.shaping.equations import invariant_bonus, keeps_potential, paper_bonus
+from marl_wm_envs.shaping.equations import keeps_potential
 from marl_wm_envs.shaping.potential import joined
-from marl_wm_envs.shaping.recipe import Recipe, potentials_of, reads_observations, refuse_throttle
+from marl_wm_envs.shaping.rule import ShapingRule, potentials_of, reads_observations, refuse_throttle
 
 View = tuple[Any, dict[str, Any]]
 """Observations and infos, each [episodes, ...]. A team's infos have its state. One agent's is its observation."""
 
 
-class RunningEpisodes(Recipe):
+class RunningEpisodes(ShapingRule):
     """The shaping of a batch of episodes, each of which may be at another step."""
 
     env: Any
 
     @property
     def training(self) -> bool:
-        """While false, rewards are raw and the gate hears nothing. A wrapped stream or wrapper is told too."""
+        """While false, rewards are raw and the gate counts nothing. Inner streams and wrappers follow it."""
         return self._training
 
     @training.setter
@@ -73,14 +73,10 @@ class RunningEpisodes(Recipe):
         before, kept, measured = self._values.copy(), np.ones(len(going)), going & self._counted if paper else is_open
         if measured.any():
             self._values[measured], kept[measured] = self._measure(measured, view)
-        if paper:
-            if self.throttle is not None and is_open.any():
-                kept[is_open] = self._throttled(self._step_doubts(is_open, view[1], actions))
-            bonuses = paper_bonus(before, self._values, self._weights * kept, self.gamma)[:, None]
-        else:
-            valued = keeps_potential(alive, truncated & ~terminated, self.learner_bootstraps)
-            valued = np.any(valued, axis=1, keepdims=True) if self.central_critic else valued
-            bonuses = invariant_bonus(before[:, None], self._values[:, None], ~valued, self.gamma)
+        if paper and self.throttle is not None and is_open.any():
+            kept[is_open] = self._throttled(self._step_uncertainty(is_open, view[1], actions))
+        valued, factors = keeps_potential(alive, truncated & ~terminated, self.learner_bootstraps), self._weights * kept
+        bonuses = self._bonus(before[:, None], self._values[:, None], valued, valued.any(1)[:, None], factors[:, None])
 
         self._returns += (rewards * acting).sum(1) / acting.sum(1).clip(1)
         if self.gate is not None and self._feeds:
@@ -118,7 +114,7 @@ class RunningEpisodes(Recipe):
         flat = np.array([flatten(spec.state_space, observation, spec.dtype) for observation in observations[rows]])
         return flat, flat[:, None], np.repeat(spec.full_masks[None], len(flat), 0), alive[rows]
 
-    def _step_doubts(self, rows: np.ndarray, info: dict[str, Any], actions: Any) -> np.ndarray:
+    def _step_uncertainty(self, rows: np.ndarray, info: dict[str, Any], actions: Any) -> np.ndarray:
         if self.model is not None:
             assert self._view is not None
             if not self._reads_actions:

@@ -19,11 +19,11 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.shaping.batches import is_shaped
 from marl_wm_envs.shaping.cooperative import CooperativePotential, has_places, layout_reads_observations
 from marl_wm_envs.shaping.gate import PlateauGate
+from marl_wm_envs.shaping.gate_store import GateStore
 from marl_wm_envs.shaping.learned import LearnedPotential
-from marl_wm_envs.shaping.ledger import Ledger
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.shaping.potential import Experience, Potential
-from marl_wm_envs.shaping.recipe import check_fits
+from marl_wm_envs.shaping.rule import check_fits
 from marl_wm_envs.shaping.throttles import ExponentialThrottle
 
 CHECKPOINT_EPISODES = 32
@@ -87,7 +87,7 @@ class SolarShaping(PotentialShaping):
             )
             warnings.warn(message, stacklevel=2)
         self.strength, self._layout, self._logged = strength, layout, None if data is None else data.spec
-        self._ledger = Ledger() if self.gate is None else self.gate._ledger
+        self._store = GateStore() if self.gate is None else self.gate._store
         self._loaded: tuple[int | None, list[bytes]] | None = None
         self._depth = sum(isinstance(layer, SolarShaping) for layer in layers(env))  # nested ones may share a gate
         self._own_spec: tuple[TaskSpec, TaskSpec]  # the environment's, and the same with the given Layout
@@ -117,7 +117,7 @@ class SolarShaping(PotentialShaping):
             return
         if self._loaded is None or self._own_spec[0] is not self._spec:
             self._own_spec = self._spec, replace(self._spec, layout=self._layout or self._spec.layout)
-        self._load(self._ledger.read(self._key("potential")))
+        self._load(self._store.read(self._key("potential")))
         self._with_observations = _reads_observations(self._own_spec[1])
         self._vectors, self._rewards = [self._vector(self._with_observations)], list[float]()
 
@@ -137,8 +137,8 @@ class SolarShaping(PotentialShaping):
         super()._resume_episode(state)
 
     @property
-    def _shared(self) -> Ledger:
-        return self._ledger
+    def _shared(self) -> GateStore:
+        return self._store
 
     def _note(self, reward: float, survived: bool) -> None:
         if self._logged is None:
@@ -154,18 +154,18 @@ class SolarShaping(PotentialShaping):
         rows = np.column_stack([self._vectors, [*self._rewards, 0.0], final, final & (not survived)])
         if not np.isfinite(rows).all():
             raise DataError("the episode's states or rewards hold NaN or an infinite value")
-        ledger, episodes = self._ledger, self._key("episodes")
-        with ledger.alone():
+        store, episodes = self._store, self._key("episodes")
+        with store.alone():
             if self.gate is not None and not self.gate._counts(self._index):
                 return
             count, numbers, fitted = self._counts()
             count, numbers = count + 1, numbers + rows.size
-            ledger.replace(self._key("counts"), json.dumps([count, numbers, fitted]).encode())
-            ledger.append(episodes, rows.tobytes())
+            store.replace(self._key("counts"), json.dumps([count, numbers, fitted]).encode())
+            store.append(episodes, rows.tobytes())
             if count % FIRST_FIT == 0:
-                ledger.keep_last(episodes, max(2, min(MOST_EPISODES, MOST_NUMBERS * count // numbers)))
+                store.keep_last(episodes, max(2, min(MOST_EPISODES, MOST_NUMBERS * count // numbers)))
         if count % REFIT_EVERY == 0 or (FIRST_FIT <= count < REFIT_EVERY and count.bit_count() == 1):
-            if not (kept := ledger.read(episodes)):  # another copy has just moved on to the next task
+            if not (kept := store.read(episodes)):  # another copy has just moved on to the next task
                 return
             spec, rows = self._own_spec[1], np.frombuffer(b"".join(kept)).reshape(-1, rows.shape[1])
             experience = Experience(rows[:, :-3].astype(spec.dtype), rows[:, -3], rows[:, -2] > 0, rows[:, -1] > 0)
@@ -173,21 +173,21 @@ class SolarShaping(PotentialShaping):
 
     def _publish(self, arrays: dict[str, np.ndarray], episodes: int) -> None:
         """While this copy was fitting, another may have finished a later fit, or restarted the gate."""
-        with self._ledger.alone():
+        with self._store.alone():
             count, numbers, fitted = self._counts()
             if fitted < episodes <= count:
-                self._ledger.replace(self._key("potential"), save(arrays))
-                self._ledger.replace(self._key("counts"), json.dumps([count, numbers, episodes]).encode())
+                self._store.replace(self._key("potential"), save(arrays))
+                self._store.replace(self._key("counts"), json.dumps([count, numbers, episodes]).encode())
 
     def _counts(self) -> list[int]:
         """The episodes seen, the numbers in them, and the episodes that had been seen at the last fit."""
-        return json.loads((self._ledger.read(self._key("counts")) or [b"[0, 0, 0]"])[0])
+        return json.loads((self._store.read(self._key("counts")) or [b"[0, 0, 0]"])[0])
 
     def _key(self, name: str) -> str:
         return f"{name} of task {self._index} at depth {self._depth}"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._ledger.share(None)
+        self._store.share(None)
         return super().__getstate__()
 
 

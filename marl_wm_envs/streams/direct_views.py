@@ -43,7 +43,7 @@ class DirectPaddedView(PaddedView):
         acting, reward, ended, cut = env.play(
             self._own(pack_actions(self._stream, actions, self._acting, self._wide_masks, where)[:n])
         )
-        rows, masks, alive = env.sight()
+        rows, masks, alive = env.observed()
         if alive is not self._last_alive:  # a task replaces these arrays when they change
             self._acting[:n] = self._last_alive = alive
         if masks is not self._last_masks:

@@ -81,7 +81,7 @@ class TeamTask(SpecEnv):
         self.agents = [] if cut else [agent for agent, gone in terminated.items() if not gone]
         return acting, reward, terminated, truncated
 
-    def sight(self) -> tuple[np.ndarray | list[np.ndarray], np.ndarray, np.ndarray]:
+    def observed(self) -> tuple[np.ndarray | list[np.ndarray], np.ndarray, np.ndarray]:
         """Observations, masks and who is alive, by agent's index. Not copies."""
         return self._observations(), self._masks, self._alive
 

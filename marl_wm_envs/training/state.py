@@ -51,7 +51,7 @@ def state_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(state_of, value)) if isinstance(value, list) else tuple(map(state_of, value))
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.require(value, requirements="CW"))
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
     return value.detach() if isinstance(value, Tensor) else value
 
 

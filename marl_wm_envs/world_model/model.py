@@ -111,7 +111,11 @@ class WorldModel:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
-        header = {"class": import_path(type(self.dynamics)), "spec": self.spec.to_dict(), "config": asdict(self.config)}
+        header: dict[str, Any] = {
+            "class": import_path(type(self.dynamics)),
+            "spec": self.spec.to_dict(),
+            "config": asdict(self.config),
+        }
         header |= {"agents_join": self.dynamics.agents_join, "dynamics": self.dynamics.header()}
         tensors = self.dynamics.state_dict() | self._provenance.state_dict(prefix="provenance.")
         checkpoint.write(path, KIND, header, tensors | self._fitted_logs.tensors())

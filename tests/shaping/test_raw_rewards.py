@@ -61,11 +61,11 @@ def test_evaluate_and_record_see_through_any_stack(stack):
 def test_nothing_of_the_shaping_moves_even_after_an_exception():
     env = SolarShaping(stream := TaskStream([Delayed, Delayed], steps_per_task=45), throttle=None)
     evaluate(AsLearner(env), PRESS, 3)
-    before = env._ledger.content(), stream.state_dict()
+    before = env._store.content(), stream.state_dict()
     evaluate(env, PRESS, 40), record(deepcopy(env), PRESS, 40)
     with pytest.raises(ZeroDivisionError):
         evaluate(env, lambda *_: 1 / 0)
-    assert (env._ledger.content(), stream.state_dict()) == before and env.training and stream.training
+    assert (env._store.content(), stream.state_dict()) == before and env.training and stream.training
     evaluate(AsLearner(env), PRESS, 1)
     assert env.gate.state_dict()["pending"] == [[9]] * 4 and stream.state_dict()["steps"] == 40
 

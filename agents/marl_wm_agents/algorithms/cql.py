@@ -33,9 +33,9 @@ class CQLConfig(RolloutConfig, MemoryConfig):
     updates: int = 5000
     """Gradient steps of one call to `learn`."""
     alpha: float = 0.03
-    """Weight of the conservative penalty, with values measured in their spread in the logs."""
+    """Weight of the conservative penalty, with values measured in their standard deviation in the logs."""
     temperature: float = 0.1
-    """Softness of the actors, as a share of the typical spread of value among an agent's actions.
+    """Softness of the actors, as a share of the standard deviation of value among an agent's actions.
 
     For a Box, the gain in value that offsets one unit of its anchor to the logs.
     """

@@ -69,7 +69,7 @@ class MAPPOConfig:
 class MAPPO(Agent[MAPPOConfig]):
     """Learns by playing, in a real task or in a world model. One actor serves all agents; the critic reads the state.
 
-    Its `metrics` have a row for each round: `step`, the losses, and the mean raw `return` of the episodes that finished.
+    Its `metrics` have a row for each round: `step`, the losses, and the mean raw `return` of finished episodes.
 
     >>> MAPPO(MAPPOConfig(episodes=2, rollout_steps=8), seed=0).learn("cn/2", steps=32)
     MAPPO(cn/2: 32 steps)
@@ -162,7 +162,7 @@ class MAPPO(Agent[MAPPOConfig]):
             self.actors.scale.absorb(batch.observations[batch.alive])
             self.critic.scale.absorb(batch.states.flatten(0, 1))
         if not config.recurrent:  # each step is then a sequence of its own
-            batch = RolloutBuffer(*(part.flatten(0, 1)[:, None] for part in batch[:-1]), None)
+            batch = RolloutBuffer._make([*(part.flatten(0, 1)[:, None] for part in batch[:-1]), None])
             advantages, targets = advantages.reshape(-1, 1), targets.reshape(-1, 1)
 
         for _ in range(config.epochs):

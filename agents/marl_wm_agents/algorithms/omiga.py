@@ -295,7 +295,8 @@ class OMIGA(Agent[OMIGAConfig]):
             with seeded(self.seed, self.device), torch.no_grad():  # makes the layers of kinds that it has not met
                 policy.playing = self._task(task)
                 blank = np.zeros((1, *policy.spec.observation_bounds.shape[1:]), policy.spec.dtype)
-                policy.act(*(torch.tensor(a, device=self.device) for a in (blank, policy.spec.full_masks[None])), None)
+                seen, masks = (torch.tensor(a, device=self.device) for a in (blank, policy.spec.full_masks[None]))
+                policy.act(seen, masks, None)
         return policy
 
     # The steps that a strategy may change.

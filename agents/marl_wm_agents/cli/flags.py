@@ -57,7 +57,7 @@ def table_of(kind: Any) -> str | None:
 def with_tables(command: Any, given: Mapping[str, Any], named: Collection[str] = (), shown: bool = False) -> Any:
     """The class `command`, with a table of flags for each method that the flags `given` ask for.
 
-    A bundled method that is `named`, as in --cql.alpha, has its table too. Help lists only those, unless all are `shown`.
+    A bundled method that is `named`, as in --cql.alpha, has its table too. Help lists those, or all if `shown`.
     """
     if not issubclass(command, UsesModels):
         return command

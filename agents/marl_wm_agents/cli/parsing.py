@@ -36,6 +36,7 @@ def parse(arguments: list[str]) -> Any:
     ahead = _read_ahead(arguments)
     path = expanded(Path(ahead["config"][0])) if ahead.get("config") else None
     settings, asked = read_toml(path) if path else {}, {name: ahead[name] for name in CLASSES if ahead.get(name)}
+    given: dict[str, Any]
     if kind is Sweep:
         given = {"methods" if name == "method" else name: words for name, words in asked.items()}
     else:

@@ -12,13 +12,13 @@ from tyro.conf import Positional
 from marl_wm_agents.cli.commands import MODEL
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels, changed_tables, config_of, method_help, table_of
 from marl_wm_agents.cli.job import Summary, TrainingJob, code_of
+from marl_wm_agents.continual import sources
 from marl_wm_agents.continual.learners import check_learner, offered
 from marl_wm_agents.continual.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
 from marl_wm_agents.continual.progress import LEARNERS, PROGRESS
 from marl_wm_agents.continual.result import PLOT, StreamResult
 from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.registry import METHODS, is_agent
-from marl_wm_agents.streaming import sources
 from marl_wm_envs import ConfigError, Dataset, WorldModel
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.nn.devices import pick_device

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from marl_wm_agents.agent import Agent
+from marl_wm_agents.continual import sources
 from marl_wm_agents.continual.identity import task_identities
 from marl_wm_agents.continual.learners import Learner, check_learner, learning_options, offered
 from marl_wm_agents.continual.progress import Progress, check_free
@@ -17,7 +18,6 @@ from marl_wm_agents.continual.result import PLOT, StreamResult, Table
 from marl_wm_agents.continual.saved_agents import save_with_stream
 from marl_wm_agents.continual.scoring import Scorer, references_of
 from marl_wm_agents.conventions import AGENT, SUMMARY
-from marl_wm_agents.streaming import sources
 from marl_wm_envs.core.errors import ConfigError, check_counts
 from marl_wm_envs.core.files import PathLike, write_text
 from marl_wm_envs.data.dataset import Dataset

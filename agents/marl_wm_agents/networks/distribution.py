@@ -36,7 +36,7 @@ class ActionDistribution(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "ActionDistribution":
         """With each of its tensors reshaped or indexed by `function`."""
-        return self._make(None if part is None else function(part) for part in self)
+        return ActionDistribution(function(self[0]), *(None if part is None else function(part) for part in self[1:]))
 
     def log_prob(self, actions: Tensor) -> Tensor:
         """Encoded `actions` [..., agents, width] to [..., agents]."""

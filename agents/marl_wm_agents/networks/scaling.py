@@ -51,7 +51,7 @@ class Scaling(nn.Module):
         self._source: Episodes | Mapping[str, Tensor] | None = source
         for name, kind in {"groups": Groups, "actions": ActionCodec, "returns": ValueScale}.items():
             if isinstance(source, Mapping) and any(key.startswith(f"tables.{name}.") for key in source):
-                self.tables[name] = kind.read(source, f"tables.{name}")  # type: ignore[attr-defined]
+                self.tables[name] = kind.read(source, f"tables.{name}")
 
     def observations(self) -> nn.Module:
         """A layer that turns observations [..., agents, features] into standard scores."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pettingzoo import ParallelEnv
 
-from marl_wm_agents.online.wrappers import resume_ledgers, resume_shaped_episode, shapers_of, shaping_state
+from marl_wm_agents.online.wrappers import resume_shaped_episode, resume_stores, shapers_of, shaping_state
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe, with_seen_precision
 from marl_wm_envs.core.env import stream_in
@@ -20,7 +20,7 @@ from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live
 from marl_wm_envs.core.memory import many
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.shaping.recipe import raw_and_bonus, team_raw_reward
+from marl_wm_envs.shaping.rule import raw_and_bonus, team_raw_reward
 from marl_wm_envs.tasks.registry import make
 from marl_wm_envs.training.state import State
 from marl_wm_envs.world_model.model import WorldModel
@@ -140,7 +140,7 @@ class ParallelEnvBatch:
                     _, over, frame = self._advance(index, joint, frame)
             now.append(self._restart(index) if over else frame)
         self.now, self._rng.bit_generator.state = _stacked(now), state["rng"]
-        resume_ledgers(self.envs, state)
+        resume_stores(self.envs, state)
 
     def _allows(self, frame: FrameArrays, joint: np.ndarray) -> bool:
         try:

@@ -17,7 +17,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from marl_wm_agents.online.environments import EnvBatch, ModelEnvBatch, ParallelEnvBatch
-from marl_wm_agents.online.wrappers import ledgers_of, shapers_of
+from marl_wm_agents.online.wrappers import shapers_of, stores_of
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.env import layers, stream_in
@@ -27,7 +27,7 @@ from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.shaping.gate import SETTINGS
 from marl_wm_envs.shaping.parallel import PotentialShaping
-from marl_wm_envs.shaping.recipe import Recipe, reads_observations
+from marl_wm_envs.shaping.rule import ShapingRule, reads_observations
 from marl_wm_envs.shaping.solar import SolarShaping
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.starcraft import StarCraft
@@ -68,7 +68,7 @@ def identity(run: Run, stage: str, envs: EnvBatch, teacher: BatchPolicy | None) 
         facts |= {"layers": ["VectorWorldModelEnv"], "side_by_side": envs.env.num_envs, **_of_model(envs.env)}
     else:
         assert isinstance(envs, ParallelEnvBatch)
-        starts = [ledger.start_of(fingerprint([run.folder, stage])) for ledger in ledgers_of(envs.envs)]
+        starts = [store.start_of(fingerprint([run.folder, stage])) for store in stores_of(envs.envs)]
         facts |= {"layers": _names(envs.envs[0]), "gates_at_the_start": fingerprint(starts)}
         if envs.make is not None:
             facts |= _of_environment(envs.make)
@@ -177,7 +177,7 @@ def _of_model(env: WorldModelEnv | VectorWorldModelEnv) -> Facts:
 
 
 def _of_shaping(shaper: PotentialShaping) -> Facts:
-    values = {field.name: getattr(shaper, field.name) for field in fields(Recipe)} | {"training": shaper.training}
+    values = {field.name: getattr(shaper, field.name) for field in fields(ShapingRule)} | {"training": shaper.training}
     values["gate"] = shaper.gate and {name: getattr(shaper.gate, name) for name in SETTINGS}
     if isinstance(shaper, SolarShaping):
         values |= {"strength": shaper.strength, "layout": shaper._layout, "has_data": shaper._logged is not None}

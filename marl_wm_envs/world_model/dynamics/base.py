@@ -157,7 +157,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         return frame
 
     def given_next_frame(self, data: Dataset, rows: np.ndarray, generator: torch.Generator) -> "GivenOutcomes | None":
-        """For the report: the outcomes of the steps `rows`, if the model can condition them on the logged next frame."""
+        """For the report: the outcomes of the steps `rows`, if it can condition them on the logged next frame."""
         return None
 
     @property
@@ -223,12 +223,12 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
             return [torch.from_numpy(array).to(device) for array in arrays]
 
         seen = np.minimum(ages, self.config.history - 1)
-        state = ModelState(*(first := moment(seen)), self.initial(first[0]))
+        state = ModelState._make([*(first := moment(seen)), self.initial(first[0])])
         for lag in range(seen.max(initial=0), 0, -1):
             after, taken = moment(np.minimum(lag - 1, seen)), data.actions[rows - np.minimum(lag, seen)]
             with seeded(lag, device):
                 encoded = self.format.encode_actions(torch.from_numpy(taken).to(device), state.alive)
-                observed = ModelState(*after, self.observe(state, encoded, after[0]))
+                observed = ModelState._make([*after, self.observe(state, encoded, after[0])])
             state = state.replaced(torch.from_numpy(seen >= lag).to(device), observed)
         return state
 

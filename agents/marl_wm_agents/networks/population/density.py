@@ -74,7 +74,7 @@ class Density(nn.Module):
         return self.estimator(self.encoder({key: kind(columns) for key, kind in self.kinds.items()}))
 
     def losses(self, columns: Tensor, noise: float) -> Tensor:
-        """[batch]. Noise on every feature would be given away by the steadiest one alone, so it falls on a random share."""
+        """[batch]. The steadiest feature alone would give away noise on all, so it falls on a random share."""
         scores = {key: kind(columns) for key, kind in self.kinds.items()}
         count = sum(values.shape[1] * values.shape[3] for values in scores.values())
         share = (-np.log(count) * torch.rand(columns.shape[1], 1, device=columns.device)).exp()

@@ -27,7 +27,7 @@ class LinearConstraint(NamedTuple):
 def exact_constraints(
     rows: np.ndarray, regressors: int, first_target: int = 0, slack: np.ndarray | None = None
 ) -> dict[int, LinearConstraint]:
-    """A constraint for each column of `rows` from `first_target` on that earlier ones, among the first `regressors`, fix.
+    """A constraint for each column from `first_target` on that earlier ones, among the first `regressors`, fix.
 
     `slack` [columns] is the difference that counts as rounding.
     """

@@ -133,8 +133,8 @@ class ColumnDistribution(NamedTuple):
     def expectations(self) -> tuple[Tensor, Tensor]:
         """Each member's mean [members, columns, batch], within the column's limits and free of them.
 
-        Both are measured from the constraint, so that a distant origin costs no precision. Past the logs the limits make all
-        members agree, so only the free means show their disagreement.
+        Both are measured from the constraint, so that a distant origin costs no precision. Past the logs the limits
+        make all members agree, so only the free means show their disagreement.
         """
         support = self.support
         chances = (self.logits / support.temperature[..., None]).softmax(-1)

@@ -33,7 +33,7 @@ class Target(NamedTuple):
     """An output column to predict from a token. Targets with one `feature` share weights.
 
     `previous`, `condition` and `regressors` are input columns: its last value, a flag on which its possible changes
-    depend, and what a linear constraint for it may use. With `after_first`, the flag is the predictor's first target instead.
+    depend, and what a linear constraint for it may use. With `after_first`, the flag is the first target instead.
     """
 
     column: int

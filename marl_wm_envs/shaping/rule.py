@@ -11,6 +11,7 @@ from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.core.uncertainty import UncertaintyModel
+from marl_wm_envs.shaping.equations import invariant_bonus, paper_bonus
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.potential import Potential
 
@@ -19,7 +20,7 @@ INFO_KEYS = RAW_REWARD, BONUS, GATE, THROTTLE = "raw_reward", "bonus", "gate", "
 
 
 @dataclass(eq=False, repr=False)
-class Recipe:
+class ShapingRule:
     """`PotentialShaping` describes these."""
 
     potential: Callable[[Any], Any]
@@ -46,6 +47,15 @@ class Recipe:
         if self.mode not in ("invariant", "paper"):
             raise ConfigError(f"mode must be 'invariant' or 'paper', not {self.mode!r}")
 
+    def _bonus(self, before: Any, after: Any, agent_goes_on: Any, team_goes_on: Any, factor: Any) -> Any:
+        """The one step of shaping, for numbers or for arrays that broadcast.
+
+        `before` and `after` are P. In paper mode they are the bare potential, and `factor` is the weight and throttle.
+        """
+        if self.mode == "paper":
+            return paper_bonus(before, after, factor, self.gamma)
+        return invariant_bonus(before, after, 1 - (team_goes_on if self.central_critic else agent_goes_on), self.gamma)
+
     def _is_open(self, task: int | None = None) -> bool:
         return self.gate is None or self.gate._is_open_for(task)
 
@@ -66,7 +76,7 @@ class Recipe:
 
     def _feeds_gate(self, inner: Any) -> bool:
         """Where a wrapper within `inner` has the same gate, each episode would count twice."""
-        wrappers = [layer for layer in layers(inner) if isinstance(layer, Recipe)]
+        wrappers = [layer for layer in layers(inner) if isinstance(layer, ShapingRule)]
         return self.gate is None or all(wrapper.gate is not self.gate for wrapper in wrappers)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ Entry = tuple[str, bytes]
 RUN_STARTS = "run starts"
 
 
-class Ledger:
+class GateStore:
     """A list of values for each key, in SQLite: in memory, or in a file once it is shared."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class Ledger:
             self._ask("RELEASE inner" if nested else "COMMIT")
 
     def share(self, path: PathLike | None) -> None:
-        """Move to a file, or join the ledger that it holds. With no `path`, the file lasts as long as this process."""
+        """Move to a file, or join the store that it holds. With no `path`, the file lasts as long as this process."""
         if path is None and self.path is None:
             atexit.register(_remove, folder := tempfile.mkdtemp(prefix="marl-wm-gate-"), os.getpid())
             path = Path(folder, "gate.sqlite")
@@ -84,7 +84,7 @@ class Ledger:
             self._open(target, self._entries())
 
     def _open(self, path: Path | None, entries: list[Entry]) -> None:
-        """`entries` are taken over only by an empty ledger."""
+        """`entries` are taken over only by an empty store."""
         try:
             connection = sqlite3.connect(path or ":memory:", 60, isolation_level=None, check_same_thread=False)
             if connection.execute("SELECT 1 FROM sqlite_master WHERE tbl_name != 'ledger'").fetchone():
