@@ -71,7 +71,7 @@ def _omiga(header: Header, tensors: Tensors) -> tuple[Header, State]:
         name.replace("anchors.centre.", "anchors.mean.").replace("critics.situation.", "critics.state_layer."): tensor
         for name, tensor in _under("all", tensors).items()
     }
-    state = {name: header[name] for name in ("heads", "_specs", "confidences", "_ranges") if name in header}
+    state: State = {name: header[name] for name in ("heads", "_specs", "confidences", "_ranges") if name in header}
     state |= {"_scales": [header["_scales"]] * len(header["heads"]), "_kinds_follow_bounds": True}
     return header, state | {"scaling": {}, "networks": networks}
 

@@ -18,7 +18,7 @@ from marl_wm_envs.data.columns import TEAM_WIDE, Columns
 from marl_wm_envs.data.episodes import locate, ranges
 from marl_wm_envs.data.filler import check_absent_agents, drop_padding
 from marl_wm_envs.data.inference import infer_spec
-from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.jumps import LoggedFrames
 from marl_wm_envs.data.precision import in_double_precision
 
 PerAgent = ArrayLike | Mapping[str, ArrayLike]
@@ -128,7 +128,7 @@ def _frames(columns: Columns, spec: TaskSpec, prefix: str, shown: np.ndarray) ->
 def _without_resets(columns: Columns, fields: dict[str, Any]) -> dict[str, Any]:
     """No reset stays a step. One that contradicts the caller's ids or flags is refused."""
     states = fields["states"] if "states" in columns else fields["states"][:, :0]
-    frames = Frames(fields["observations"], states, fields["lengths"])
+    frames = LoggedFrames(fields["observations"], states, fields["lengths"])
     ended, has_next = fields["terminated"][frames.last_steps].any(1), "next_observations" in columns
 
     def refusal(found: resets.Resets, cure: str) -> DataError:

@@ -14,7 +14,7 @@ from marl_wm_envs.core.spaces import unbounded
 from marl_wm_envs.core.spec import TaskSpec, check_shapes, default_agents
 from marl_wm_envs.data import cutting, reading, resets
 from marl_wm_envs.data.hdf5 import open_arrays
-from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.jumps import LoggedFrames
 from marl_wm_envs.data.precision import in_double_precision
 
 PER_FRAME, PER_STEP = ("obs", "state", "avail_actions"), ("actions", "reward", "terminated")
@@ -52,7 +52,7 @@ def read(path: PathLike, files: Sequence[h5py.File], task: TaskSpec | None) -> d
 
 def _episodes(logs: dict[str, np.ndarray], lengths: np.ndarray, spec: TaskSpec) -> dict[str, Any]:
     observations, rewards = logs["obs"], logs["reward"]
-    frames = Frames(observations, logs["state"], lengths)
+    frames = LoggedFrames(observations, logs["state"], lengths)
     ended = reading.really_ended(logs["terminated"][frames.last_steps, 0], rewards[:, 0], lengths, spec.horizon)
     overwritten, hidden = resets.overwritten_finals(frames, ended), resets.hidden_resets(frames)
     fields: dict[str, Any] = {

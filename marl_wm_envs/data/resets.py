@@ -58,7 +58,7 @@ def placeholder_finals(frames: LoggedFrames, ended: np.ndarray) -> np.ndarray:
     return ~ended & (is_filler(finals).mean() >= 0.9 and not is_filler(usual).any())
 
 
-def ends_in_next_start(frames: Frames) -> np.ndarray:
+def ends_in_next_start(frames: LoggedFrames) -> np.ndarray:
     """[episodes]. An agent that has left shows zeros in the final frame, whatever overwrote it."""
     finals, following, found = frames.starts + frames.lengths, np.roll(frames.starts, -1), []
     for rows in reading.blocks(len(finals), 2**14):
@@ -95,7 +95,7 @@ def _outweighs(jumps: Jumps, evidence: np.ndarray) -> bool:
     return bool((evidence & (jumps.moving | (not against))).sum() > against)
 
 
-def inverted_ends(frames: Frames) -> Resets | None:
+def inverted_ends(frames: LoggedFrames) -> Resets | None:
     """The resets, if most rows end an episode, though the logs run on there and jump at all the other rows."""
     if not len(frames.columns) or not FEW <= len(frames.inner_steps) < len(frames.lengths) / 2:
         return None
@@ -126,7 +126,7 @@ def misplaced_ends(frames: LoggedFrames, ended: np.ndarray) -> Resets | None:
     return None
 
 
-def hidden_resets(frames: Frames) -> Resets | None:
+def hidden_resets(frames: LoggedFrames) -> Resets | None:
     """The resets inside episodes. They come at a fixed period, or else each one stands out by itself."""
     if not len(frames.columns) or len(frames.inner_steps) < 2 * FEW:
         return None
@@ -178,7 +178,7 @@ def _scattered_resets(frames: LoggedFrames, counts: np.ndarray, usual: Jumps, kn
     return _named(frames, steps, jumps, evidence) if _stand_out(jumps, evidence, known) else None
 
 
-def _known_resets(frames: Frames) -> Jumps | None:
+def _known_resets(frames: LoggedFrames) -> Jumps | None:
     """The logged ends, unless the logs run on through them."""
     if len(frames.lengths) < 3:
         return None
@@ -200,7 +200,7 @@ def _alike(frames: LoggedFrames, jumps: Jumps, share: float = 0.45) -> np.ndarra
     return steps[((after < low - slack) | (after > high + slack)).mean(1) <= 0.15]
 
 
-def _changes(frames: Frames) -> Iterator[np.ndarray]:
+def _changes(frames: LoggedFrames) -> Iterator[np.ndarray]:
     """[steps, columns]: the changes inside episodes, a block at a time."""
     for rows in reading.blocks(len(frames.inner_steps), 2**11):
         now = frames.step_frames[frames.inner_steps[rows]]

@@ -13,7 +13,7 @@ from marl_wm_envs.core.files import check_fits_memory
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 from marl_wm_envs.data import cutting, reading, resets
 from marl_wm_envs.data.action_bounds import with_tame_bounds
-from marl_wm_envs.data.jumps import Frames
+from marl_wm_envs.data.jumps import LoggedFrames
 from marl_wm_envs.data.presence import first_real_observation, follow_agents, own_rewards
 from marl_wm_envs.data.vault_spaces import Shapes, check_padding, vault_spec
 
@@ -80,13 +80,13 @@ def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, 
     _check_fits(folder, stores, spec.dtype)
 
     fields = _fields(folder, stores, logs, spec, task is not None)
-    frames = Frames(fields["observations"], fields["states"], fields["lengths"])
+    frames = LoggedFrames(fields["observations"], fields["states"], fields["lengths"])
     if misplaced := resets.misplaced_ends(frames, logs["terminals"][frames.last_steps].all(1)):
         for name in ("terminals", "truncations"):
             _move_flags(logs[name], misplaced, stores[name].shape[1])
         del fields, frames
         fields = cutting.noted(_fields(folder, stores, logs, spec, task is not None), moved_ends=len(misplaced.steps))
-        frames = Frames(fields["observations"], fields["states"], fields["lengths"])
+        frames = LoggedFrames(fields["observations"], fields["states"], fields["lengths"])
     if hidden := resets.hidden_resets(frames):
         fields = cutting.part_at_resets(fields, hidden.steps)
     horizon = max(spec.horizon, int(fields["lengths"].max()))

@@ -107,4 +107,6 @@ def logged_bonuses(data: Dataset, values: np.ndarray, rule: ShapingRule) -> np.n
     if not rule.learner_bootstraps:
         valued[data.first_steps + data.lengths - 1] = False
     values = (values if rule.mode == "paper" else kept * values)[..., None]
-    return rule._bonus(values[..., now, :], values[..., now + 1, :], valued, valued.any(1)[:, None], kept[:, None])
+    return rule._bonus(
+        values[..., now, :], values[..., now + 1, :], valued, np.any(valued, 1, keepdims=True), kept[:, None]
+    )

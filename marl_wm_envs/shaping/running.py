@@ -76,7 +76,9 @@ class RunningEpisodes(ShapingRule):
         if paper and self.throttle is not None and is_open.any():
             kept[is_open] = self._throttled(self._step_uncertainty(is_open, view[1], actions))
         valued, factors = keeps_potential(alive, truncated & ~terminated, self.learner_bootstraps), self._weights * kept
-        bonuses = self._bonus(before[:, None], self._values[:, None], valued, valued.any(1)[:, None], factors[:, None])
+        bonuses = self._bonus(
+            before[:, None], self._values[:, None], valued, np.any(valued, 1, keepdims=True), factors[:, None]
+        )
 
         self._returns += (rewards * acting).sum(1) / acting.sum(1).clip(1)
         if self.gate is not None and self._feeds:

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import asdict, fields
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np

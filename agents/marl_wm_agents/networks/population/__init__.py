@@ -1,1 +1,1 @@
-"""TeamNetworks in which no weight depends on the number of agents or entities, so that one set serves a whole stream."""
+"""Networks in which no weight depends on the number of agents or entities, so that one set serves a stream."""
