@@ -41,4 +41,4 @@ def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dic
             prefix = name.removesuffix("mean")
             added[f"{prefix}marked"] = torch.zeros_like(means)
             added[f"{prefix}constraint_limits"] = means.new_tensor([-torch.inf, torch.inf]).repeat(len(means), 1)
-    return header | {"class": import_path(Ensemble), "dynamics": header["outcome"]}, found | added
+    return header | {"class": import_path(Ensemble), "agents_leave": True, "dynamics": header["outcome"]}, found | added

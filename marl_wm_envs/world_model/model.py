@@ -86,6 +86,7 @@ class WorldModel:
                 trainer.settings |= {"code": code_identity(kind)["code"]} if is_users_code(kind) else {}
             fitted, now = kind(data.spec, settings), data.step_frames[training]
             fitted.agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
+            fitted.agents_leave = bool((data.alive[now + 1] < data.alive[now]).any())
             fitted.fit(data, training, held_out, trainer)
             provenance = Provenance.of(fitted.eval().to(device), data, training, held_out).to(device)
             return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)))
@@ -105,7 +106,7 @@ class WorldModel:
             provenance, fitted_logs = Provenance.read(tensors, "provenance"), FittedLogs.read(tensors)
             weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("provenance.")}
             fitted = kind(TaskSpec.from_dict(header["spec"]), config_from(kind.config_type, header["config"]))
-            fitted.agents_join = header["agents_join"]
+            fitted.agents_join, fitted.agents_leave = header["agents_join"], header["agents_leave"]
             fitted.restore(header["dynamics"], weights)
             fitted.load_state_dict(weights)
         return cls(fitted.to(device), provenance.to(device), fitted_logs)
@@ -117,7 +118,8 @@ class WorldModel:
             "spec": self.spec.to_dict(),
             "config": asdict(self.config),
         }
-        header |= {"agents_join": self.dynamics.agents_join, "dynamics": self.dynamics.header()}
+        header |= {name: getattr(self.dynamics, name) for name in ("agents_join", "agents_leave")}
+        header["dynamics"] = self.dynamics.header()
         tensors = self.dynamics.state_dict() | self._provenance.state_dict(prefix="provenance.")
         checkpoint.write(path, KIND, header, tensors | self._fitted_logs.tensors())
 

@@ -77,6 +77,8 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     """Likewise for rewards [..., agents]."""
     agents_join = False
     """Whether an absent agent came back in the logs. If none did, none does in the model."""
+    agents_leave = True
+    """Likewise, whether any agent left before the time limit."""
 
     def __init__(self, spec: TaskSpec, config: Config) -> None:
         super().__init__()
@@ -178,7 +180,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     @property
     def terminates(self) -> bool:
         """False promises that episodes end only at the time limit."""
-        return True
+        return self.agents_leave
 
     @property
     def ignores_next_frame(self) -> bool:
@@ -194,7 +196,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         found = (
             self.step(state, encoded, generator) if self.accelerated else self._checked_step(state, encoded, generator)
         )
-        alive = found.alive & (acting | self.agents_join)
+        alive = (found.alive if self.agents_leave else found.alive | acting) & (acting | self.agents_join)
         truncated = acting & ~alive & (False if found.truncated is None else found.truncated)
         # Where the truncated are the last to go, the episode is cut short, and they would have gone on.
         alive = alive | (truncated & ~alive.any(1, keepdim=True))
