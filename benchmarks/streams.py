@@ -11,8 +11,8 @@ import torch
 import tyro
 
 from marl_wm_agents import StreamResult, run_stream
-from marl_wm_agents.continual.learners import METHODS
 from marl_wm_agents.continual.sources import recorded
+from marl_wm_agents.registry import METHODS
 from marl_wm_envs import WorldModel
 from marl_wm_envs.streams.named import STREAMS
 from resumable import Results, complete
@@ -64,7 +64,8 @@ def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     folder = out / "data" / stream  # recording locks it, and must not hold up other streams
     datasets = recorded(tasks, quality, brief, folder, progress=False)
     models = [WorldModel.fit(data, seed=seed, device="cpu") for data in datasets] if with_models else None
-    agent, began = METHODS[method](METHODS[method].config_type(**changes), device="cpu"), time.process_time()
+    kind = METHODS.find(method)
+    agent, began = kind(kind.config_type(**changes), device="cpu"), time.process_time()
     options = {"evaluations": 1, "episodes": brief or 32} if brief or stream in (*COSTLY, *AGAIN) else {}
     result = run_stream(agent, tasks, seed=seed, datasets=datasets, models=models, **options)
     return result.summary() | {

@@ -1,11 +1,13 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 # The tests' networks are tiny, so more threads only contend. torch reads this when it is first imported.
 os.environ["OMP_NUM_THREADS"] = "1"
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 
 def pytest_collection_finish():

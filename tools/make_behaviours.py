@@ -46,14 +46,23 @@ def closest(score: Callable[[int], float], low: Point, high: Point, aim: float) 
     return min(tried.items(), key=lambda point: abs(point[1] - aim))
 
 
+def actor_arrays(agent: MAPPO) -> dict[str, np.ndarray]:
+    """What a NetworkPolicy takes, so that the bundled behaviours need no torch."""
+    actors = agent.actors
+    tensors = {"mean": actors.scale.mean, "scale": actors.scale.scale, "log_std": actors.log_std}
+    for index, layer in enumerate(actors.layers[::2]):
+        tensors[f"weight_{index}"] = layer.weight.T
+        tensors[f"bias_{index}"] = layer.bias if index else layer.bias + actors.identities
+    return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+
+
 def checkpoints(task: str, rate: float, enough: Callable[[float], bool], seed: int) -> list[NetworkPolicy]:
     """One for each round of MAPPO, in half precision as they are shipped, until its recent return is `enough`."""
     kept = []
 
     def keep(agent: MAPPO) -> bool:
-        policy = agent.policy()
-        kept.append(NetworkPolicy(policy.spec, {name: halved(array) for name, array in policy.arrays.items()}))
-        kept[-1].provenance = policy.provenance
+        kept.append(NetworkPolicy(agent.spec, {name: halved(array) for name, array in actor_arrays(agent).items()}))
+        kept[-1].provenance = agent.provenance
         recent = [row["return"] for row in agent.metrics[-12:] if row["return"] is not None]
         return len(recent) > 2 and len(kept) > 2 and enough(float(np.mean(recent)))
 

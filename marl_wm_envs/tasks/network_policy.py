@@ -1,4 +1,4 @@
-"""A team that shares one small network, in NumPy. MAPPO acts through it, and the bundled behaviours are such teams."""
+"""A team that shares one small network, in NumPy. The bundled behaviours are such teams."""
 
 from collections.abc import Mapping
 from itertools import count
@@ -9,11 +9,10 @@ from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 
 INPUT_LIMIT = 10.0
-UNITS = ("mean", "scale", "action_units")  # which keep their precision
 
 
 def action_units(spec: TaskSpec) -> np.ndarray:
-    """Centres and half-widths [2, agents, widest action]. A network's -1 and 1 are a bounded Box's ends."""
+    """Middles and half-widths [2, agents, widest action]. A network's -1 and 1 are a bounded Box's ends."""
     bounded = np.isfinite(spec.action_bounds).all(0)
     low, high = np.where(bounded, spec.action_bounds, np.array([-1, 1])[:, None, None])
     return np.array([high / 2 + low / 2, np.maximum(high / 2 - low / 2, 1e-12)])
@@ -23,15 +22,15 @@ class NetworkPolicy(BatchPolicy):
     """Each agent samples from a ReLU network of its observation and of which agent it is.
 
     `arrays` has `mean` and `scale` [features], `weight_<k>` and `bias_<k>` for each layer, and `log_std`
-    [agents, width]. The first layer's bias is [agents, units]. It may have its own `action_units`.
+    [agents, width]. The first layer's bias is [agents, units].
     """
 
     def __init__(self, spec: TaskSpec, arrays: Mapping[str, np.ndarray], greedy: bool = False) -> None:
         super().__init__(spec)
-        self.arrays = {name: np.array(array, None if name in UNITS else np.float32) for name, array in arrays.items()}
+        self.arrays = {name: np.array(array, np.float32) for name, array in arrays.items()}
         self.greedy, self._layers = greedy, next(k for k in count() if f"weight_{k}" not in arrays)
         self._discrete = np.array(spec.action_counts)[:, None] > 0
-        self._units = self.arrays.get("action_units", action_units(spec))
+        self._units = action_units(spec)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         return self.decode(self.sample(observations, masks))
@@ -55,13 +54,7 @@ class NetworkPolicy(BatchPolicy):
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
         """What `sample` gave, as joint actions within their spaces."""
-        spec, (centres, halves), (low, high) = self.spec, self._units, self.spec.action_bounds
-        boxes = centres + halves * samples[..., : low.shape[1]]
+        spec, (middles, halves), (low, high) = self.spec, self._units, self.spec.action_bounds
+        boxes = middles + halves * samples[..., : low.shape[1]]
         actions = np.where(self._discrete, samples.argmax(-1)[..., None] + low, boxes).clip(low, high)
         return actions.reshape(len(samples), *spec.action_shape).astype(spec.action_dtype)
-
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        """The inverse of `decode`."""
-        actions, width = actions.reshape(*actions.shape[:2], -1), self.arrays["log_std"].shape[1]
-        boxes = np.pad((actions - self._units[0]) / self._units[1], ((0, 0), (0, 0), (0, width - actions.shape[2])))
-        return np.where(self._discrete, actions[..., :1] - self.spec.action_bounds[0, :, :1] == np.arange(width), boxes)

@@ -43,7 +43,7 @@ def play(policy, data, seed=0):
 
 
 def weights(agent):
-    return torch.cat([parameter.flatten() for parameter in agent._networks.parameters()])
+    return torch.cat([parameter.flatten() for parameter in agent._networks().parameters()])
 
 
 @every_task
@@ -183,7 +183,7 @@ def test_a_call_that_fails_leaves_no_half_built_or_ruined_agent(kind, tmp_path):
         play(agent, data)
 
     def ruin(done):
-        next(agent._actors.parameters()).data.fill_(torch.nan)
+        next(agent.actors.parameters()).data.fill_(torch.nan)
 
     before = play(agent.learn(data), data)
     with pytest.raises(DivergenceError):
@@ -242,5 +242,5 @@ def test_refuses_a_bad_file(kind, tmp_path):
     with pytest.raises(FileFormatError, match="but a marl-wm-envs world model"):
         load_agent(path)
     checkpoint.write(path, "marl-wm-envs agent", {"algorithm": "Future"}, {})
-    with pytest.raises(FileFormatError, match="Future agent"):
+    with pytest.raises(FileFormatError, match="method Future"):
         load_agent(path)

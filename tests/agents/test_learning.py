@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from marl_wm_agents import BC, CQL, OMIGA, BCConfig, CQLConfig
-from marl_wm_agents.networks.actor import sharing_groups
+from marl_wm_agents.networks.inputs import sharing_groups
 from marl_wm_envs import ConfigError, DataError, Dataset, Layout, Slot, evaluate, make, record
 from marl_wm_envs.core.policy import RandomPolicy
 from toys import Corridor, Drift, Mixed, walk_right

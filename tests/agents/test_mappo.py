@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from marl_wm_agents.equations import clipped_surrogate, generalised_advantages
-from marl_wm_agents.mappo.arena import open_arena
-from marl_wm_agents.mappo.scales import Moments, RewardLimits
 
 from fitted import barely_fitted
 from marl_wm_agents import MAPPO, MAPPOConfig, load_agent
+from marl_wm_agents.algorithms.mappo import clipped_surrogate, generalised_advantages
+from marl_wm_agents.networks.running import Moments, RewardLimits
+from marl_wm_agents.online.environments import open_batch
 from marl_wm_envs import (
     ConfigError,
     DataError,
@@ -34,10 +34,10 @@ def mappo(seed=0, **changes):
 
 
 def test_advantages_worked_out_by_hand():
-    rewards, values, next_values = torch.tensor([[1.0, 2, 4], [1, 1, 1], [1, 6, 0]])[..., None]
-    over = torch.tensor([[False], [True], [True]])  # a time limit, and then an ending
+    rewards, values, next_values = torch.tensor([[1.0, 2, 4], [1, 1, 1], [1, 6, 0]])[:, None]
+    over = torch.tensor([[False, True, True]])  # a time limit, and then an ending
     advantages = generalised_advantages(rewards, values, next_values, over, gamma=0.5, trace=0.5)
-    assert advantages[:, 0].tolist() == [0.5 + 0.25 * 4, 2 + 3 - 1, 4 - 1]
+    assert advantages[0].tolist() == [0.5 + 0.25 * 4, 2 + 3 - 1, 4 - 1]
 
 
 def test_the_surrogate_caps_gains_but_not_losses():
@@ -78,11 +78,11 @@ def test_a_time_limit_leaves_agents_alive_to_bootstrap_from(imagined):
         tensors=True,
         termination_fn=lambda states, *_: np.zeros(len(states), bool),
     )
-    arena = open_arena(env if imagined else "lbf/6x6-2p-1f-coop", 2, seed=0, gamma=0.9)
-    turns = [arena.step(np.zeros((2, 2), int)) for _ in range(25)]
-    assert [turn.over.any() for turn in turns] == [False] * 24 + [True] and turns[-1].after.alive.all()
-    assert not np.array_equal(turns[-1].after.states, arena.now.states)
-    assert not np.array_equal(*arena.now.states)
+    envs = open_batch(env if imagined else "lbf/6x6-2p-1f-coop", 2, seed=0, gamma=0.9)
+    steps = [envs.step(np.zeros((2, 2), int)) for _ in range(25)]
+    assert [step.over.any() for step in steps] == [False] * 24 + [True] and steps[-1].after.alive.all()
+    assert not np.array_equal(steps[-1].after.states, envs.now.states)
+    assert not np.array_equal(*envs.now.states)
 
 
 @pytest.mark.parametrize(
@@ -99,16 +99,6 @@ def test_it_plays_legally_in_every_kind_of_environment(env):
     data = record(make(env) if isinstance(env, str) else env(), agent, episodes=2, max_steps=20)
     assert data.metadata == {"behaviour": "MAPPO", "training_steps": 120}
     assert np.isfinite([row["critic_loss"] for row in agent.metrics]).all()
-
-
-def test_the_numpy_actor_is_the_one_that_torch_trains():
-    agent = mappo().learn(Mixed, steps=640)
-    data = record(Mixed(), episodes=5)
-    seen, masks = data.observations[data.step_frames], data.masks[data.step_frames]
-    log_probabilities, means = agent._networks.choices(torch.tensor(seen), torch.tensor(masks))
-    actions = agent.policy(greedy=True).act_batch(seen, masks)[..., 0]
-    assert actions[:, 0].tolist() == (log_probabilities[:, 0].exp() * torch.tensor(masks[:, 0])).argmax(-1).tolist()
-    np.testing.assert_allclose(actions[:, 1], means[:, 1, 0].detach().clamp(-1, 1), atol=1e-5)
 
 
 def test_a_seed_fixes_it_and_a_checkpoint_goes_on_alike(tmp_path):
@@ -218,20 +208,20 @@ def test_the_reported_return_is_raw():
 
 def test_the_team_keeps_its_potential_when_one_agent_leaves():
     env = PotentialShaping(Leaving(), lambda _: 8.0, gamma=0.5, weight=1.0, learner_bootstraps=False)
-    arena = open_arena(env, 1, seed=0, gamma=0.5)
-    turns = [arena.step(np.zeros((1, 2), int)) for _ in range(4)]
-    assert [turn.rewards.item() for turn in turns] == [-3, -3, -3, -7]
-    assert [turn.after.alive.any() for turn in turns] == [True, True, True, False]
+    envs = open_batch(env, 1, seed=0, gamma=0.5)
+    steps = [envs.step(np.zeros((1, 2), int)) for _ in range(4)]
+    assert [step.rewards.item() for step in steps] == [-3, -3, -3, -7]
+    assert [step.after.alive.any() for step in steps] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("in_stream", [False, True])
 def test_shaping_takes_the_learners_discount(in_stream):
     env = PotentialShaping(Delayed(), lambda _: 8.0, weight=1.0)
-    arena = open_arena(TaskStream([lambda: deepcopy(env)]) if in_stream else env, 1, seed=0, gamma=0.5)
-    assert arena.step(np.zeros((1, 2), int)).rewards.item() == -4 and env.gamma == 0.99
+    envs = open_batch(TaskStream([lambda: deepcopy(env)]) if in_stream else env, 1, seed=0, gamma=0.5)
+    assert envs.step(np.zeros((1, 2), int)).rewards.item() == -4 and env.gamma == 0.99
 
 
 def test_an_agent_that_is_truncated_as_the_rest_terminate_bootstraps():
-    arena = open_arena(Leaving(b_dies_at=2), 1, seed=0, gamma=0.9)
-    last = [arena.step(np.zeros((1, 2), int)) for _ in range(2)][-1]
+    envs = open_batch(Leaving(b_dies_at=2), 1, seed=0, gamma=0.9)
+    last = [envs.step(np.zeros((1, 2), int)) for _ in range(2)][-1]
     assert last.over.all() and last.after.alive.tolist() == [[True, False]]

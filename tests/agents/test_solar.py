@@ -3,11 +3,11 @@ from dataclasses import asdict, fields, replace
 import numpy as np
 import pytest
 import torch
-from marl_wm_agents.solar.training import ShapedTraining
 from matplotlib.image import imread
 
 from fitted import barely_fitted, logs, model
 from marl_wm_agents import CQL, SOLAR, CQLConfig, SOLARConfig, load_agent
+from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_envs import (
     ConfigError,
     CooperativePotential,
@@ -19,7 +19,6 @@ from marl_wm_envs import (
     shape_dataset,
 )
 from marl_wm_envs.tasks.base import TeamTask
-from marl_wm_envs.training.trainer import Journal
 from toys import Corridor
 
 SMALL = {"width": 8, "batch_size": 16, "rollout_episodes": 8, "rollout_every": 10, "gate_every": 5, "gate_episodes": 4}
@@ -31,14 +30,12 @@ def solar(**changes):
 
 
 def weights(agent):
-    return torch.cat([tensor.flatten().float() for tensor in agent._networks.state_dict().values()])
+    return torch.cat([tensor.flatten().float() for tensor in agent._networks().state_dict().values()])
 
 
-def training(task, **changes):
-    agent = solar(**changes).learn(logs(task, 30), 1, model=barely_fitted(task))
-    parts = agent._actors, agent._critic, logs(task, 30), barely_fitted(task)
-    (made := ShapedTraining(agent.config, *parts, 200, None, lambda row: None))(0, None)
-    return agent, made
+def midway(task, look, **changes):
+    """Calls `look` with an agent after its first update, while it has its replay and its optimiser."""
+    (agent := solar(**changes)).learn(logs(task, 30), 1, model=barely_fitted(task), after_update=lambda _: look(agent))
 
 
 def test_it_solves_a_sparse_task_from_random_logs_with_no_layout():
@@ -60,15 +57,24 @@ def test_it_learns_as_cql_bit_for_bit_until_the_gate_opens_and_never_plays_the_t
     assert not torch.equal(weights(solar(gate="open").learn(data, 15, model=fitted)), expected)
 
 
-def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leaves_them(unfused):
-    data, (_, shaped) = logs("foraging", 30), training("foraging", gate="open", weight=0.25, novelty_weight=0.25)
-    options = {"gamma": shaped.gamma, "throttle": ExponentialThrottle(), "model": shaped.model, "central_critic": True}
-    potential = CooperativePotential(data, [0.25] * 3)
-    expected = shape_dataset(data, potential, weight=shaped.features.scale, **options)
-    np.testing.assert_allclose(shaped.logs.rewards, shaped.scale.rewards(expected), atol=1e-5 / shaped.scale.std)
-    _, paper = training("foraging", gate="open", mode="paper")
-    np.testing.assert_array_equal(paper.logs.rewards, paper.scale.rewards(data).astype(np.float32))
-    assert all((made.rollouts.rewards != made.raw_imagined).any() for made in (shaped, paper))
+@pytest.mark.parametrize("mode", ["invariant", "paper"])
+def test_invariant_mode_shapes_the_logs_as_the_wrapper_would_and_paper_mode_leaves_them(mode, unfused):
+    data, batches = logs("foraging", 30), []
+
+    def look(agent):
+        replay, expected = agent.replay, data
+        if mode == "invariant":
+            options = {"gamma": agent.gamma, "throttle": ExponentialThrottle(), "model": replay.model}
+            potential = CooperativePotential(data, [0.25] * 3)
+            expected = shape_dataset(data, potential, weight=replay.features.scale, central_critic=True, **options)
+        replay.draw = lambda size, length: (torch.arange(size), torch.ones(size, dtype=torch.bool))
+        batches.append(batch := replay.sample(2 * data.n_transitions))
+        wanted, atol = replay.returns.rewards(expected, agent.gamma), 1e-5 / float(replay.returns.std)
+        np.testing.assert_allclose(batch.rewards[batch.logged], wanted, atol=atol, rtol=1e-6)
+        assert not torch.isin(batch.rewards[~batch.logged], replay.rollouts.rewards).all()
+
+    midway("foraging", look, gate="open", mode=mode, weight=0.25, novelty_weight=0.25)
+    assert batches
 
 
 @pytest.mark.parametrize(("hold", "shaping"), [(True, [0, 1, 1, 1]), (False, [0, 1, 0, 1])])
@@ -76,23 +82,27 @@ def test_shaping_holds_once_the_gate_has_opened_unless_told_otherwise(
     hold, shaping, monkeypatch, unfused, brief_potentials
 ):
     levels = iter([0, 0, 5, 5])
-    monkeypatch.setattr(ShapedTraining, "returns", lambda *_: np.full(4, next(levels)))
+    monkeypatch.setattr(ImaginedReplay, "play", lambda *_: np.full(4, next(levels)))
     agent = solar(hold=hold, gate="threshold").learn(logs("corridor", 30), 20, model=barely_fitted("corridor"))
     assert [row["gate"] for row in agent.history] == shaping
 
 
 def test_a_probe_depends_on_its_weights_and_leaves_no_trace():
-    agent, made = training("navigation", gate="open", probe_updates=20, probe_episodes=8, learning_rate=0.1)
-    before, stream, count = weights(agent), torch.get_rng_state(), len(made.search.weights)
-    scores = [made.probe(1, np.full(count, weight)) for weight in (0.0, 1.0, 0.0)]
+    scores = []
+
+    def look(agent):
+        before, stream, count = weights(agent), torch.get_rng_state(), len(agent.search.weights)
+        scores.extend(agent._probe(1, np.full(count, weight)) for weight in (0.0, 1.0, 0.0))
+        assert torch.equal(weights(agent), before) and torch.equal(torch.get_rng_state(), stream)
+
+    midway("navigation", look, gate="open", probe_updates=20, probe_episodes=8, learning_rate=1.0)
     assert np.array_equal(scores[0], scores[2]) and not np.array_equal(scores[0], scores[1])
-    assert torch.equal(weights(agent), before) and torch.equal(torch.get_rng_state(), stream)
 
 
 def test_probes_count_among_the_updates_and_take_at_most_a_quarter(monkeypatch, brief_potentials):
     monkeypatch.setattr(PlateauGate, "on_plateau", True)
-    taken, update = [], ShapedTraining.update
-    monkeypatch.setattr(ShapedTraining, "update", lambda *given: taken.append(1) or update(*given))
+    taken, update = [], SOLAR.update
+    monkeypatch.setattr(SOLAR, "update", lambda *given: taken.append(1) or update(*given))
     agent = solar(**PROBING).learn(logs("corridor", 30), model=barely_fitted("corridor"))
     assert len(taken) == agent.updates_done == 130 and agent.history[-1]["probe_updates"] == 32
 
@@ -101,20 +111,18 @@ def test_a_run_resumes_bit_for_bit_amid_its_probes_and_draws_figure_5(tmp_path, 
     monkeypatch.setattr(PlateauGate, "on_plateau", True)
     monkeypatch.setattr(WeightSearch, "_beyond_noise", lambda *_: True)
     # Whether probes this short differ at all is a matter of rounding, so the first weight is given a worth.
-    probe = ShapedTraining.probe
-    monkeypatch.setattr(ShapedTraining, "probe", lambda self, seed, mix: probe(self, seed, mix) + mix[0])
+    probe = SOLAR._probe
+    monkeypatch.setattr(SOLAR, "_probe", lambda self, seed, mix: probe(self, seed, mix) + mix[0])
     options = PROBING | {"search_after": 20, "learning_rate": 0.1, "updates": 210}
-    data, fitted, record = logs("navigation", 30), barely_fitted("navigation"), Journal.record
+    data, fitted = logs("navigation", 30), barely_fitted("navigation")
     unbroken = solar(**options).learn(data, model=fitted)
 
-    def interrupt(journal, done, row):
-        record(journal, done, row)
-        if done == 100:
+    def interrupt(done):
+        if done == 101:
             raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "record", interrupt)
-        solar(**options).learn(data, model=fitted, run=Run(tmp_path, checkpoint_seconds=0))
+    with pytest.raises(KeyboardInterrupt):
+        solar(**options).learn(data, model=fitted, run=Run(tmp_path, checkpoint_seconds=0), after_update=interrupt)
     resumed = solar(**options).learn(data, model=fitted, run=tmp_path)
     assert torch.equal(weights(resumed), weights(unbroken)) and resumed.history == unbroken.history
     assert resumed.history[0]["weights"] != resumed.history[-1]["weights"]
@@ -144,7 +152,7 @@ def test_it_does_not_depend_on_the_rewards_units():
     for unit in (1, 1024):
         scaled = replace(data, rewards=data.rewards * unit)
         agent = solar(gate="open", imagined_share=0).learn(scaled, 10, model=barely_fitted("navigation"))
-        found.append(torch.cat([parameter.flatten() for parameter in agent._networks.parameters()]))
+        found.append(torch.cat([parameter.flatten() for parameter in agent._networks().parameters()]))
     torch.testing.assert_close(*found, atol=1e-3, rtol=0)
 
 

@@ -122,5 +122,5 @@ def test_after_a_kill_and_ctrl_c_a_command_ends_as_an_unbroken_one(capsys):
     assert "seed was 0 and is now 1" in capsys.readouterr().err
     assert run(message.partition("To go on: marl-wm ")[2]) == run(f"{line} --out whole") == 0
     assert Path("broken run/metrics.jsonl").read_text() == Path("whole/metrics.jsonl").read_text()
-    resumed, whole = (load_agent(f"{folder}/agent.safetensors")._networks for folder in ("broken run", "whole"))
+    resumed, whole = (load_agent(f"{folder}/agent.safetensors")._networks() for folder in ("broken run", "whole"))
     assert all(a.equal(b) for a, b in zip(resumed.parameters(), whole.parameters(), strict=True))

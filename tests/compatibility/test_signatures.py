@@ -11,16 +11,27 @@ from pathlib import Path
 
 import pytest
 
+from marl_wm_agents import Agent
 from marl_wm_agents.cli.parsing import COMMANDS, parse
+from marl_wm_agents.registry import METHODS
 
 PINS = Path(__file__).with_name("signatures.json")
-MODULES = "marl_wm_envs", "marl_wm_envs.interop", "marl_wm_envs.interop.sb3", "marl_wm_agents"
+MODULES = (
+    "marl_wm_envs",
+    "marl_wm_envs.interop",
+    "marl_wm_envs.interop.sb3",
+    "marl_wm_agents",
+    "marl_wm_agents.networks",
+)
 RETURNED = {
     "marl_wm_envs.core.evaluation": ["Evaluation"],
     "marl_wm_envs.world_model.rollout": ["Rollout"],
     "marl_wm_envs.world_model.trust.report": ["TrustReport"],
 }
-INTERNAL = {"encoder_size"}
+INTERNAL = {"encoder_size", "check_trainable", "batch_shape", "shaping_config"}
+# What users call on a bundled agent. The rest is its inner workings, or is pinned once for Agent.
+OF_AGENTS = {"learn", "policy", "act_batch", "reset", "save", "spec", "provenance", "algorithm", "config_type"}
+OF_AGENTS |= {"draw", "foresee", "identify", "native", "tasks", "steps_done"}
 NOT_CONSTRUCTED = {"WorldModel"}  # users get one from fit or load
 
 
@@ -35,8 +46,12 @@ def parameters(function):
 
 
 def flags(command):
-    with redirect_stdout(StringIO()) as printed, suppress(SystemExit):
-        parse([command, "--help"])
+    methods = {"train": METHODS.bundled, "stream": ["comad", "omiga", "cql", "bc"]}.get(command, ())
+    asked = [["--method", *METHODS.bundled]] if command == "sweep" else [["--method", name] for name in methods]
+    with redirect_stdout(StringIO()) as printed:
+        for more in asked or [[]]:
+            with suppress(SystemExit):
+                parse([command, *more, "--help"])
     return sorted({f":{flag}=" for flag in re.findall(r"(?<![\w-])(--[a-z][\w.-]*\w)", printed.getvalue())})
 
 
@@ -49,7 +64,10 @@ def interface():
             found[path] = [] if is_error or name in NOT_CONSTRUCTED else parameters(public)
             ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("marl_wm")]
             fields = [field.name for field in dataclasses.fields(public)] if dataclasses.is_dataclass(public) else []
-            for member in {key for base in ours for key in vars(base) if key[0] != "_"} - {*fields, *INTERNAL}:
+            members = {key for base in ours for key in vars(base) if key[0] != "_"} - {*fields, *INTERNAL}
+            if inspect.isclass(public) and issubclass(public, Agent) and public is not Agent:
+                members &= OF_AGENTS
+            for member in members:
                 value = getattr(public, member)
                 is_method = inspect.isfunction(value) or inspect.ismethod(value)
                 found[f"{path}.{member}"] = parameters(value) if is_method else []

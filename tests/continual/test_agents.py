@@ -24,8 +24,8 @@ from marl_wm_agents import (
     Rehearsal,
     load_agent,
 )
+from marl_wm_agents.algorithms.omiga import histories_of
 from marl_wm_envs import ConfigError, DataError, Dataset, DivergenceError, Layout, Run, Slot, make, record
-from marl_wm_envs._accelerate.fusion import fused
 from signals import SMALL
 from toys import Corridor, Drift, Mixed
 
@@ -38,7 +38,7 @@ def new(kind=COMAD, seed=0, **changes):
 
 
 def weights(agent):
-    return torch.cat([tensor.flatten().float() for _, tensor in sorted(agent._networks.state_dict().items())])
+    return torch.cat([tensor.flatten().float() for _, tensor in sorted(agent._networks().state_dict().items())])
 
 
 def play(policy, data, seed=0):
@@ -71,10 +71,10 @@ def test_it_plays_tasks_of_any_shape_and_goes_on_from_its_file_as_if_unsaved(kin
     loaded = load_agent(tmp_path / "agent.safetensors", "cpu")
     assert (type(loaded), loaded.config, loaded.tasks, loaded.heads) == (kind, agent.config, agent.tasks, agent.heads)
     if kind is MultiTask:
-        loaded.foresee(agent._foreseen)
+        loaded.foresee([logs(name, 30) for name in ENVS])
     assert torch.equal(weights(loaded.learn(logs(last, 30))), weights(agent.learn(logs(last, 30))))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(fused.SWITCH, "0")
+        patch.setenv("MARL_WM_FUSION", "0")
         for task, build in enumerate(ENVS.values()):  # recording refuses an illegal or out-of-range action
             assert record(build(), loaded.policy(task), 1, seed=1).n_episodes == 1
 
@@ -99,9 +99,9 @@ def test_a_saved_agent_takes_on_a_task_in_another_process(tmp_path):
 
 def test_a_larger_population_needs_no_new_weight_and_aims_as_it_learned_to():
     agent = new(OMIGA, width=16, layers=1, history=0).learn(battle(2), 200)
-    names = set(agent._all.encoder.state_dict()) | set(agent._all.heads.state_dict())
+    names = set(agent.networks.encoder.state_dict()) | set(agent.networks.heads.state_dict())
     agent.learn(data := battle(5), 1)
-    assert names == set(agent._all.encoder.state_dict()) | set(agent._all.heads.state_dict())
+    assert names == set(agent.networks.encoder.state_dict()) | set(agent.networks.heads.state_dict())
     assert (play(agent.policy(greedy=True), data)[data.step_frames] == data.actions).mean() > 0.7
 
 
@@ -120,8 +120,9 @@ def test_a_history_stays_within_its_episode():
     data = Dataset.from_arrays(
         observations=frames, actions=np.zeros((6, 1), int), rewards=np.ones(6), terminated=np.arange(6) % 3 == 2
     )
-    lesson = new(OMIGA, history=2).learn(data, 1)._plan(data, {}).lesson
-    found = {tuple(row) for row in lesson.steps.sample(500).histories[:, 0, :, 0].tolist()}
+    agent, batches = new(OMIGA, history=2), []
+    agent.learn(data, 1, after_update=lambda _: batches.append(agent.batch_from(0, 500).steps))
+    found = {tuple(row) for row in histories_of(batches[0])[:, 0, :, 0].tolist()}
     assert found == {(1, 0, 0), (2, 1, 0), (4, 3, 3), (5, 4, 3), *((k, k, k) for k in range(6))}
 
 
@@ -143,23 +144,10 @@ def test_the_seed_alone_decides_the_agent():
     assert not torch.equal(first, weights(new(seed=1).learn(logs("mixed", 30))))
 
 
-@pytest.mark.parametrize("data", [lambda: battle(3), lambda: logs("mixed", 30), lambda: logs("navigation", 30)])
-def test_the_fused_gradient_of_the_second_stage_is_torchs(data, monkeypatch, recwarn):
-    def gradients(fewest_updates):
-        agent = new(layers=1, noise=0.0, first_stage=0.0, threshold=1.0).learn(data(), 1)
-        with monkeypatch.context() as patch:
-            patch.setattr(fused, "FEWEST_UPDATES", fewest_updates)
-            agent.learn(data(), 1)
-        return {name: weight.grad for name, weight in agent._networks.named_parameters()}
-
-    torch.testing.assert_close(gradients(1), gradients(100), rtol=1e-3, atol=1e-5)
-    assert not recwarn.list
-
-
 def test_weight_decay_spares_the_layers_of_other_tasks():
     agent = new(FineTuning, weight_decay=1.0).learn(logs("corridor", 30))
-    before = {name: tensor.clone() for name, tensor in agent._all.encoder.embed.state_dict().items()}
-    after = agent.learn(logs("navigation", 30))._all.encoder.embed.state_dict()
+    before = {name: tensor.clone() for name, tensor in agent.networks.encoder.embed.state_dict().items()}
+    after = agent.learn(logs("navigation", 30)).networks.encoder.embed.state_dict()
     assert len(after) > len(before) and all(torch.equal(after[name], before[name]) for name in before)
 
 
@@ -201,7 +189,7 @@ def test_shaping_changes_what_the_critics_fit():
 
 def test_nan_is_reported_as_divergence_and_not_as_a_bad_action():
     agent = new(OMIGA).learn(logs("drift", 30))
-    agent._all.encoder.identity.weight.data.fill_(torch.nan)
+    agent.networks.encoder.identity.weight.data.fill_(torch.nan)
     with pytest.raises(DivergenceError, match="NaN"):
         agent.learn(logs("drift", 30), after_update=lambda done: record(Drift(), agent.policy(), 1))
 

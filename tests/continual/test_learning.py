@@ -1,5 +1,6 @@
 """Real learning on tasks that conflict."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -21,6 +22,7 @@ from marl_wm_agents import (
     Rehearsal,
     run_stream,
 )
+from marl_wm_agents.algorithms.omiga import histories_of
 from marl_wm_envs import Dataset, TaskStream, WorldModel, evaluate, record
 from marl_wm_envs.core.policy import NoisyPolicy
 from signals import RANGE, SMALL, Cue, along, signal_logs
@@ -98,9 +100,19 @@ def test_old_data_keeps_a_task_that_fine_tuning_would_overwrite(kind):
 
 
 def test_the_gate_keeps_out_the_advice_of_a_conflicting_head():
-    lesson = new(COMAD).learn(signal_logs(0)).learn(data := signal_logs(1))._plan(data, {}).lesson
-    views, batch = lesson.views(sample := lesson.steps.sample(200)), sample.batch
-    gated, even = (lesson.advice(lesson.library._replace(gated=gated), views, batch) for gated in (True, False))
+    agent, found = new(COMAD).learn(signal_logs(0)), []
+
+    def look(done):
+        if done == agent.config.updates:
+            drawn, config = agent.batch_from(0, 200), agent.config
+            views = [agent.networks.encoder.views(g, histories_of(drawn.steps)) for g in agent.playing.inputs.groups]
+            for gated in (True, False):
+                agent.config = replace(config, reusability_gate=gated)
+                found.append(agent.advice(drawn, views))
+            found.append(drawn.steps)
+
+    agent.learn(signal_logs(1), after_update=look)
+    gated, even, batch = found
     paid, unpaid = (batch.rewards == extreme for extreme in (batch.rewards.max(), batch.rewards.min()))
     assert gated.min() > -0.1 and even[paid].mean() < -1.5 < -0.1 < even[unpaid].mean()
 

@@ -164,7 +164,7 @@ def test_comad_resumes_bit_for_bit_at_and_beyond_a_boundary(stop_at, tmp_path, m
     assert run(tmp_path / "broken") == whole and calls.count(0) == 6
     ours, theirs = (load_agent(tmp_path / name / "agent.safetensors") for name in ("whole", "broken"))
     assert ours.seed == 4 and ours.metrics == theirs.metrics
-    torch.testing.assert_close(ours._networks.state_dict(), theirs._networks.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours._networks().state_dict(), theirs._networks().state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,9 @@ from fitted import barely_fitted, logs, tiny
 from folders import contents
 from marl_wm_agents import BC, CQL, MAPPO, BCConfig, CQLConfig, MAPPOConfig, MultiTask, OMIGAConfig, load_agent
 from marl_wm_envs import ConfigError, DivergenceError, FileFormatError, Run, WorldModel, scripted_policy
-from marl_wm_envs.nn.optimiser import Adam
 from marl_wm_envs.training import checkpoint
+from marl_wm_envs.training.checkpointer import KIND
 from marl_wm_envs.training.run import locked
-from marl_wm_envs.training.trainer import KIND
 from toys import Corridor, Mixed
 
 SMALL = {"width": 8, "layers": 0, "batch_size": 8}
@@ -30,8 +29,8 @@ def fit(run, **changes):
     return WorldModel.fit(logs("mixed", 30), config, device="cpu", run=run)
 
 
-def cql(run):
-    config = CQLConfig(**SMALL, rollout_every=70, rollout_episodes=8, pessimism=1.0)
+def cql(run, **changes):
+    config = CQLConfig(**SMALL, rollout_every=70, rollout_episodes=8, pessimism=1.0, **changes)
     return CQL(config, device="cpu").learn(logs("mixed", 30), 150, model=barely_fitted("mixed"), run=run)
 
 
@@ -39,29 +38,29 @@ def bc(run, updates=210, seed=0, episodes=30):
     return BC(BCConfig(**SMALL), seed=seed, device="cpu").learn(logs("corridor", episodes), updates, run=run)
 
 
-def mappo(env, **options):
-    return lambda run: MAPPO(ROUNDS, device="cpu").learn(env(), run=run, **options)
+def mappo(env, config=ROUNDS, **options):
+    return lambda run: MAPPO(config, device="cpu").learn(env(), run=run, **options)
 
 
 def content(learner):
-    network = learner._network if isinstance(learner, WorldModel) else learner._networks
+    network = learner.dynamics if isinstance(learner, WorldModel) else learner._networks()
     return [tensor.numpy().tobytes() for tensor in network.state_dict().values()], getattr(learner, "metrics", None)
 
 
 @pytest.fixture
 def at_step(monkeypatch):
-    """Calls `action(optimiser)` before the optimiser's step of that number, and gives the count of steps."""
-    step = Adam.step
+    """Calls `action(weights)` before the gradient step of that number, and gives the count of steps."""
+    clip = torch.nn.utils.clip_grad_norm_
 
     def arm(number=None, action=None):
         taken = count()
 
-        def watched(self):
+        def watched(weights, *limit, **options):
             if next(taken) == number:
-                action(self)
-            step(self)
+                action(weights)
+            clip(weights, *limit, **options)
 
-        monkeypatch.setattr(Adam, "step", watched)
+        monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", watched)
         return taken
 
     return arm
@@ -71,8 +70,8 @@ def interrupt(_):
     raise KeyboardInterrupt
 
 
-def poison(optimiser):
-    next(weight for weight in optimiser.parameters if weight.grad is not None).grad.fill_(torch.nan)
+def poison(weights):
+    next(weight for weight in weights if weight.grad is not None).grad.fill_(torch.nan)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +83,8 @@ def poison(optimiser):
         pytest.param(bc, 5, 0, id="BC at once"),
         pytest.param(lambda run: bc(run, 20).learn(logs("corridor", 9), 120, run=run), 130, 120, id="second call"),
         pytest.param(mappo(Mixed), 5, 4, id="MAPPO within episodes"),
+        pytest.param(mappo(Mixed, replace(ROUNDS, recurrent=True)), 5, 4, id="MAPPO with memory"),
+        pytest.param(lambda run: cql(run, recurrent=True, sequences=4), 120, 100, id="CQL with memory"),
         pytest.param(mappo(lambda: "cn/2", teacher=scripted_policy("cn/2", 0.5)), 7, 6, id="MAPPO with a teacher"),
         pytest.param(mappo(lambda: barely_fitted("corridor")), 7, 6, id="MAPPO in a model"),
     ],
@@ -169,7 +170,7 @@ def test_a_stand_in_for_a_model_counts_by_its_content(tmp_path, unfused):
 def test_an_agents_starting_weights_are_an_input(tmp_path):
     bc(None, 2).learn(logs("corridor", 9), 1, run=tmp_path)
     before, edited = contents(tmp_path), bc(None, 2)
-    next(edited._networks.parameters()).data += 1
+    next(edited._networks().parameters()).data += 1
     for other, cause in ((bc(None, 2, episodes=9), "earlier_learning was"), (edited, "from other weights")):
         with pytest.raises(ConfigError, match=cause):
             other.learn(logs("corridor", 9), 1, run=tmp_path)
@@ -243,7 +244,7 @@ def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(learn, stop, goo
     if good:
         agent = load_agent(tmp_path / "checkpoints/agent.safetensors")
         assert next(iter(agent.metrics[-1].values())) == good
-        assert all(weight.isfinite().all() for weight in agent._networks.parameters())
+        assert all(weight.isfinite().all() for weight in agent._networks().parameters())
     at_step()
     assert content(learn(run)) == content(learn(None))
 

@@ -217,9 +217,9 @@ class OMIGA(Agent[OMIGAConfig]):
         self.replay.advance(index)
         turn, count = int(index * self.rehearsal_share), len(self.sources) - 1
         source = 1 + turn % count if count and int((index + 1) * self.rehearsal_share) > turn else 0
-        return self.draw(source, self.config.batch_size)
+        return self.batch_from(source, self.config.batch_size)
 
-    def draw(self, source: int, size: int) -> TaskBatch:
+    def batch_from(self, source: int, size: int) -> TaskBatch:
         batch = self.sources[source][1].sample(size)
         if batch.earlier is not None:
             forgets = torch.rand(size, 1, 1, 1, device=self.device) < WITHOUT_HISTORY

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from marl_wm_agents.networks.population.reading import Scales
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.wild import without_wild_steps
+from marl_wm_envs.training.identity import digest
+from marl_wm_envs.training.trainer import Trainer
 
 FISHER_BATCHES, FISHER_ROWS = 48, 8
 
@@ -70,6 +72,11 @@ class MultiTask(OMIGA):
             else:
                 self._foreseen.others.append((steps, scales[-1]))
         return own or self.fit_scales(logged, data, scales)
+
+    def train(self, trainer: Trainer, steps: int, **options: Any) -> None:
+        if trainer.run is not None:
+            trainer.settings["foreseen_data"] = list(map(digest, self._foreseen.datasets))
+        super().train(trainer, steps, **options)
 
     def rehearsal(self, data: Dataset, old_episodes: Mapping[int, Dataset]) -> tuple[list[Source], float]:
         sources = [self.source(self.task_head(logs.spec, scales, 0), logs) for logs, scales in self._foreseen.others]
