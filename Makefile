@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint tested-versions.txt
 
-.PHONY: install demo test lint benchmarks gpu-check
+.PHONY: install demo test lint docs benchmarks gpu-check
 
 install: .venv/with-extras
 
@@ -14,7 +14,7 @@ install: .venv/with-extras
 	touch $@
 
 .venv/with-extras: .venv/core
-	$(PIP) --editable '.[mujoco,smax,vault,sb3,ray,tensorboard,dev]'
+	$(PIP) --editable '.[mujoco,smax,vault,sb3,ray,tensorboard,dev,docs]'
 	touch $@
 
 demo: .venv/core
@@ -28,6 +28,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 # With the Python at hand, whose torch has the CUDA build that its machine needs.
 gpu-check:

@@ -21,4 +21,5 @@ jobs:
           cache-dependency-path: tested-versions.txt
       - run: make install
       - run: make lint
+      - run: make docs
       - run: make test
