@@ -3,12 +3,14 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from marl_wm_envs._accelerate.weights import Weights
 from marl_wm_envs.nn.generators import generators
@@ -16,6 +18,7 @@ from marl_wm_envs.nn.settings import own_settings
 
 SWITCH = "MARL_WM_CUDA_GRAPHS"
 WARM_UP = 3  # calls before the capture, in which libraries make their handles and workspaces
+MOST_FORMS = 64  # each graph keeps its own memory, so inputs that never repeat must not fill the device
 
 Result = TypeVar("Result")
 
@@ -29,34 +32,36 @@ def captures(device: torch.device) -> bool:
 class Captured(Generic[Result]):
     """Replays `function` as one graph on CUDA, and plainly calls it elsewhere.
 
-    It takes and gives tensors, in tuples or dicts, of the same shapes at every call. A replay runs no Python, so all
-    else that changes between calls must live in tensors that are changed in place. A module's parameters and buffers
-    may also be replaced, which costs another capture.
+    It takes and gives tensors and plain values, in tuples or dicts. Each form of the inputs has a graph of its own: a
+    form is their nesting, the tensors' shapes and dtypes, and the plain values. A replay runs no Python, so all else
+    that changes between calls must live in tensors that are changed in place. A module's parameters and buffers may
+    also be replaced, which costs another capture.
     """
 
     def __init__(
         self, function: Callable[..., Result], device: torch.device, generator: torch.Generator | None = None
     ) -> None:
         self.function, self.device, self.generator = function, device, generator
-        self._calls, self._on = 0, captures(device)
-        self._graph: _Graph | None = None
+        self._calls, self._on = Counter[Hashable](), captures(device)
+        self._graphs: dict[Hashable, _Graph] = {}
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, *inputs: Any) -> Result:
-        if not self._on:
+        form = _form(inputs) if self._on else None
+        if form is None or (form not in self._calls and len(self._calls) >= MOST_FORMS):
             return self.function(*inputs)
         # A graph outlives the caller's modes: what it held from `inference_mode` could not be written to after it.
         with torch.cuda.device(self.device), own_settings():
-            self._calls += 1
+            self._calls[form] += 1
             self._stream = self._stream or torch.cuda.Stream()
-            if self._calls <= WARM_UP:
+            if self._calls[form] <= WARM_UP:
                 return self._aside(inputs, self._stream)
-            if self._graph is None or self._graph.is_stale():
+            if form not in self._graphs or self._graphs[form].is_stale():
                 own = generators(self.device).get("cuda")
                 with _CAPTURING:
-                    self._graph = None  # frees its memory first
-                    self._graph = _Graph(self.function, inputs, self._stream, self.generator or own)
-            return self._graph.replay(inputs)
+                    self._graphs.pop(form, None)  # frees its memory first
+                    self._graphs[form] = _Graph(self.function, inputs, self._stream, self.generator or own)
+            return self._graphs[form].replay(inputs)
 
     def _aside(self, inputs: tuple[Any, ...], stream: torch.cuda.Stream) -> Result:
         """A real call, on the stream that the capture will use."""
@@ -64,7 +69,7 @@ class Captured(Generic[Result]):
         with torch.cuda.stream(stream):
             outputs = self.function(*inputs)
         stream.synchronize()
-        return tree_map(torch.clone, outputs)
+        return _cloned(outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A graph cannot be copied. The copy captures its own."""
@@ -79,11 +84,11 @@ class _Graph:
         stream: torch.cuda.Stream,
         generator: torch.Generator | None,
     ) -> None:
-        self._graph, self._inputs = torch.cuda.CUDAGraph(), tree_map(torch.clone, inputs)
+        self._graph, self._inputs = torch.cuda.CUDAGraph(), _cloned(inputs)
         if generator is not None:
             self._graph.register_generator_state(generator)
         with _no_collection(), torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = function(*self._inputs)
+            self._outputs = tree_map_only(Tensor, Tensor.detach, function(*self._inputs))
         weights = Weights(function, opaque=(Captured,))
         self._weights = [t for m in weights.modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
         self._holders, self._places = weights.holders(self._weights), self._present_places()
@@ -95,12 +100,25 @@ class _Graph:
 
     def replay(self, inputs: tuple[Any, ...]) -> Any:
         for held, given in zip(tree_leaves(self._inputs), tree_leaves(inputs), strict=True):
-            held.copy_(given)
+            if isinstance(held, Tensor):
+                held.copy_(given)
         self._graph.replay()
-        return tree_map(torch.clone, self._outputs)
+        return _cloned(self._outputs)
 
     def _present_places(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.stride()) for tensor in self._weights]
+
+
+def _form(inputs: tuple[Any, ...]) -> Hashable:
+    """None if they hold an object whose contents a graph could not follow."""
+    leaves, nesting = tree_flatten(inputs)
+    if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
+        return None
+    return nesting, *((x.dtype, x.shape) if isinstance(x, Tensor) else (type(x), x) for x in leaves)
+
+
+def _cloned(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tree)
 
 
 @contextmanager

@@ -37,7 +37,6 @@ class Weights:
                         self._objects.append(part)
                     self._links_to[child].append(Link(parent, holder, key, child))
         self.tensors: list[Tensor] = [part for part in self._objects if isinstance(part, Tensor)]
-        self.parameters: list[Tensor] = [part for part in self.tensors if isinstance(part, nn.Parameter)]
         self.modules: list[nn.Module] = [part for part in self._objects if isinstance(part, nn.Module)]
 
     def structure(self) -> Hashable:
@@ -52,9 +51,13 @@ class Weights:
         return *links, *shared, *((t.device, t.dtype, t.shape, t.stride(), t.storage_offset()) for t in self.tensors)
 
     def holders(self, tensors: Collection[Tensor]) -> "Holders":
-        """Those of `tensors` and of all modules."""
-        links = [link for link in self._leading_to([*self.modules, *tensors]) if link.holder is not None]
-        return Holders(links, [self._objects[link.child] for link in links], self.modules)
+        """Those of `tensors`, of modules with no tensors, such as activations, and of the modules beside these."""
+        links = self._leading_to([*tensors, *(m for m in self.modules if not [*m.parameters(), *m.buffers()])])
+        owners = {0} | {link.child for link in links}
+        others = (n for n, part in enumerate(self._objects) if isinstance(part, nn.Module) and n not in owners)
+        links += [link for number in others for link in self._links_to[number] if link.parent in owners]
+        links = [link for link in links if link.holder is not None]
+        return Holders(links, [self._objects[link.child] for link in links], [self._objects[n] for n in owners])
 
     def _leading_to(self, targets: Collection[object]) -> list[Link]:
         wanted = set(map(id, targets))
@@ -70,10 +73,10 @@ class Weights:
 class Holders:
     """The attributes and containers through which some tensors are reached."""
 
-    def __init__(self, links: list[Link], held: list[Any], modules: list[nn.Module]) -> None:
+    def __init__(self, links: list[Link], held: list[Any], owners: list[Any]) -> None:
         self._holders, self._keys = [link.holder for link in links], [link.key for link in links]
         self._held = held
-        self._sequences = [module._modules for module in modules if isinstance(module, nn.Sequential | nn.ModuleList)]
+        self._sequences = [owner._modules for owner in owners if isinstance(owner, nn.Sequential | nn.ModuleList)]
         self._length = sum(map(len, self._sequences))
 
     def changed(self) -> bool:

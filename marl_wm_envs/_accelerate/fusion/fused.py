@@ -4,21 +4,22 @@ import os
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from marl_wm_envs._accelerate.fusion import kernels
+from marl_wm_envs._accelerate.fusion.check import agrees, unchecked_cases
 from marl_wm_envs._accelerate.fusion.graph import UnsuitableError
 from marl_wm_envs._accelerate.fusion.kernels import Kernels
 from marl_wm_envs._accelerate.fusion.snapshot import Snapshot, sees_changes
-from marl_wm_envs._accelerate.fusion.trace import Trace, leaves
-from marl_wm_envs._accelerate.weights import Holders, Weights, storage_of
+from marl_wm_envs._accelerate.fusion.trace import NativeFunction, Trace, leaves
+from marl_wm_envs._accelerate.weights import Holders, Weights
 from marl_wm_envs.nn.layers import GPU_CHUNK
 from marl_wm_envs.nn.settings import own_settings
 
@@ -30,48 +31,12 @@ Result = TypeVar("Result")
 _TRACING = threading.RLock()  # torch notes in global flags that a tracer is at work
 
 
-def fuses(device: torch.device) -> bool:
-    if device.type != "cpu" or os.environ.get(SWITCH) == "0":
-        return False
-    if kernels.build(many_rows=True) is None:
-        lack = "found no working C compiler, or no temporary folder for it"
-        warnings.warn(f"{lack}, so the CPU is used several times more slowly. {SWITCH}=0 silences this", stacklevel=1)
-        return False
-    return True
-
-
-def _trace(function: Callable[..., Any], inputs: tuple[Any, ...], *tensors: Sequence[Tensor]) -> Trace | None:
-    try:
-        with _TRACING, own_settings():
-            if (built := kernels.build(many_rows=True)) is None or not sees_changes(built):
-                raise NotImplementedError("a change of weights cannot be seen")
-            trace = Trace(function, inputs, *tensors)
-        trace.program(len(leaves(inputs)[0]))
-    except UnsuitableError:
-        return None
-    except Exception as error:  # such as an operation that another release of torch reaches the same result by
-        warnings.warn(f"{error} with torch {torch.__version__}, so the CPU is used more slowly", stacklevel=1)
-        return None
-    return trace
-
-
 class _Traced(NamedTuple):
-    """A trace takes any values of the parameters. The other tensors that it read are built into it."""
+    """A trace, or None if there can be none, and the weights for which that holds."""
 
     trace: Trace | None
     structure: Hashable
     constants: dict[int, int]  # their checksums, by their place in `Weights.tensors`
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], inputs: tuple[Any, ...], weights: Weights, built: Kernels) -> Self:
-        checksums = [Snapshot([tensor], built).checksum for tensor in weights.tensors]
-        structure, trace = weights.structure(), _trace(function, inputs, weights.parameters)
-        constants = {
-            index: checksums[index]
-            for index, tensor in enumerate(weights.tensors)
-            if trace and storage_of(tensor) in trace.read and not isinstance(tensor, nn.Parameter)
-        }
-        return cls(trace, structure, constants)
 
     def fits(self, weights: Weights, built: Kernels) -> bool:
         return self.structure == weights.structure() and all(
@@ -83,7 +48,7 @@ class _Traces(dict[Hashable, _Traced]):
     """By the form of the inputs. Trainers copy an environment many times, and copies in one process share this."""
 
     def __init__(self, key: str) -> None:
-        self.key, _TRACES[key] = key, self
+        self.key, self.warned, _TRACES[key] = key, False, self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _traces_for, (self.key,)
@@ -99,17 +64,20 @@ def _traces_for(key: str) -> _Traces:
 class _Filled(NamedTuple):
     """A trace with one copy's weights in it. It is replaced and never changed, so threads can share it."""
 
-    trace: Trace | None
+    native: NativeFunction | None
     holders: Holders
     snapshot: Snapshot
+
+    def is_stale(self) -> bool:
+        return self.holders.changed() or self.snapshot.changed()
 
 
 class Fused(Generic[Result]):
     """`function(*inputs)` without gradients. A `generator` is passed on as its last argument.
 
-    It takes tensors in tuples and gives tensors in tuples or dicts. All have the rows on their first axis, and no row
-    may depend on another. Whole numbers must be below 2 ** 24. Each call checks the tensors that the function reaches
-    through attributes, containers and closures: new parameters are copied in, and any other change is traced anew.
+    It takes tensors and None in tuples, and gives them in tuples or dicts. All have the rows on their first axis, and
+    no row may depend on another. Whole numbers must be below 2 ** 24. Each call checks the tensors that the function
+    reads through attributes, containers and closures. New parameters are copied in, and other changes traced anew.
     """
 
     def __init__(self, function: Callable[..., Result]) -> None:
@@ -118,25 +86,37 @@ class Fused(Generic[Result]):
 
     def __call__(self, *inputs: Any, generator: torch.Generator | None = None) -> Result:
         given, last = leaves(inputs), () if generator is None else (generator,)
-        rows = given[0].shape[0]
-        if given[0].is_cpu and rows:
-            form = len(last), len(given), *[(tensor.dtype, tensor.shape[1:]) for tensor in given]
-            filled = self._filled.get(form)
-            if filled is None or filled.holders.changed() or filled.snapshot.changed():
+        tensors = [leaf for leaf in given if leaf is not None]
+        rows, on_cpu = tensors[0].shape[0], tensors[0].is_cpu
+        chunk = CPU_CHUNK if on_cpu else GPU_CHUNK
+        if on_cpu and rows:
+            form = len(last), *[None if leaf is None else (leaf.dtype, leaf.shape[1:]) for leaf in given]
+            if (filled := self._filled.get(form)) is None or filled.is_stale():
                 filled = self._fill(form, inputs, last)
-            if filled is not None and filled.trace is not None:
-                return filled.trace(given, generator)[0]
-        size = CPU_CHUNK if given[0].is_cpu else GPU_CHUNK
+            if filled is not None and (native := filled.native) is not None:
+                arrays, trace = [tensor.numpy(force=True) for tensor in tensors], native.trace
+                if not trace.failed and (
+                    not (cases := unchecked_cases(trace, arrays)) or self._passes(filled, cases, inputs, last)
+                ):
+                    return native(arrays, generator)
+                chunk = rows if trace.failed else chunk  # its rows may depend on each other
+        return self._eager(inputs, last, rows, chunk)
+
+    def _eager(self, inputs: tuple[Any, ...], last: tuple[Any, ...], rows: int, chunk: int) -> Result:
         with own_settings(), torch.no_grad():
-            if rows <= size:
-                return self.function(*inputs, *last)
-            chunks = (slice(start, start + size) for start in range(0, rows, size))
-            results = [self.function(*tree_map_only(Tensor, itemgetter(chunk), inputs), *last) for chunk in chunks]
-            return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *results)
+            if rows > chunk:
+                parts = (slice(start, start + chunk) for start in range(0, rows, chunk))
+                results = [self.function(*tree_map_only(Tensor, itemgetter(part), inputs), *last) for part in parts]
+                if all(isinstance(leaf, Tensor | None) for leaf in tree_leaves(results[0])):  # or none can be joined
+                    return tree_map(lambda *pieces: None if pieces[0] is None else torch.cat(pieces), *results)
+            return self.function(*inputs, *last)
 
     def _fill(self, form: Hashable, inputs: tuple[Any, ...], last: tuple[Any, ...]) -> _Filled | None:
         """None if torch is to take this call, and the next is to try again."""
-        if not fuses(torch.device("cpu")) or (built := kernels.build(many_rows=True)) is None:
+        if os.environ.get(SWITCH) == "0":
+            return None
+        if (built := kernels.build(many_rows=True)) is None:
+            self._warn("found no working C compiler, or no temporary folder for it")
             return None
         with _TRACING:
             weights = Weights(self.function, opaque=(Fused,))
@@ -145,14 +125,52 @@ class Fused(Generic[Result]):
             # These come first, so that what another thread changes meanwhile is seen.
             holders, everything = weights.holders(weights.tensors), Snapshot(weights.tensors, built)
             if (traced := self._traces.get(form)) is None or not traced.fits(weights, built):
-                traced = _Traced.of(lambda *row: self.function(*row, *last), inputs, weights, built)
-            used = [*weights.parameters, *(weights.tensors[index] for index in traced.constants)]
-            snapshot = Snapshot(used if traced.trace else [], built)
-            filled = _Filled(traced.trace and traced.trace.filled(weights.parameters), weights.holders(used), snapshot)
+                traced = self._trace(inputs, last, weights, built)
+            trace = traced.trace
+            read = [weights.tensors[index] for index in trace.read] if trace else []
+            snapshot, native = Snapshot(read, built), trace and NativeFunction(trace, weights.tensors)
+            filled = _Filled(native, weights.holders(read) if trace else holders, snapshot)
             if holders.changed() or everything.moved() or not traced.fits(weights, built):
                 return None
             self._traces[form], self._filled[form] = traced, filled
             return filled
+
+    def _trace(self, inputs: tuple[Any, ...], last: tuple[Any, ...], weights: Weights, built: Kernels) -> _Traced:
+        structure, checksums = weights.structure(), [Snapshot([tensor], built).checksum for tensor in weights.tensors]
+        try:
+            with own_settings():
+                if not sees_changes(built):
+                    raise NotImplementedError("a change of weights cannot be seen")
+                trace = Trace(lambda *row: self.function(*row, *last), inputs, weights.tensors)
+        except Exception as error:  # such as an operation that another release of torch reaches the same result by
+            if not isinstance(error, UnsuitableError):
+                self._warn(error)
+            return _Traced(None, structure, {})
+        return _Traced(trace, structure, {i: checksums[i] for i in trace.read if i not in trace.pool_starts})
+
+    def _passes(self, filled: _Filled, cases: set[Hashable], inputs: tuple[Any, ...], last: tuple[Any, ...]) -> bool:
+        """Check the native code on these inputs, and note what that showed."""
+        native = filled.native
+        assert native is not None
+        fault: object = "native code does not give torch's results, as happens when rows depend on each other"
+        try:
+            with _TRACING, own_settings():
+                if agrees(native, lambda *rows: self.function(*rows, *last), inputs):
+                    native.trace.passed |= cases
+                    return True
+        except Exception as error:
+            fault = error
+        if not filled.is_stale():  # or the two have only seen different weights
+            native.trace.failed = True
+            self._warn(fault)
+        return False
+
+    def _warn(self, fault: object) -> None:
+        if not self._traces.warned:
+            self._traces.warned = True
+            name = getattr(self.function, "__qualname__", type(self.function).__name__)
+            advice = f"{name} runs on torch {torch.__version__} instead, and so more slowly. {SWITCH}=0 silences this"
+            warnings.warn(f"{fault}. {advice}", stacklevel=1)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_filled": {}}  # which watches the original's tensors

@@ -17,13 +17,10 @@ MOST_ENTRIES = 40_000_000  # of all tables. Past this, tensors are large enough 
 
 
 class Op(IntEnum):
-    """GATE gives its second operand where its first is positive. TOTAL adds a slot of all rows to a gradient."""
+    """The instructions of `kernels.c`."""
 
-    ADD, SUB, MUL, DIV, MAX, MIN, LESS, AT_MOST, EQUAL, WHERE, GATE, EXP, LOG, SQRT, ABS, ROUND, TRUNC = range(17)
-    SUM, DOT, LINEAR, PRODUCT, TOTAL, LONG_SUM, LONG_DOT, END = range(17, 25)
-
-
-MATRICES = (Op.LINEAR, Op.PRODUCT)
+    ADD, SUB, MUL, DIV, MAX, MIN, LESS, AT_MOST, EQUAL, WHERE, EXP, LOG, SQRT, ABS, ROUND, TRUNC = range(16)
+    SUM, DOT, LINEAR, LONG_SUM, LONG_DOT, END = range(16, 22)
 
 
 class UnsuitableError(Exception):
@@ -33,7 +30,7 @@ class UnsuitableError(Exception):
 class Node(NamedTuple):
     """Operands are shaped as `out` [count], with a further axis for SUM and DOT.
 
-    LINEAR, whose second operand is from the pool, and PRODUCT take [rows, depth] and [depth, columns].
+    LINEAR takes [rows, depth], and weights [depth, columns] from the pool.
     """
 
     op: Op
@@ -46,13 +43,11 @@ class Node(NamedTuple):
         return self.operands[: 1 if self.op == Op.LINEAR else None]
 
     def take(self, rows: np.ndarray | slice) -> "Node":
-        split = self.operands[: 1 if self.op in MATRICES else None]
-        return Node(self.op, self.out[rows], (*(x[rows] for x in split), *self.operands[len(split) :]))
+        return Node(self.op, self.out[rows], (*(x[rows] for x in self.reads), *self.operands[len(self.reads) :]))
 
 
 class Graph:
-    def __init__(self, tiled_products: bool) -> None:
-        self.tiled_products = tiled_products
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.pool = [np.array([0, 1], np.float32)]
         self.n_slots, self.pool_size, self._entries = 1, 2, 0
@@ -131,8 +126,7 @@ class Graph:
         if (a <= 0).all() and (b > 0).any():
             return self.matmul(b.mT, a.mT).mT
         rows, depth, columns = *a.shape[1:], b.shape[2]
-        op = Op.PRODUCT if (b > 0).any() else Op.LINEAR
-        if op == Op.PRODUCT and not (self.tiled_products and rows * columns >= 16 and min(depth, columns) > 2):
+        if (b > 0).any():
             self._spend(a.size * columns)
             return self.dot(a[:, :, None], b.mT[:, None])
         alike = defaultdict(list)  # entities of one kind share their weights, and so a pass over them
@@ -142,7 +136,8 @@ class Graph:
         for indices in alike.values():
             x, y = a[indices].reshape(-1, depth), b[indices[0]]
             if (used := x.any(0) & y.any(1)).any():
-                result[indices] = self._add(op, (len(x), columns), x[:, used], y[used]).reshape(-1, rows, columns)
+                products = self._add(Op.LINEAR, (len(x), columns), x[:, used], y[used])
+                result[indices] = products.reshape(-1, rows, columns)
         return result
 
     def pruned(self, wanted: Slots) -> tuple[list[Node], np.ndarray]:
@@ -152,7 +147,7 @@ class Graph:
         for node in reversed(self.nodes):
             if not (kept := needed[node.out]).any():
                 continue
-            if node.op in MATRICES:
+            if node.op == Op.LINEAR:
                 (x, y), columns = node.operands, kept.any(0)
                 node, kept = Node(node.op, node.out[:, columns], (x, y[:, columns])), kept.any(1)
             nodes.append(node.take(kept))
@@ -187,6 +182,4 @@ def _shortcuts(op: Op, a: Slots, b: Slots | None = None, c: Slots | None = None)
         return [(a == ONE, b), (b == ONE, a), (a == ZERO, a), (b == ZERO, b)]
     if op == Op.DIV:
         return [((b == ONE) | (a == ZERO), a)]
-    if op == Op.GATE:
-        return [(b == ZERO, b)]
     return [(a == b, a)] if op in (Op.MAX, Op.MIN) else []

@@ -35,8 +35,8 @@ INLINE void put(cell *cells, int32_t index, vector value) { *(vector *)(cells + 
 const int32_t width = WIDTH, lanes = LANES, panel = PANEL, tile_rows = ROWS;
 
 /* In the order of graph.Op. */
-enum { ADD, SUB, MUL, DIV, MAX, MIN, LESS, AT_MOST, EQUAL, WHERE, GATE, EXP, LOG, SQRT, ABS, ROUND, TRUNC,
-       SUM, DOT, LINEAR, PRODUCT, TOTAL, LONG_SUM, LONG_DOT, END };
+enum { ADD, SUB, MUL, DIV, MAX, MIN, LESS, AT_MOST, EQUAL, WHERE, EXP, LOG, SQRT, ABS, ROUND, TRUNC,
+       SUM, DOT, LINEAR, LONG_SUM, LONG_DOT, END };
 
 INLINE int32_t bits_of(float x) { int32_t bits; memcpy(&bits, &x, 4); return bits; }
 INLINE float from_bits(int32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
@@ -57,18 +57,18 @@ INLINE float log_of(float x) {
     return x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x < __builtin_inff() ? value : x;
 }
 
-/* `count` rows of `x` [count, depth] times one panel, which is `weights` or else the cells `y`, both [depth, PANEL]. */
-INLINE void tile(const int count, const int shared, cell *cells, const int32_t *x, int depth, const float *weights,
-                 const int32_t *y, const int32_t *out, int columns) {
+/* `count` rows of `x` [count, depth] times one panel of `weights` [depth, PANEL]. */
+INLINE void tile(const int count, cell *cells, const int32_t *x, int depth, const float *weights, const int32_t *out,
+                 int columns) {
     vector sums[ROWS][SPAN] = {0};
-    for (int k = 0; k < depth; k++, weights += PANEL, y += PANEL) {
+    for (int k = 0; k < depth; k++, weights += PANEL) {
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             cell a = cells[x[row * depth + k]];
 #pragma GCC unroll 8
             for (int s = 0; s < SPAN; s++)
 #if MANY_ROWS
-                sums[row][s] += shared ? a * weights[s] : a * cells[y[s]];
+                sums[row][s] += a * weights[s];
 #else
                 sums[row][s] += a * ((const vector *)weights)[s];
 #endif
@@ -80,14 +80,14 @@ INLINE void tile(const int count, const int shared, cell *cells, const int32_t *
         for (int s = 0; s < SPAN; s++) put(cells, out[row * columns + s], sums[row][s]);
 }
 
-INLINE const int32_t *multiply(const int shared, cell *cells, const int32_t *t, int rows, const float *weights) {
+INLINE const int32_t *multiply(cell *cells, const int32_t *t, int rows, const float *weights) {
     int columns = t[0], depth = t[1];
-    const int32_t *x = t + 3, *out = x + rows * depth, *y = out + rows * columns;
+    const int32_t *x = t + 3, *out = x + rows * depth;
     weights += t[2];
     for (int first = 0; first < rows; first += ROWS)
         for (int p = 0; p < columns; p += SPAN) {
-#define TILE(count) tile(count, shared, cells, x + first * depth, depth, weights + p * depth * (PANEL / SPAN), \
-                         y + p * depth, out + first * columns + p, columns)
+#define TILE(count) tile(count, cells, x + first * depth, depth, weights + p * depth * (PANEL / SPAN), \
+                         out + first * columns + p, columns)
             int left = rows - first;
             if (left >= ROWS) TILE(ROWS);
             else if (left == 1) TILE(1);
@@ -96,7 +96,7 @@ INLINE const int32_t *multiply(const int shared, cell *cells, const int32_t *t, 
             else if (ROWS > 4 && left == 4) TILE(4);
             else if (ROWS > 5) TILE(5);
         }
-    return shared ? y : y + columns * depth;
+    return out + rows * columns;
 }
 
 INLINE float across(vector values) {
@@ -129,10 +129,8 @@ INLINE float across(vector values) {
         } \
         break;
 
-/* Each instruction is its op, a count, and tables of cells. Only the first `used` lanes count in `totals`. */
-static void execute(const int32_t *t, cell *cells, const float *weights, float *totals, int used) {
-    vector counted;
-    for (int lane = 0; lane < WIDTH; lane++) counted[lane] = lane < used;
+/* Each instruction is its op, a count, and tables of cells. */
+static void execute(const int32_t *t, cell *cells, const float *weights) {
     for (;;) {
         int op = *t++, n = *t++;
         switch (op) {
@@ -146,7 +144,6 @@ static void execute(const int32_t *t, cell *cells, const float *weights, float *
             MAP(AT_MOST, 2, a <= b ? 1.f : 0.f)
             MAP(EQUAL, 2, a == b ? 1.f : 0.f)
             MAP(WHERE, 3, a != 0 ? b : c)
-            MAP(GATE, 2, a <= 0 ? 0.f : b)
             MAP(EXP, 1, exp_of(a))
             MAP(LOG, 1, log_of(a))
             MAP(SQRT, 1, __builtin_sqrtf(a))
@@ -155,13 +152,8 @@ static void execute(const int32_t *t, cell *cells, const float *weights, float *
             MAP(TRUNC, 1, __builtin_truncf(a))
             FOLD(SUM, 1, get(cells, t[0]), put(cells, out, sum))
             FOLD(DOT, 2, get(cells, t[0]) * get(cells, t[1]), put(cells, out, sum))
-            case LINEAR: t = multiply(1, cells, t, n, weights); break;
-#if MANY_ROWS
-            case PRODUCT: t = multiply(0, cells, t, n, weights); break;
-            case TOTAL:
-                for (; n; n--, t += 2) totals[t[0]] += across(cells[t[1]] * counted);
-                break;
-#else
+            case LINEAR: t = multiply(cells, t, n, weights); break;
+#if !MANY_ROWS
             FOLD(LONG_SUM, 1, get(cells, t[0]), cells[out] = across(sum))
             FOLD(LONG_DOT, 2, get(cells, t[0]) * get(cells, t[1]), cells[out] = across(sum))
 #endif
@@ -171,8 +163,7 @@ static void execute(const int32_t *t, cell *cells, const float *weights, float *
 }
 
 /* `code` begins with the numbers of inputs and outputs, and their cells. Both arrays are [rows, that number]. */
-void run(const int32_t *code, cell *cells, const float *weights, const float *inputs, float *outputs, float *totals,
-         int64_t rows) {
+void run(const int32_t *code, cell *cells, const float *weights, const float *inputs, float *outputs, int64_t rows) {
 #ifdef __SSE__
     unsigned modes = _mm_getcsr();
     _mm_setcsr(modes | 0x8040); /* subnormal numbers become zero, since Intel processors multiply them slowly */
@@ -183,7 +174,7 @@ void run(const int32_t *code, cell *cells, const float *weights, const float *in
         for (int lane = 0; lane < LANES; lane++)
             for (int i = 0; i < n_in; i++)
                 ((float *)(cells + in[i]))[lane] = inputs[(first + (lane < used ? lane : 0)) * n_in + i];
-        execute(out + n_out, cells, weights, totals, used);
+        execute(out + n_out, cells, weights);
         for (int lane = 0; lane < used; lane++)
             for (int i = 0; i < n_out; i++) outputs[(first + lane) * n_out + i] = ((float *)(cells + out[i]))[lane];
     }

@@ -56,7 +56,7 @@ def _built(flags: list[str]) -> Kernels:
         library = ctypes.CDLL(built)
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # Windows and NFS keep a library that is loaded
-    library.run.argtypes, library.run.restype = [*[ctypes.c_void_p] * 6, ctypes.c_int64], None
+    library.run.argtypes, library.run.restype = [*[ctypes.c_void_p] * 5, ctypes.c_int64], None
     library.checksum.argtypes, library.checksum.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_uint64
     sizes = (ctypes.c_int32.in_dll(library, name).value for name in Kernels._fields[2:])
     return Kernels(library.run, library.checksum, *sizes)

@@ -10,12 +10,11 @@ from marl_wm_envs._accelerate.fusion.kernels import Kernels
 
 
 class Plan(NamedTuple):
-    """Computes `outputs` for each row from its `inputs`, and the sums of `totals` over all rows."""
+    """Computes `outputs` for each row from its `inputs`."""
 
     nodes: list[Node]
     inputs: Slots
     outputs: Slots
-    totals: Slots
     n_slots: int
     pool_size: int
 
@@ -39,7 +38,6 @@ class Listing:
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
         self.plan, self.kernels = plan, kernels
         read = plan.last_uses(plan.nodes) >= 0
-        read[plan.totals] = True
         self.shared = np.flatnonzero(read[-np.arange(plan.pool_size)])
         self.n_cells = len(self.shared) + 1
         self.cell_of = plan.table(len(self.shared))  # that cell takes the results that nothing reads
@@ -63,16 +61,9 @@ class Listing:
 
     def write_matrix(self, node: Node, out: np.ndarray) -> None:
         """`out` [rows, registers] has the cell of each register of results, for whole panels."""
-        (x, y), panel, offset = node.operands, self.kernels.panel, 0
-
-        def in_panels() -> Slots:
-            return np.pad(y, ((0, 0), (0, -y.shape[1] % panel))).reshape(len(y), -1, panel).swapaxes(0, 1).ravel()
-
-        if node.op == Op.LINEAR:
-            if (key := (y.shape, y.tobytes())) not in self._offsets:
-                self._offsets[key] = self._n_weights
-                self._panels.append(-in_panels())
-                self._n_weights += len(self._panels[-1])
-            offset = self._offsets[key]
-        self._parts += [[node.op, *out.shape, len(y), offset], self.cell_of[x], out]
-        self._parts += [self.cell_of[in_panels()]] if node.op == Op.PRODUCT else []
+        (x, y), panel = node.operands, self.kernels.panel
+        if (key := (y.shape, y.tobytes())) not in self._offsets:
+            padded = np.pad(y, ((0, 0), (0, -y.shape[1] % panel)))
+            self._panels.append(-padded.reshape(len(y), -1, panel).swapaxes(0, 1).ravel())
+            self._offsets[key], self._n_weights = self._n_weights, self._n_weights + padded.size
+        self._parts += [[Op.LINEAR, *out.shape, len(y), self._offsets[key]], self.cell_of[x], out]

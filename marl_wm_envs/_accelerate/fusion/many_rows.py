@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_wm_envs._accelerate.fusion.graph import MATRICES, Node, Op
+from marl_wm_envs._accelerate.fusion.graph import Node, Op
 from marl_wm_envs._accelerate.fusion.kernels import Kernels
 from marl_wm_envs._accelerate.fusion.listing import Listing, Plan
 
@@ -11,12 +11,11 @@ FEWEST_TO_SPLIT = 64  # numbers that a node reads
 
 
 def in_pieces(plan: Plan, tile_rows: int) -> tuple[list[Node], list[list[int]]]:
-    """Nodes cut up by the last piece that they wait for, which parts the members. Also, whom each waits for."""
+    """Nodes cut up by the last piece that they wait for, which parts the members. Also, what each waits for."""
     made_by, pieces, waits = plan.table(-1), list[Node](), []
-    places = np.flatnonzero(plan.totals)
-    for node in [*plan.nodes, *[Node(Op.TOTAL, places, (plan.totals[places],))] * bool(len(places))]:
+    for node in plan.nodes:
         count = len(node.out)
-        if node.op in MATRICES:
+        if node.op == Op.LINEAR:
             rows = tile_rows * -(-count // (tile_rows * MOST_PIECES))
             parts = np.split(np.arange(count), range(rows, count, rows))
         else:
@@ -27,8 +26,7 @@ def in_pieces(plan: Plan, tile_rows: int) -> tuple[list[Node], list[list[int]]]:
         for piece in map(node.take, parts):
             makers = np.unique(np.concatenate([made_by[x].ravel() for x in piece.reads]))
             waits.append(makers[makers >= 0].tolist())
-            if piece.op != Op.TOTAL:
-                made_by[piece.out] = len(pieces)
+            made_by[piece.out] = len(pieces)
             pieces.append(piece)
     return pieces, waits
 
@@ -60,11 +58,10 @@ class ManyRows(Listing):
 
         self._place(plan.inputs)
         for node, ended in zip(nodes, ending, strict=False):
-            out = node.out if node.op == Op.TOTAL else self._place(node.out)
-            if node.op in MATRICES:
-                self.write_matrix(
-                    node, np.column_stack([out, np.full((len(out), -out.shape[1] % kernels.panel), waste)])
-                )
+            out = self._place(node.out)
+            if node.op == Op.LINEAR:
+                padding = np.full((len(out), -out.shape[1] % kernels.panel), waste)
+                self.write_matrix(node, np.column_stack([out, padding]))
             else:
                 self.write(node.op, out, [self.cell_of[x] for x in node.operands])
             self._free += self.cell_of[ended].tolist()

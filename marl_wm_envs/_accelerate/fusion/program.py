@@ -2,7 +2,6 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -35,41 +34,35 @@ class Code(NamedTuple):
 
 
 class Program:
+    """Code with the values of one pool in it. Threads may share it."""
+
     def __init__(self, plan: Plan, code: Code, pool: np.ndarray) -> None:
-        self.n_outputs, self.n_totals = len(plan.outputs), len(plan.totals)
-        self.kernels, self._code, self._shared, self._panels, self._n_cells = code
-        self._weights = _aligned(len(self._panels))
+        self._code, self._n_outputs, self._shared = code, len(plan.outputs), pool[code.shared, None]
+        self._weights = pool.take(code.panels, out=_aligned(len(code.panels)), mode="clip")
         self._idle: list[np.ndarray] = []  # cells, one set for each thread that has run at once
-        self.fill(pool)
 
-    def fill(self, pool: np.ndarray) -> None:
-        """Take over the pool's present values. No other thread may be running the program."""
-        pool.take(self._panels, out=self._weights, mode="clip")
-        self._shared_values = pool[self._shared, None]
-        for cells in self._idle:
-            cells[: len(self._shared)] = self._shared_values
-
-    def __call__(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Contiguous float32 [rows, inputs] to [rows, outputs] and [totals], on as many threads as torch would use."""
-        outputs, lanes = np.empty((len(inputs), self.n_outputs), np.float32), self.kernels.lanes
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """Contiguous float32 [rows, inputs] to [rows, outputs], on as many threads as torch would use."""
+        outputs, lanes = np.empty((len(inputs), self._n_outputs), np.float32), self._code.kernels.lanes
         if (threads := min(torch.get_num_threads(), len(inputs) // ROWS_FOR_A_THREAD)) < 2:
-            return outputs, self._run(inputs, outputs)
+            self._run(inputs, outputs)
+            return outputs
         blocks = -(-len(inputs) // lanes)
-        parts = [slice(*ends) for ends in pairwise(lanes * (blocks * k // threads) for k in range(threads + 1))]
+        ends = [lanes * (blocks * k // threads) for k in range(1, threads)]
         with ThreadPoolExecutor(threads) as workers:
-            return outputs, np.sum(list(workers.map(lambda rows: self._run(inputs[rows], outputs[rows]), parts)), 0)
+            list(workers.map(self._run, np.split(inputs, ends), np.split(outputs, ends)))
+        return outputs
 
-    def _run(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    def _run(self, inputs: np.ndarray, outputs: np.ndarray) -> None:
+        code = self._code
         try:
             cells = self._idle.pop()
         except IndexError:
-            cells = _aligned(self._n_cells * self.kernels.lanes).reshape(self._n_cells, -1)
-            cells[: len(self._shared)] = self._shared_values
-        totals = np.zeros(self.n_totals, np.float32)
-        arrays = self._code, cells, self._weights, inputs, outputs, totals
-        self.kernels.run(*map(_Bytes.from_buffer, arrays), len(inputs))
+            cells = _aligned(code.n_cells * code.kernels.lanes).reshape(code.n_cells, -1)
+            cells[: len(self._shared)] = self._shared
+        arrays = code.instructions, cells, self._weights, inputs, outputs
+        code.kernels.run(*map(_Bytes.from_buffer, arrays), len(inputs))
         self._idle.append(cells)
-        return totals
 
 
 def _aligned(size: int) -> np.ndarray:

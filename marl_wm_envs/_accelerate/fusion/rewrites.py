@@ -23,17 +23,12 @@ def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype:
     return sums * (sums.numel() / x.numel())
 
 
-def _layer_norm(x: Tensor, shape: list[int], weight: object, bias: object, eps: float) -> tuple[Tensor, ...]:
-    if len(shape) > 1 or weight is not None or bias is not None:
-        raise NotImplementedError("a layer norm with weights, or over several axes, cannot be fused")
-    centred = x - (mean := x.mean(-1, True))
-    scale = 1 / (centred.square().mean(-1, True) + eps).sqrt()
-    return centred * scale, mean, scale
-
-
-def _layer_norm_backward(grad: Tensor, x: Tensor, shape: object, mean: Tensor, scale: Tensor, *_: object) -> Any:
-    normal = (x - mean) * scale
-    return (grad - grad.mean(-1, True) - normal * (grad * normal).mean(-1, True)) * scale, None, None
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    axes = list(range(-len(shape), 0))
+    centred = x - x.mean(axes, True)
+    x = centred * (1 / (centred.square().mean(axes, True) + eps).sqrt())
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
 
 
 def _argmax(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
@@ -41,17 +36,9 @@ def _argmax(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     return torch.where(x == x.amax(dim, True), places, x.shape[dim]).amin(dim, keepdim)
 
 
-def _one_hot(index: Tensor, dim: int, size: int) -> Tensor:
-    """With `dim` moved to the end, and then an axis of `size`."""
-    return index.movedim(dim, -1)[..., None] == torch.arange(size)
-
-
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return (_one_hot(index, dim, x.shape[dim]) * x.movedim(dim, -1)[..., None, :]).sum(-1).movedim(-1, dim)
-
-
-def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return x + (_one_hot(index, dim, x.shape[dim]) * source.movedim(dim, -1)[..., None]).sum(-2).movedim(-1, dim)
+    one_hot = index.movedim(dim, -1)[..., None] == torch.arange(x.shape[dim])
+    return (one_hot * x.movedim(dim, -1)[..., None, :]).sum(-1).movedim(-1, dim)
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -73,10 +60,9 @@ def _pow(x: Tensor, exponent: float) -> Tensor:
 
 REWRITES: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, _: (shifted := x - x.amax(dim, True)) - shifted.exp().sum(dim, True).log(),
-    "_log_softmax_backward_data": lambda grad, y, dim, _: grad - y.exp() * grad.sum(dim, True),
     "_safe_softmax": _softmax,
     "_softmax": _softmax,
-    "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - (grad * y).sum(dim, True)),
+    "addmm": lambda bias, x, weight: _baddbmm(bias[None, None] if bias.ndim == 1 else bias, x[None], weight[None])[0],
     "any": lambda x, dim=(), keepdim=False: x.bool().float().amax(dim, keepdim),
     "argmax": _argmax,
     "argmin": lambda x, *where: _argmax(-x, *where),
@@ -93,14 +79,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "mm": lambda a, b: a[None].bmm(b[None])[0],
     "native_layer_norm": _layer_norm,
-    "native_layer_norm_backward": _layer_norm_backward,
     "ne": lambda a, b: (a == b) == 0,
     "neg": lambda x: x * -1,
     "pow": _pow,
     "reciprocal": lambda x: torch.div(x.new_ones(()), x),
+    "relu": lambda x: x.clamp_min(0),
     "rsub": lambda x, other: -x + other,
-    "scatter_add": _scatter_add,
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
-    "sigmoid_backward": lambda grad, y: grad * y * (1 - y),
     "sign": lambda x: (x > 0).float() - (x < 0).float(),
+    "tanh": lambda x: 2 * (2 * x).sigmoid() - 1,
 }

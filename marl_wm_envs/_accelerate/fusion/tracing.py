@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from marl_wm_envs._accelerate.fusion.graph import ONE, ZERO, Graph, Op, Slots, UnsuitableError
 from marl_wm_envs._accelerate.fusion.rewrites import REWRITES
@@ -28,20 +28,19 @@ MAPS = {
     "ge": (Op.AT_MOST, (1, 0)),
     "eq": (Op.EQUAL, (0, 1)),
     "where": (Op.WHERE, (0, 1, 2)),
-    "relu": (Op.GATE, (0, 0)),
-    "threshold_backward": (Op.GATE, (1, 0)),
 }
 # These only move numbers about, so torch can do the same to their slots. For each, the arguments that hold numbers.
 MOVES = {
     **dict.fromkeys(("cat", "stack", "clone", "flip", "repeat", "index", "index_select"), (0,)),
-    **dict.fromkeys(("select_backward", "slice_backward"), (0,)),
     "index_put": (0, 2),
     "copy": (0, 1),
 }
-BLIND = ("zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty", "new_empty_strided")
+# These read no numbers, as a view does not.
+BLIND = {"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"}
+BLIND |= {"_unsafe_view", "unsafe_split", "squeeze", "unsqueeze", "transpose"}
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-UNIFORM, NORMAL = range(2)
-NOISES = {"rand": UNIFORM, "uniform": UNIFORM, "randn": NORMAL, "normal": NORMAL}
+SAMPLERS: dict[str, Callable[..., Tensor]] = {"rand": torch.rand, "uniform": torch.rand}
+SAMPLERS |= {"randn": torch.randn, "normal": torch.randn}
 
 
 @cache
@@ -64,19 +63,40 @@ class PlainAttention(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class Tracer(TorchDispatchMode):
+class NoiseMode(TorchDispatchMode):
+    """Takes over the standard uniform and normal draws, which leaves every generator as it was."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes longer than a trace
+
+    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _described(kernel)[0], kwargs or {}
+        if name not in SAMPLERS or args[1:] not in ((), (0, 1)):
+            return self.run(kernel, args, kwargs)
+        noise = (
+            args[0] if isinstance(args[0], Tensor) else torch.empty(args[0], dtype=kwargs.get("dtype"), device="cpu")
+        )
+        self.draw(SAMPLERS[name], noise)
+        return noise
+
+    def draw(self, sampler: Callable[..., Tensor], noise: Tensor) -> None:
+        """Fill `noise` in place of `sampler`."""
+        raise NotImplementedError
+
+    def run(self, kernel: Any, args: Any, kwargs: Any) -> Any:
+        return kernel(*args, **kwargs)
+
+
+class Tracer(NoiseMode):
     """Keeps the slots of each storage that is no constant, so that views and changes in place need no rules."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
-        self.noises: tuple[list[Slots], list[Slots]] = [], []
+        self.draws: list[tuple[Callable[..., Tensor], Slots]] = []
         self.read: set[int] = set()  # the storage of each tensor that an operation was given
         self._storages: dict[int, tuple[Slots, Tensor]] = {}  # with a tensor, so that no other gets its address
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its compiler, which takes longer than a trace
 
     def slots(self, value: Tensor | float) -> Slots:
         if self._is_traced(value):
@@ -98,55 +118,52 @@ class Tracer(TorchDispatchMode):
             self._storages[storage_of(tensor)] = rest, tensor
         self._view(tensor)[...] = slots
 
-    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        (name, composite), kwargs = _described(kernel), kwargs or {}
+    def draw(self, sampler: Callable[..., Tensor], noise: Tensor) -> None:
+        self.draws.append((sampler, slots := self.graph.varying(*noise.shape)))
+        self.assign(noise.fill_(0.5), slots)
+
+    def run(self, kernel: Any, args: Any, kwargs: Any) -> Any:
+        name, composite = _described(kernel)
         if composite:  # within a rewrite, torch has not yet broken these up
             with self:
                 return kernel._op_dk(COMPOSITE, *args, **kwargs)
-        blind = kernel.is_view or name in (*BLIND, "_unsafe_view", "squeeze", "unsqueeze")
+        blind = kernel.is_view or name in BLIND
         given = _tensors((*args, *kwargs.values()))
         self.read.update(map(storage_of, given))
         if blind or not (torch.Tag.nondeterministic_seeded in kernel.tags or self._any_traced(given)):
             return kernel(*args, **kwargs)
         if any(tensor.dtype == torch.float64 and tensor.ndim for tensor in given):
             raise UnsuitableError
-        if name in NOISES and (len(args) == 1 or args[1:] == (0, 1)):
-            # Nothing is drawn, which leaves every generator as it was.
-            result = (given[0] if given else torch.empty(args[0], dtype=kwargs.get("dtype"), device="cpu")).fill_(0.5)
-            self.noises[NOISES[name]].append(noise := self.graph.varying(result.numel()))
-            found = [noise.reshape(result.shape)]
-        else:
-            found = self._follow(name, kernel, args, kwargs)  # first, since the kernel may overwrite a constant
-            result = kernel(*args, **kwargs)
-        for tensor, slots in zip([result] if isinstance(result, Tensor) else tree_leaves(result), found, strict=False):
-            self.assign(tensor, slots)
+        found = self._follow(name, kernel, args, kwargs)  # first, since the kernel may overwrite a constant
+        result = kernel(*args, **kwargs)
+        self.assign(result[0] if name == "native_layer_norm" else result, found)  # its other two serve gradients
         return result
 
-    def _follow(self, name: str, kernel: Callable[..., Tensor], args: Any, kwargs: Any) -> list[Slots]:
+    def _follow(self, name: str, kernel: Callable[..., Tensor], args: Any, kwargs: Any) -> Slots:
         graph = self.graph
         if name in REWRITES:
             with self:
-                results = tree_leaves(REWRITES[name](*args, **kwargs))
-            return [self.slots(result) for result in results if result is not None]
+                result = REWRITES[name](*args, **kwargs)
+            return self.slots(result)
         if name in MAPS and kwargs.get("alpha", 1) == 1 and not kwargs.keys() - {"alpha"}:
             op, order = MAPS[name]
-            return [graph.map(op, *(self.slots(args[index]) for index in order))]
+            return graph.map(op, *(self.slots(args[index]) for index in order))
         if name in MOVES and self._only_moves(name, args):
             moved = [self._as_tensors(x) if i in MOVES[name] else x for i, x in enumerate(args)]
-            return [kernel(*moved).numpy()]
+            return kernel(*moved).numpy()
         if name == "constant_pad_nd":
-            return [kernel(self._as_tensors(args[0]), args[1], int(self.slots((*args, 0)[2]))).numpy()]
+            return kernel(self._as_tensors(args[0]), args[1], int(self.slots((*args, 0)[2]))).numpy()
         if name == "_to_copy":
-            return [self._converted(args[0], kwargs.get("dtype", args[0].dtype))]
+            return self._converted(args[0], kwargs.get("dtype", args[0].dtype))
         if name == "clamp":
             slots = self.slots(args[0])
             for op, limit in zip((Op.MAX, Op.MIN), args[1:], strict=False):
                 slots = slots if limit is None else graph.map(op, slots, self.slots(limit))
-            return [slots]
+            return slots
         if name in ("sum", "amax", "amin"):
-            return [self._reduced(name, *args)]
+            return self._reduced(name, *args)
         if name == "bmm":
-            return [graph.matmul(self.slots(args[0]), self.slots(args[1]))]
+            return graph.matmul(self.slots(args[0]), self.slots(args[1]))
         raise NotImplementedError(f"{kernel} cannot be fused")
 
     def _only_moves(self, name: str, args: Sequence[Any]) -> bool:
