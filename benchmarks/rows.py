@@ -1,4 +1,4 @@
-"""A measured figure beside its target, and tables of them."""
+"""A figure measured on several seeds, and tables of such figures."""
 
 import math
 from collections.abc import Iterable
@@ -36,5 +36,8 @@ class Row(NamedTuple):
 
 
 def markdown(rows: Iterable[Row], seeds: Iterable[str]) -> str:
+    """The last two columns are left out unless some row has a target."""
     header = ["Measure", "Mean ± standard deviation", f"Seeds {', '.join(seeds)}", "Target", "Met"]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * 5, *(row.cells() for row in rows)))
+    body = [row.cells() for row in rows]
+    width = 5 if any(cells[3] for cells in body) else 3
+    return "\n".join(f"| {' | '.join(cells[:width])} |" for cells in (header, ["---"] * 5, *body))

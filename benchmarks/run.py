@@ -1,4 +1,4 @@
-"""Measures the world model's and the agents' targets. Stopped at any point, it goes on from its last whole stage."""
+"""Measures world models and the agents that learn in them. A stopped run resumes from its last finished step."""
 
 import json
 import os
