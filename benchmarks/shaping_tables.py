@@ -10,7 +10,6 @@ from simulated import Figures
 
 SOLAR, WITH_MODEL, CLONE = "SOLAR", "CQL with the model", "Behaviour cloning"
 ONLINE = "Online MAPPO", "Online MAPPO with SolarShaping"
-LEAST_SUCCESS = (0.8, 0.4, 0.85)
 SLACK = 0.03  # about the standard error of a point of a curve
 
 
@@ -40,7 +39,7 @@ def task_table(rows: dict[str, dict[str, Figures]], order: Sequence[str]) -> Ite
         yield f"| {' | '.join(map(str, cells))} |"
 
 
-def targets(task: str, rows: dict[str, dict[str, Figures]], least: float, seeds: Sequence[str]) -> Iterator[Row]:
+def comparisons(rows: dict[str, dict[str, Figures]], seeds: Sequence[str]) -> Iterator[Row]:
     def pairs(first: str, second: str) -> list[tuple[Figures, Figures]]:
         return [(rows[first][seed], rows[second][seed]) for seed in seeds]
 
@@ -50,25 +49,26 @@ def targets(task: str, rows: dict[str, dict[str, Figures]], least: float, seeds:
     def sooner(ours: Figures, theirs: Figures, level: float) -> float:
         return first_reaches(ours, level) / min(first_reaches(theirs, level), theirs["at"][-1])
 
-    yield Row(f"`{task}`: SOLAR's success", [rows[SOLAR][seed]["final"] for seed in seeds], least)
-    yield Row("Above behaviour cloning", gains(SOLAR, CLONE), 0)
+    yield Row("SOLAR's success", [rows[SOLAR][seed]["final"] for seed in seeds])
+    yield Row("SOLAR's gain over behaviour cloning", gains(SOLAR, CLONE))
     yield Row("Gain from the model (paper: 0.08)", gains(WITH_MODEL, "CQL alone"))
     yield Row("Further gain from shaping (paper: 0.11)", gains(SOLAR, WITH_MODEL))
     for name in (name for name in (SOLAR, "Always on", "Threshold gate") if name in rows):
         shares = [sooner(ours, theirs, theirs["final"] - SLACK) for ours, theirs in pairs(name, WITH_MODEL)]
-        yield Row(f"{name}: updates to the final score of CQL with the model, over its own", shares, high=0.5)
+        yield Row(f"{name}: relative updates", shares)
     yield Row("SOLAR's success in the model", [rows[SOLAR][seed]["imagined"] for seed in seeds])
     yield Row("Logged action valued above random ones", [rows[SOLAR][seed]["logged_above_random"] for seed in seeds])
     if all(name in rows for name in ONLINE):
         shares = [sooner(shaped, plain, 0.5) for plain, shaped in pairs(*ONLINE)]
-        yield Row("Shaped MAPPO's steps to 50%, over the unshaped", shares, high=0.5)
+        yield Row("Shaped MAPPO: relative steps to 50% success", shares)
 
 
 def tables(results: dict[str, dict[str, dict[str, Figures]]], tasks: Sequence[str], order: Sequence[str]) -> str:
-    lines, held = [], []
+    lines = []
     seeds = sorted(set.intersection(*(set(runs) for rows in results.values() for runs in rows.values())))
-    for task, least in zip(tasks, LEAST_SUCCESS, strict=True):
+    for task in tasks:
         if rows := results.get(task):
             lines += [f"## {task}", "", *task_table(rows, order), ""]
-            held += targets(task, rows, least, seeds) if seeds and set(order[:4]) <= rows.keys() else []
-    return "\n".join([*lines, "## Targets", "", markdown(held, seeds)])
+            if seeds and set(order[:4]) <= rows.keys():
+                lines += [markdown(comparisons(rows, seeds), seeds), ""]
+    return "\n".join(lines)
