@@ -34,14 +34,18 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("*.md") if b">>> " in page.read_bytes()))
 def test_manual_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = (DOCS / page).read_text(encoding="utf-8").replace("```", "")  # a fence would count as expected output
-    examples = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
+    text, names = (DOCS / page).read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for program in re.findall(r"(?s)<!-- tested -->\n```python\n(.*?)```", text):
+        exec(program, names)
+    text = text.replace("```", "")  # a fence would count as expected output
+    examples = doctest.DocTestParser().get_doctest(text, names, page, page, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(DOCS.parent.glob("*.md")), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    """`make docs` checks those of the manual."""
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
