@@ -33,14 +33,14 @@ class Optimiser:
 
     def __init__(self, module: nn.Module, rate: float, updates: int, weight_decay: float = 0.0) -> None:
         self.peak, self.updates, self.weight_decay = rate, updates, weight_decay
-        self.parameters = list(module.parameters())
+        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.rate = rate_on(self.parameters[0].device)
         self.done = torch.zeros_like(self.rate)
         # torch's own Muon takes single matrices. Members are a batch, and so are layers of one shape.
         by_shape = defaultdict(list)
-        for layer in module.modules():
-            if isinstance(layer, EnsembleLinear) and min(layer.weight.shape[1:]) >= SMALLEST_MATRIX:
-                by_shape[layer.weight.shape].append(layer.weight)
+        for weight in (layer.weight for layer in module.modules() if isinstance(layer, EnsembleLinear)):
+            if weight.requires_grad and min(weight.shape[1:]) >= SMALLEST_MATRIX:
+                by_shape[weight.shape].append(weight)
         self.matrices = [(weights, torch.zeros_like(torch.cat(list(weights)))) for weights in by_shape.values()]
         taken = {id(weight) for weights in by_shape.values() for weight in weights}
         rest = [parameter for parameter in self.parameters if id(parameter) not in taken]
@@ -79,6 +79,8 @@ class Optimiser:
         copy_into(self.state_dict(), state)
 
 
+# The arithmetic is torch's. Its AdamW class would not serve a captured step: it makes its state at the first step and
+# replaces it on loading, and where there is a GPU it warns of any step that is capturable but runs outside a graph.
 class Adam:
     """torch's fused AdamW, with its moments made at once and `rate` read from a tensor at each step."""
 
@@ -97,6 +99,8 @@ class Adam:
     @torch.no_grad()
     def step(self) -> None:
         used = [(p, p.grad, *m) for p, m in zip(self.parameters, self.moments, strict=True) if p.grad is not None]
+        if not used:
+            return
         parameters, gradients, means, squares, counts = map(list, zip(*used, strict=True))
         adamw(
             *(parameters, gradients, means, squares, [], counts),
