@@ -13,9 +13,9 @@ import torch
 import tyro
 
 import families
+import model_tables
 import simulated
 import starcraft
-import targets
 from marl_wm_envs.core.files import write_text
 from simulated import Figures, Run
 
@@ -85,7 +85,7 @@ def main(
     for task, figures in results.items():
         text = json.dumps({"task": task, "versions": versions, **figures}, indent=1)
         (out / f"{task.replace('/', '-')}.json").write_text(text + "\n", encoding="utf-8")
-        print(targets.table(task, figures))
+        print(model_tables.table(task, figures))
 
 
 if __name__ == "__main__":

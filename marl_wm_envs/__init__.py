@@ -18,6 +18,7 @@ from marl_wm_envs.core.errors import (
 )
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.layout import Layout, Slot
+from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.recording import record
@@ -39,7 +40,7 @@ from marl_wm_envs.training.run import Run
 if TYPE_CHECKING:
     from marl_wm_envs.training.loop import Loop
     from marl_wm_envs.training.trainer import Trainer
-    from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
+    from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
     from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
     from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.registry import register_dynamics
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActionError",
+    "BatchPolicy",
     "ConfigError",
     "CooperativePotential",
     "CutoffThrottle",
@@ -62,6 +64,7 @@ __all__ = [
     "DynamicsConfig",
     "ExponentialThrottle",
     "FileFormatError",
+    "GivenOutcomes",
     "GymShaping",
     "Layout",
     "LearnedPotential",
@@ -109,6 +112,7 @@ register_with_pettingzoo()
 _NEEDS_TORCH = {
     "Dynamics": "world_model.dynamics.base",
     "DynamicsConfig": "world_model.dynamics.config",
+    "GivenOutcomes": "world_model.dynamics.base",
     "Loop": "training.loop",
     "ModelState": "world_model.frames",
     "Prediction": "world_model.dynamics.base",

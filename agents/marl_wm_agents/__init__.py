@@ -12,7 +12,7 @@ from marl_wm_agents.continual.loop import run_stream
 from marl_wm_agents.continual.result import StreamResult
 from marl_wm_agents.continual.strategies import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
 from marl_wm_agents.registry import load_agent, register_method
-from marl_wm_agents.replay import Batch
+from marl_wm_agents.replay import Batch, Frames, Replay
 
 __all__ = [
     "BC",
@@ -30,11 +30,13 @@ __all__ = [
     "COMADConfig",
     "CQLConfig",
     "FineTuning",
+    "Frames",
     "FromScratch",
     "MAPPOConfig",
     "MultiTask",
     "OMIGAConfig",
     "Rehearsal",
+    "Replay",
     "SOLARConfig",
     "StreamResult",
     "load_agent",

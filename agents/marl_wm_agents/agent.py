@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import copy, deepcopy
-from dataclasses import asdict, fields
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from marl_wm_agents.acting import Choice, checked_batch, encoded_actions
 from marl_wm_agents.checks import check_model, check_outcomes, check_same_task
-from marl_wm_agents.config import AgentConfig
+from marl_wm_agents.config import AgentConfig, NetworkConfig, RolloutConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_agents.networks.actions import ActionCodec, action_limits
 from marl_wm_agents.networks.scaling import Scaling
@@ -33,7 +33,7 @@ from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.loop import LOG_EVERY, Loop, Metrics
 from marl_wm_envs.training.run import LAST_AGENT, Run
-from marl_wm_envs.training.state import Attributes, has_state, packed, restored, state_of
+from marl_wm_envs.training.state import Attributes, has_state, packed, restored, state_of, weights_within
 from marl_wm_envs.training.trainer import Trainer, all_finite
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -60,7 +60,7 @@ class Agent(BatchPolicy, Generic[Config]):
     """A frozen dataclass, whose fields become the method's flags on the command line."""
     imitates: ClassVar[bool] = False
     """True if `update` reads no reward and no next frame. It then learns from all steps, and takes no model."""
-    online: ClassVar[bool] = False
+    learns_online: ClassVar[bool] = False
     """True if its `learn` takes an environment in place of logs."""
     accelerated: ClassVar[bool] = False
     """True promises that `update` and `act` only compute on tensors and never branch on their values. They then run as
@@ -69,18 +69,33 @@ class Agent(BatchPolicy, Generic[Config]):
     """True if it always learns with a world model, which a sweep then fits for it."""
     run_files: ClassVar[tuple[str, ...]] = ()
     """The files of its own that `learn` leaves in a run's folder."""
-    counter: ClassVar[str] = "update"
+    progress_unit: ClassVar[str] = "update"
     """What the first column of its metrics counts."""
 
     scaling: Scaling
+    """What `build` was given."""
     replay: Replay
-    """Exists during `learn` only."""
+    """Draws the batches. It exists during `learn` only."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.algorithm = vars(cls).get("algorithm", cls.__name__)
+        named = [kind for base in vars(cls).get("__orig_bases__", ()) for kind in get_args(base) if is_dataclass(kind)]
+        if named and "config_type" not in vars(cls):
+            cls.config_type = cast(type, named[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _RESERVED:
+            raise ConfigError(f"{self.algorithm} sets self.{name}, a name that Agent uses itself: choose another")
+        super().__setattr__(name, value)
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
+        if not self.learns_online and not issubclass(
+            self.config_type, NetworkConfig if self.imitates else RolloutConfig
+        ):
+            raise ConfigError(
+                f"the config_type of {self.algorithm} must be a frozen dataclass that extends AgentConfig"
+            )
         if config is not None and not isinstance(config, self.config_type):
             raise ConfigError(f"{self.algorithm} takes a {self.config_type.__name__}, not a {type(config).__name__}")
         check_counts(0, seed=seed)
@@ -187,7 +202,7 @@ class Agent(BatchPolicy, Generic[Config]):
             assert after_update is not None
             after_update(done)
 
-        with self.training(run, progress) as trainer:
+        with self.open_trainer(run, progress) as trainer:
             data = without_wild_steps(dataset)
             if not hasattr(self, "scaling"):
                 (scaling := Scaling(data.spec, data)).actions(action_limits(dataset, data))
@@ -221,9 +236,11 @@ class Agent(BatchPolicy, Generic[Config]):
         return copy(self)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """The task's actions [batch, agents, ...] for rows that each start an episode."""
         return self.act_with_memory(observations, masks, None)[0]
 
     def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        """As `act_batch`, from the `memory` that the step before gave. It also gives that for the next step."""
         spec, rows = self.spec, len(observations)
         arrays = *checked_batch(spec, observations, masks), memory
         if not rows:
@@ -248,6 +265,7 @@ class Agent(BatchPolicy, Generic[Config]):
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_agent` reads."""
         spec = self.spec.to_dict()
+        self._check_all_is_saved()
         content, tensors = packed({"config": asdict(self._settings), **state_of(self._state())})
         header = {"algorithm": self.algorithm, "class": import_path(type(self)), "spec": spec}
         progress = {"seed": self.seed, "updates_done": self.updates_done, "metrics": self.metrics}
@@ -278,7 +296,7 @@ class Agent(BatchPolicy, Generic[Config]):
         return updates
 
     @contextmanager
-    def training(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:
+    def open_trainer(self, run: Run | PathLike | None, progress: bool) -> Iterator[Trainer]:
         """The Trainer for one call to `learn`. If the block fails before its first update or diverges, it is undone."""
         with own_settings():
             before: dict[str, Any] = vars(deepcopy(self._without_training())) | {"metrics": list(self.metrics)}
@@ -302,6 +320,7 @@ class Agent(BatchPolicy, Generic[Config]):
         self.scaling = scaling
         self.build(scaling)
         scaling.forget_source()
+        self._check_all_is_saved()
         self._move_to_device()
 
     @contextmanager
@@ -327,7 +346,7 @@ class Agent(BatchPolicy, Generic[Config]):
         first, run = self.updates_done, trainer.run
         if self.accelerated:
             with self.temporary_attributes():
-                self.update = trainer.capture(self.update)  # type: ignore[method-assign]
+                vars(self)["update"] = trainer.capture(self.update)
 
         def step(index: int) -> Metrics | None:
             metrics = None if (batch := self.sample(index)) is None else self.update(batch)
@@ -335,12 +354,12 @@ class Agent(BatchPolicy, Generic[Config]):
             return metrics
 
         loop = Loop(
-            name=self.stage,
+            name=self.run_stage,
             steps=steps,
             step=step,
             networks=self._networks(),
             state={"agent": _AgentState(self), "progress": Attributes(self, "updates_done", "metrics")},
-            counter=self.counter,
+            counter=self.progress_unit,
             first=first,
             stride=stride,
             log_every=log_every,
@@ -358,11 +377,11 @@ class Agent(BatchPolicy, Generic[Config]):
 
     @property
     def next_seed(self) -> int:
-        """That of the next call to `learn`."""
+        """The seed of the next call to `learn`."""
         return int(np.random.SeedSequence([self.seed, self.updates_done]).generate_state(1)[0])
 
     @property
-    def stage(self) -> str:
+    def run_stage(self) -> str:
         """The name of the next call to `learn` in a run's folder. Each has its own, so that a whole script resumes."""
         return f"{self.algorithm}-from-{self.updates_done}" if self.updates_done else self.algorithm
 
@@ -376,6 +395,16 @@ class Agent(BatchPolicy, Generic[Config]):
 
     def _networks(self, temporary: bool = False) -> nn.Module:
         return nn.ModuleList(leaf for leaf in tree_leaves(self._state(temporary)) if isinstance(leaf, nn.Module))
+
+    def _check_all_is_saved(self) -> None:
+        saved = self._state()
+        known = {id(leaf) for leaf in (*self._networks().parameters(), *tree_leaves(saved))}
+        for name in vars(self).keys() - saved.keys() - self._temporary - _BOOKKEEPING:
+            if any(id(weight) not in known for weight in weights_within(getattr(self, name))):
+                raise ConfigError(
+                    f"self.{name} of {self.algorithm} holds weights that would not be saved: keep them in a module, "
+                    "a list or a dict with nothing else in it, or give the object state_dict and load_state_dict"
+                )
 
     def _move_to_device(self) -> None:
         self._networks(temporary=True).to(self.device)
@@ -408,11 +437,14 @@ class Agent(BatchPolicy, Generic[Config]):
                 module.training = True
 
     def __repr__(self) -> str:
-        learned = f"{self.spec.name}: {self.updates_done} {self.counter}s" if self.updates_done else "not learned yet"
+        learned = (
+            f"{self.spec.name}: {self.updates_done} {self.progress_unit}s" if self.updates_done else "not learned yet"
+        )
         return f"{self.algorithm}({learned})"
 
 
 _BOOKKEEPING = {"config", "seed", "device", "greedy", "updates_done", "metrics", "rng", "_memory", "_acting"}
+_RESERVED = {name for name in dir(Agent) if not name.startswith("_")}
 
 
 class _AgentState:

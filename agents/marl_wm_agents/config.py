@@ -89,11 +89,11 @@ class ShapingConfig:
         "proximity",
         "novelty",
     )
-    """Of the potential. value is learned from the logs, and replaces the first two if the Layout has no positions."""
+    """The features of the potential. value is learned from the logs, and stands in where positions lack."""
     weight: float = 0.5
     """Each feature's first weight, as a share of the range of the logs' discounted returns."""
     novelty_weight: float = 0.1
-    """That of novelty, which leads away from the logs."""
+    """The first weight of novelty, which is lower because it leads away from the logs."""
 
     def __post_init__(self) -> None:
         features = (self.features,) if isinstance(self.features, str) else tuple(self.features)

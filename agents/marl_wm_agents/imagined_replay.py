@@ -48,7 +48,7 @@ class ImaginedReplay(Replay):
         self.origins = self.steps.starts[:0]  # the logged step at which each rollout starts, for a recurrent agent
         self._applied: Tensor | None = None
         self.weights: dict[str, float] = {}
-        """Of each feature of the potential."""
+        """The weight of each feature of the potential."""
         self._saved = ["rollouts", "origins", "raw_bounds"]
         if shaping := config.shaping_config():
             self.shaping: ShapingConfig = shaping

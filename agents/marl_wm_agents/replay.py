@@ -31,11 +31,13 @@ class Batch(NamedTuple):
     """What `Agent.update` learns from. Its leading axes are [batch] for steps, and [batch, time] for sequences."""
 
     now: Frames
+    """Before the step."""
     actions: Tensor
     """[..., agents, width]: one-hot for a discrete agent, standard scores for a Box, and zeros for an absent agent."""
     rewards: Tensor
     """[...]: the team's, scaled so that discounted returns have about a mean of 0 and a standard deviation of 1."""
     next: Frames
+    """After the step."""
     valid: Tensor
     """[...]: false for a step of a sequence that must not count in a loss, such as padding."""
     logged: Tensor

@@ -74,9 +74,7 @@ class Registry:
         if is_ours:
             if target := next((target for target in self.bundled.values() if target.endswith(f":{name}")), None):
                 return resolve_name(target)
-            raise FileFormatError(
-                f"{path} holds the {self.noun} {name}, which this release lacks: upgrade marl-wm-envs"
-            )
+            raise FileFormatError(f"{path} holds the {self.noun} {name}, which needs a later marl-wm-envs")
         if found := [kind for kind in self.registered.values() if kind.__name__ == name]:
             return max(found, key=lambda kind: import_path(kind) == stored)
         raise ConfigError(

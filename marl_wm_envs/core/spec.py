@@ -76,14 +76,17 @@ class TaskSpec:
 
     @property
     def n_agents(self) -> int:
+        """The size of the team."""
         return len(self.agents)
 
     @cached_property
     def state_size(self) -> int:
+        """The columns of a flattened state."""
         return flat.flat_size(self.state_space)
 
     @cached_property
     def observation_sizes(self) -> tuple[int, ...]:
+        """The columns of each agent's flattened observation."""
         return tuple(flat.flat_size(self.observation_spaces[agent]) for agent in self.agents)
 
     @cached_property
@@ -98,6 +101,7 @@ class TaskSpec:
 
     @cached_property
     def action_sizes(self) -> tuple[int, ...]:
+        """The numbers in each agent's action, which is one for a discrete agent."""
         return tuple(flat.flat_size(self.action_spaces[agent]) for agent in self.agents)
 
     @cached_property

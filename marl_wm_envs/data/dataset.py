@@ -117,6 +117,7 @@ class Dataset(Episodes):
         storage.write(path, self, self.metadata)
 
     def with_layout(self, layout: Layout | None) -> "Dataset":
+        """The same logs with another Layout, or with none."""
         return replace(self, spec=replace(self.spec, layout=layout))
 
     def select(self, episodes: Sequence[int] | np.ndarray) -> "Dataset":
@@ -175,6 +176,7 @@ class Dataset(Episodes):
         return data.select(training), data.select(held)
 
     def at(self, episode: int, step: int = 0) -> LoggedStep:
+        """One logged step, from which a rollout or an environment can start."""
         check_counts(0, episode=episode, step=step)
         if episode >= self.n_episodes:
             raise ConfigError(f"there is no episode {episode}: the dataset has {self.n_episodes}")

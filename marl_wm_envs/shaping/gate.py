@@ -78,6 +78,7 @@ class PlateauGate:
 
     @property
     def is_open(self) -> bool:
+        """Whether shaping applies now."""
         return self._verdict.is_open
 
     @property
@@ -182,6 +183,7 @@ class PlateauGate:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """The gate that `save` wrote."""
         content = read_json(existing_file(path))
         if not isinstance(content, dict) or content.get("format") != KIND:
             raise FileFormatError(f"{path} is not a {KIND}")

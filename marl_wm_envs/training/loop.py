@@ -21,10 +21,11 @@ class Loop:
     name: str
     """Names the loop in its run's folder and in the progress bar."""
     steps: int
+    """How many steps to take."""
     step: Callable[[int], Metrics | None]
     """Takes the step with this index."""
     networks: nn.Module
-    """Their weights are watched for divergence."""
+    """The networks that it trains. They are checkpointed, and a weight that becomes NaN stops the loop."""
     state: Mapping[str, Stateful] = field(default_factory=dict)
     """Optimisers, buffers and counters. A resumed run restores them in this order, after the networks."""
     counter: str = "update"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -36,6 +37,21 @@ def has_state(value: object) -> bool:
         return value.dtype.kind in "biuf"
     kinds = (*PLAIN, Tensor, np.random.Generator, torch.Generator, Stateful)
     return isinstance(value, kinds) and not isinstance(value, type)
+
+
+def weights_within(value: object) -> list[Tensor]:
+    """The parameters that an object holds, at any depth."""
+    found, seen = [value], {id(value)}
+    for owner in found:  # which grows meanwhile
+        parts = owner.values() if isinstance(owner, Mapping) else owner if isinstance(owner, list | tuple) else []
+        for part in [
+            *parts,
+            *([] if isinstance(owner, type | ModuleType) else getattr(owner, "__dict__", {}).values()),
+        ]:
+            if not isinstance(part, PLAIN) and id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
+    return [part for part in found if isinstance(part, torch.nn.Parameter)]
 
 
 def state_of(value: Any) -> Any:

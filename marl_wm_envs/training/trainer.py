@@ -98,6 +98,8 @@ class Trainer:
                     raise
                 raise self._diverged(loop, "a weight is NaN") from error
             if row is not None:
+                if loop.after_step is not None and not all_finite(loop.networks):
+                    raise self._diverged(loop, "a weight is NaN")
                 record(loop.steps if stops else done, row)
                 if stops:
                     return

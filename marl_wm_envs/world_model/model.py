@@ -130,6 +130,7 @@ class WorldModel:
 
     @property
     def device(self) -> torch.device:
+        """Where its steps run."""
         return self._provenance.start_frames.device
 
     @cached_property

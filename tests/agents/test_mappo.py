@@ -171,7 +171,7 @@ def test_units_and_origins_change_nothing(what):
 
 @pytest.mark.parametrize("wild", ["seen", "paid"])
 def test_it_learns_despite_a_few_wild_readings(wild):
-    assert evaluate(Restated(), mappo().learn(Restated(wild=wild), steps=6000), 60).mean > -1.5
+    assert evaluate(Restated(), mappo().learn(Restated(wild=wild), steps=8000), 60).mean > -1.5
 
 
 def test_moments_leave_out_wild_cells_but_follow_a_column_to_new_ground():

@@ -14,7 +14,7 @@ from marl_wm_envs import evaluate, record
 from marl_wm_envs.training.sequences import SequenceSampler
 
 pytestmark = pytest.mark.usefixtures("unfused")
-QUICK = {"width": 16, "layers": 0, "learning_rate": 0.02, "recurrent": True}
+QUICK = {"width": 16, "layers": 0, "learning_rate": 0.01, "recurrent": True}
 
 
 class Remembering:
@@ -49,8 +49,10 @@ def test_a_sequence_at_once_is_the_same_as_its_steps_and_memory_is_cleared_betwe
 @pytest.mark.parametrize(
     "learn",
     [
-        pytest.param(lambda: BC(BCConfig(**QUICK)).learn(recalls(True), 120), id="BC"),
-        pytest.param(lambda: CQL(CQLConfig(**QUICK, sequences=32)).learn(recalls(False), 300), id="CQL"),
+        pytest.param(lambda: BC(BCConfig(**QUICK, sequences=32)).learn(recalls(True), 120), id="BC"),
+        pytest.param(
+            lambda: CQL(CQLConfig(**QUICK, sequences=32, action_samples=4)).learn(recalls(False), 300), id="CQL"
+        ),
         pytest.param(
             lambda: MAPPO(MAPPOConfig(recurrent=True, rollout_steps=10, minibatches=1, learning_rate=0.01)).learn(
                 Recall, 12_000

@@ -2,12 +2,13 @@
 
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import own_agent
 import pytest
 import torch
-from own_agent import RecurrentQMIX, RecurrentQMIXConfig
+from own_agent import RecurrentQMIX
 from torch import nn
 
 from fitted import barely_fitted, logs
@@ -29,8 +30,6 @@ class RegressionConfig(AgentConfig):
 
 class Regression(Agent[RegressionConfig]):
     """Has state of every kind, and draws from torch as it learns and as it acts."""
-
-    config_type = RegressionConfig
 
     def build(self, scaling):
         width = self.config.sizes[0]
@@ -120,6 +119,9 @@ def test_a_file_never_imports_code(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "faulty", "error", "cause"),
     [
+        ("build", lambda self, scaling: setattr(self, "policy", nn.Linear(1, 1)), ConfigError, "choose another"),
+        ("build", lambda self, _: setattr(self, "q", SimpleNamespace(q=nn.Linear(1, 1))), ConfigError, "not be saved"),
+        ("config_type", dict, ConfigError, "extends AgentConfig"),
         ("update", lambda self, batch: batch.rewards, ConfigError, "a dict of metrics"),
         ("update", lambda self, batch: {"loss": batch.rewards}, ConfigError, "take its mean"),
         ("act", lambda self, seen, masks, memory: seen[..., 0].long(), ActionError, "its choice and its memory"),
@@ -127,6 +129,5 @@ def test_a_file_never_imports_code(tmp_path, monkeypatch):
     ],
 )
 def test_a_mistake_in_it_is_named(method, faulty, error, cause):
-    agent = type("Faulty", (RecurrentQMIX,), {method: faulty})(RecurrentQMIXConfig(updates=1))
     with pytest.raises(error, match=cause):
-        record(Corridor(), agent.learn(logs("corridor", 30)), 1)
+        record(Corridor(), type("Faulty", (RecurrentQMIX,), {method: faulty})().learn(logs("corridor", 30), 1), 1)

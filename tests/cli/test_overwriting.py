@@ -63,7 +63,7 @@ def test_an_overwrite_that_stops_late_leaves_the_old_run_and_can_go_on(error, st
     before, line = contents("out"), "train data.h5 --agent out/agent.safetensors --updates 1 --out out --overwrite"
     assert stop_before_saving(line, monkeypatch, error) == status
     assert before.items() <= contents("out").items()
-    monkeypatch.setattr("marl_wm_agents.algorithms.bc.Cloning.__call__", raising(AssertionError("it has not resumed")))
+    monkeypatch.setattr("marl_wm_agents.algorithms.bc.BC.update", raising(AssertionError("it has not resumed")))
     assert run(capsys.readouterr().err.partition("To go on: marl-wm ")[2] or line) == 0
     assert load_agent("out/agent.safetensors").updates_done == 3 and not Path("out/.train.new").exists()
     assert [row["update"] for row in Run("out").metrics] == [3]
@@ -123,7 +123,7 @@ def test_an_unfinished_run_resumes_after_another_command_has_used_its_folder(mon
 
 
 def test_what_would_stop_the_replacing_is_refused_before_any_training(monkeypatch, capsys):
-    monkeypatch.setattr(Agent, "_train", raising(AssertionError("it trains")))
+    monkeypatch.setattr(Agent, "train", raising(AssertionError("it trains")))
     Path("out/agent.safetensors").mkdir(parents=True)
     assert run(f"{TRAIN} --overwrite") == 1 and "is a folder" in capsys.readouterr().err
     Path("out/agent.safetensors").rmdir()
@@ -169,4 +169,4 @@ def test_a_run_whose_inputs_are_unknown_is_refused_and_kept(monkeypatch, capsys)
 def test_a_commands_flags_tell_which_it_was(line):
     Path("summary.json").touch()
     (command := parse(line.split())).write_flags(Path())
-    assert COMMANDS[latest_command(Path())] is type(command)
+    assert isinstance(command, COMMANDS[latest_command(Path())])

@@ -129,7 +129,7 @@ def test_a_stream_of_models_needs_no_simulator_and_shows_the_forgetting_of_the_r
 def test_cql_in_a_padded_stream_sees_what_its_first_task_held_constant():
     stream = TaskStream(["lbf/bottom", "lbf/right"])
     first = stream.datasets("poor", episodes=3)[0]
-    actors = CQL(CQLConfig(**SMALL), device="cpu").learn(first, 1)._actors
+    actors = CQL(CQLConfig(**SMALL), device="cpu").learn(first, 1).actors
     seen, masks = torch.tensor(first.observations[[0, 0]]), torch.tensor(first.masks[[0, 0]])
     seen[1, :, :2] = torch.tensor([2.0, 4.0])  # the food moves
     assert not torch.allclose(*actors(seen, masks).log_probabilities.unbind(1))

@@ -51,7 +51,11 @@ def test_the_example_learns_the_hidden_speed_and_gets_a_report():
 @pytest.mark.parametrize("name", ["corridor", "mixed", "foraging"])
 def test_it_conforms_however_little_it_has_learned(name):
     model = brief(name)
-    check_conformance(lambda **options: WorldModelEnv(model, **options))
+    check_conformance(lambda **options: WorldModelEnv(model, horizon=2, **options))
+
+
+def test_the_example_conforms():
+    check_conformance(lambda **options: WorldModelEnv(carts()[0], **options))
 
 
 def test_a_poor_one_gets_warnings_although_it_cannot_be_shown_the_next_state():

@@ -76,8 +76,8 @@ class MAPPO(Agent[MAPPOConfig]):
     """
 
     config_type = MAPPOConfig
-    online = True
-    counter = "step"
+    learns_online = True
+    progress_unit = "step"
 
     @property
     def steps_done(self) -> int:
@@ -126,7 +126,7 @@ class MAPPO(Agent[MAPPOConfig]):
             return self.early_stop.has_stopped
 
         envs = open_batch(env, config.episodes, self.next_seed, config.gamma)
-        with closing(envs), self.training(run, progress) as trainer:
+        with closing(envs), self.open_trainer(run, progress) as trainer:
             per_round, width = int(config.rollout_steps) * len(envs.now.alive), int(config.width)
             # A round's frames are held twice. Two networks have a gradient and two moments for each weight.
             least = 2 * per_round * envs.spec.frame_bytes + 2 * 4 * 4 * width**2
@@ -135,7 +135,7 @@ class MAPPO(Agent[MAPPOConfig]):
                 check_same_task(teacher.spec, "the teacher", envs.spec, "the environment")
             if trainer.run is not None:
                 with own_streams(self.device):
-                    trainer.settings |= {"steps": steps, "played": identity(trainer.run, self.stage, envs, teacher)}
+                    trainer.settings |= {"steps": steps, "played": identity(trainer.run, self.run_stage, envs, teacher)}
             if not hasattr(self, "scaling"):
                 self.initialise(scaling_from_bounds(envs.spec))
             check_same_task(envs.spec, "the environment", self.spec, "this agent")

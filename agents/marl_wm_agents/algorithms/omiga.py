@@ -170,7 +170,7 @@ class OMIGA(Agent[OMIGAConfig]):
             if after_update is not None:
                 after_update(done)
 
-        with self.training(run, progress) as trainer:
+        with self.open_trainer(run, progress) as trainer:
             data, imagined = without_wild_steps(dataset), self._imagine(old_models if self.rehearses_in_models else ())
             if not self.heads:
                 self.initialise(Scaling(data.spec, {}))

@@ -19,7 +19,7 @@ FLAGS = "run.toml"
 TELLTALES = {
     "sweep": "methods",
     "stream": "tasks",
-    "train": "method",
+    "train": "evaluations",
     "fit": "preset",
     "record": "noise",
     "report": "data",

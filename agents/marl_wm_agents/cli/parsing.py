@@ -43,7 +43,10 @@ def parse(arguments: list[str]) -> Any:
         given = {name: words[0] for name, words in asked.items()}
     given |= {"dynamics": asked["dynamics"][0]} if "dynamics" in asked else {}
     named = {flag.partition(".")[0] for flag in ahead if "." in flag}
-    kind = with_tables(kind, settings | given, named, shown=bool(asked.keys() & {"method", "methods"}))
+    try:
+        kind = with_tables(kind, settings | given, named, shown=bool(asked.keys() & {"method", "methods"}))
+    except ConfigError as error:
+        raise (error if asked or not path else ConfigError(f"{path}: {error}")) from None
 
     def over(defaults: Any) -> Any:
         filled = with_settings(defaults, settings, path)

@@ -34,9 +34,9 @@ class Stream(UsesModels, TrainingJob):
 
     tasks: Positional[tuple[str, ...]]
     """A named stream such as lbf, or the names of tasks. See `marl-wm tasks`."""
-    method: Annotated[str, method_help("The learner", (n for n in METHODS.names if not METHODS.find(n).online))] = (
-        "comad"
-    )
+    method: Annotated[
+        str, method_help("The learner", (n for n in METHODS.names if not METHODS.find(n).learns_online))
+    ] = "comad"
     quality: Quality = "expert"
     """The bundled behaviour that is recorded."""
     episodes: int | None = None

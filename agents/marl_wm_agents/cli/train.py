@@ -72,7 +72,9 @@ class Train(UsesModels, TrainingJob):
             else:
                 agent.learn(data, self.updates, model=model, progress=True, run=run)
         agent.save(out / AGENT)
-        summary = ({"task": spec.name} if data is None else describe(data)) | {f"{agent.counter}s": agent.updates_done}
+        summary = ({"task": spec.name} if data is None else describe(data)) | {
+            f"{agent.progress_unit}s": agent.updates_done
+        }
         return summary | {"method": agent.algorithm.lower(), "config": asdict(agent.config)}
 
     def new_agent(self) -> Any:
@@ -83,12 +85,14 @@ class Train(UsesModels, TrainingJob):
         if others := [table for table in changed_tables(self) if table != table_of(kind)]:
             raise ConfigError(f"the --{others[0]} flags need --method {others[0]}")
         config = config_of(self, kind)
-        if kind.online and (self.data or self.updates is not None or bool(self.task) == bool(self.model)):
+        if kind.learns_online and (self.data or self.updates is not None or bool(self.task) == bool(self.model)):
             own = f"--{table_of(kind)}.steps"
             raise ConfigError(f"{method} takes --task or --model, and {own}, but no dataset or --updates")
+        if self.dynamics and not self.model:
+            raise ConfigError("--dynamics names the class of a --model: fit that first, with `marl-wm fit --dynamics`")
         if kind.imitates and self.model:
             raise ConfigError(f"{method} takes no --model")
-        if not kind.online and self.data is None:
+        if not kind.learns_online and self.data is None:
             raise ConfigError(f"{method} needs a dataset")
         return kind(config, seed=self.seed, device=self.device)
 
@@ -97,7 +101,7 @@ class Train(UsesModels, TrainingJob):
         agent = load_agent(
             path, self.device, method=None if METHODS.name(self.method) in METHODS.bundled else self.kind
         )
-        if agent.online or (agent.imitates and self.model):
+        if agent.learns_online or (agent.imitates and self.model):
             raise ConfigError(f"--agent takes one that learns from these sources, but {path} holds {agent.algorithm}")
         if changed_tables(self) or (self.method != Train.method and self.kind is not type(agent)):
             raise ConfigError(f"{path} goes on as {agent.algorithm} with its own settings: leave those flags out")

@@ -24,7 +24,7 @@ class Learner(Protocol):
 def check_learner(learner: object) -> None:
     if isinstance(learner, type):
         raise ConfigError(f"pass a learner such as {learner.__name__}(), not its class")
-    if getattr(learner, "online", False):
+    if getattr(learner, "learns_online", False):
         raise ConfigError(f"a stream gives its learner logs, but {type(learner).__name__} learns by playing")
     if missing := [name for name in ("learn", "policy") if not callable(getattr(learner, name, None))]:
         raise ConfigError(

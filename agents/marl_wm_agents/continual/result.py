@@ -48,10 +48,12 @@ class StreamResult:
 
     @property
     def performance(self) -> float:
+        """The mean final score over the tasks."""
         return average_performance(np.array(self.scores, float))
 
     @property
     def backward_transfer(self) -> float:
+        """How much later learning changed the scores of earlier tasks. Forgetting makes it negative."""
         return backward_transfer(np.array(self.scores, float))
 
     def _check_comparable(self, baseline: "StreamResult") -> None:

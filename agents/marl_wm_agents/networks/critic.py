@@ -80,9 +80,9 @@ class Critic(nn.Module):
         tokens = self.encoder(torch.cat([states.flatten(0, -2).T, seen]))
         if self.recurrence is None:
             return tokens, None
-        summary = normalised(tokens[:, -1]).unflatten(1, (len(states), -1)).movedim(0, 2)
-        remembered, memory = self.recurrence(summary, memory)
-        return tokens + (remembered - summary).movedim(2, 0).flatten(1, 2)[:, None], memory
+        by_step = tokens.unflatten(2, (len(states), -1)).permute(2, 3, 0, 1, 4)  # each entity has its own memory
+        remembered, memory = self.recurrence(scaled := normalised(by_step), memory)
+        return (by_step + remembered - scaled).permute(2, 3, 0, 1, 4).flatten(2, 3), memory
 
     def forward(self, states: Tensor, observations: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """Each member's value [members, ...] of the encoded joint `actions` [..., agents, width]."""

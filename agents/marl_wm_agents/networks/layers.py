@@ -15,6 +15,10 @@ class Recurrence(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gru = nn.GRU(width, width, batch_first=True)
+        # It starts out keeping most of its memory at each step, or a cue would fade before a gradient reached it.
+        with torch.no_grad():
+            self.gru.get_parameter("bias_hh_l0")[width : 2 * width] = 1.5
+            self.gru.get_parameter("weight_ih_l0").mul_(2)
 
     def forward(
         self, features: Tensor, memory: Tensor | None = None, over: Tensor | None = None

@@ -72,13 +72,13 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     frame_scale: Scaler
     """Turns frames [..., frame_size] into standard scores. Its `inverse` turns those back."""
     action_scale: Scaler
-    """Likewise for encoded actions [..., agents, width]."""
+    """Does the same for encoded actions [..., agents, width]."""
     reward_scale: Scaler
-    """Likewise for rewards [..., agents]."""
+    """Does the same for rewards [..., agents]."""
     agents_join = False
     """Whether an absent agent came back in the logs. If none did, none does in the model."""
     agents_leave = True
-    """Likewise, whether any agent left before the time limit."""
+    """Whether any agent left before the time limit in the logs. If none did, none does in the model."""
 
     def __init__(self, spec: TaskSpec, config: Config) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
 
     def observe(self, state: ModelState, actions: Tensor, frame: Tensor) -> Tensor:
         """The memory after a logged step to `frame`. The default is right unless `step` remembers what it sampled."""
-        return self.step(state, actions, None).memory
+        return self._checked_step(state, actions, None).memory
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         """Learn from the steps `training` [rows] of the logs, and use the steps `held_out` [rows] only to check."""

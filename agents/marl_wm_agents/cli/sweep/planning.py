@@ -39,7 +39,7 @@ def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
         with closing(make(name)) as env:
             tasks.append(env.task_spec.name)
         if not sweep.data and not all(
-            getattr(find_method(m), "online", False) and not m.endswith(WITH_MODEL) for m in methods
+            getattr(find_method(m), "learns_online", False) and not m.endswith(WITH_MODEL) for m in methods
         ):
             behaviour_policy(name, sweep.quality)
     _check_distinct(tasks=tasks, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
@@ -90,12 +90,12 @@ def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | 
     common, has_model = {name: training[name] for name in ("seed", "device")}, method != learner or kind.needs_model
     steps: list[tuple[Job, Path]] = []
     source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
-    if not logs and (has_model or not kind.online):
+    if not logs and (has_model or not kind.learns_online):
         steps.append((Record(task=task, quality=sweep.quality, episodes=sweep.episodes, **common), folder / "data"))
     if has_model:
         training["dynamics"] = sweep.dynamics
         steps.append((with_tables(Fit, training)(model=sweep.model, **source, **training), folder / "model"))
-    if kind.online:
+    if kind.learns_online:
         source = {} if has_model else {"task": task}
     flags = _method_flags(sweep, learner) | source | training
     flags |= {"evaluations": sweep.evaluations, "evaluation_episodes": sweep.evaluation_episodes}
