@@ -15,6 +15,7 @@ from marl_wm_envs.training.sequences import SequenceSampler
 
 pytestmark = pytest.mark.usefixtures("unfused")
 QUICK = {"width": 16, "layers": 0, "learning_rate": 0.01, "recurrent": True}
+ROUNDS = MAPPOConfig(recurrent=True, episodes=64, rollout_steps=10, minibatches=1, learning_rate=0.005, width=32)
 
 
 class Remembering:
@@ -53,12 +54,7 @@ def test_a_sequence_at_once_is_the_same_as_its_steps_and_memory_is_cleared_betwe
         pytest.param(
             lambda: CQL(CQLConfig(**QUICK, sequences=32, action_samples=4)).learn(recalls(False), 300), id="CQL"
         ),
-        pytest.param(
-            lambda: MAPPO(MAPPOConfig(recurrent=True, rollout_steps=10, minibatches=1, learning_rate=0.01)).learn(
-                Recall, 12_000
-            ),
-            id="MAPPO",
-        ),
+        pytest.param(lambda: MAPPO(ROUNDS).learn(Recall, 16_000), id="MAPPO"),
     ],
 )
 def test_it_learns_what_no_policy_without_memory_can(learn, tmp_path):
