@@ -37,7 +37,7 @@ from marl_wm_agents import (
 from marl_wm_agents.cli import main
 from marl_wm_envs import Dataset, PlateauGate, Run, VectorWorldModelEnv, WorldModel, WorldModelEnv, evaluate, report
 from marl_wm_envs._accelerate.cuda_graphs import SWITCH, WARM_UP
-from marl_wm_envs.world_model.dynamics.ensemble.training import Best
+from marl_wm_envs.training.best import BestWeights
 from signals import SMALL, along
 from toys import walk_right
 from units import cart_arrays
@@ -183,7 +183,7 @@ def test_a_capture_survives_old_graphs_that_wait_for_the_collector():
             if gc.isenabled():
                 gc.collect()
 
-    model._network.register_forward_pre_hook(discard)
+    model.dynamics.outcome.register_forward_pre_hook(discard)
     assert_as_eager(states(envs), model)
 
 
@@ -191,7 +191,7 @@ def test_a_captured_step_follows_changed_and_replaced_weights():
     envs = VectorWorldModelEnv(model := barely_fitted("drift"), 16)
     before = states(envs)
     for change in (lambda weight: weight.data.mul_(0.5), lambda weight: setattr(weight, "data", 3 * weight.data)):
-        for weight in model._network.parameters():
+        for weight in model.dynamics.parameters():
             change(weight)
         assert_as_eager(after := states(envs), model)
         assert not np.allclose(after, before, atol=1e-4)
@@ -216,9 +216,13 @@ def test_torchs_defaults_and_another_thread_change_nothing():
         assert losses() == plain
 
 
-def test_captured_updates_agree_with_eager_ones(monkeypatch):
+@pytest.mark.parametrize(("kind", "settings"), [(CQL, {}), (CQL, {"recurrent": True}), (Rehearsal, {})])
+def test_captured_updates_agree_with_eager_ones(kind, settings, monkeypatch):
+    """In its second call, Rehearsal takes turns between two graphs."""
+
     def losses():
-        return CQL(CQLConfig(updates=20), device=GPU).learn(logs("corridor", 30)).metrics[0]
+        agent, data = kind(kind.config_type(updates=20, **settings), device=GPU), logs("corridor", 30)
+        return agent.learn(data, 1).learn(data).metrics[-1]
 
     captured = losses()
     monkeypatch.setenv(SWITCH, "0")
@@ -228,7 +232,10 @@ def test_captured_updates_agree_with_eager_ones(monkeypatch):
 @across_devices
 def test_a_fit_resumes_on_another_device(first, second, tmp_path):
     data, config = logs("drift", 30), tiny(updates=200, batch_size=8)
-    with pytest.raises(InterruptedError), patch.object(Best, "settle", side_effect=InterruptedError):
+    with (
+        pytest.raises(InterruptedError),
+        patch.object(BestWeights, "restore_if_overfitted", side_effect=InterruptedError),
+    ):
         WorldModel.fit(data, config, device=first, run=(run := Run(tmp_path, checkpoint_seconds=0)))
     before = run.metrics
     assert WorldModel.fit(data, config, device=second, run=run).device.type == second

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fitted import barely_fitted, logs
-from marl_wm_agents import BC, BCConfig
+from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
+from marl_wm_envs._accelerate import Fused
 from marl_wm_envs._accelerate.fusion import fused, kernels, snapshot
-from marl_wm_envs._accelerate.fusion.fused import Fused
 from marl_wm_envs.nn.layers import EnsembleLinear
 
 pytestmark = [
@@ -77,8 +77,8 @@ CHANGES = {
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], fused._trace
-    monkeypatch.setattr(fused, "_trace", lambda *given: made.append(trace(*given)) or made[-1])
+    made, trace = [], fused.Trace
+    monkeypatch.setattr(fused, "Trace", lambda *given: made.append(trace(*given)) or made[-1])
     return made
 
 
@@ -101,6 +101,39 @@ def test_copies_and_new_parameters_need_no_new_trace(traces):
     for each in (pickle.loads(pickle.dumps(function)), function, deepcopy(function)):
         each(X), descend(each.function), each.function.unread.add_(1), each(X)
     assert len(traces) == 1 and traces[0]
+
+
+def test_acting_watches_the_actors_and_not_the_critic():
+    data = logs("corridor", 30)
+    policy = CQL(CQLConfig(width=8, batch_size=8), device="cpu").learn(data, 1).policy()
+    policy.act_batch(data.observations[:1], data.masks[:1])
+    (filled,) = policy._acting._filled.values()
+    policy.critic.base.weight.data.add_(1)
+    policy.critic.own = deepcopy(policy.critic.own)
+    assert not filled.is_stale()
+    policy.actors.groups[0].head.weight.data.add_(1)
+    assert filled.is_stale()
+
+
+def test_a_layer_whose_tensors_are_not_read_is_still_seen_to_be_replaced():
+    function = Fused(network := Network())
+    network.layers[1].register_buffer("unread", torch.zeros(1))
+    before = function(X)
+    network.layers[1] = nn.Sigmoid()
+    torch.testing.assert_close(function(X), before.sigmoid())
+
+
+def test_weights_that_change_during_a_check_are_no_mismatch():
+    weight = nn.Parameter(torch.ones(2))
+
+    def scale(x):
+        if len(x) > 1:  # as another thread might, and not during the trace
+            weight.detach().numpy().fill(2)
+        return x * weight
+
+    function = Fused(scale)
+    assert torch.equal(function(X), 2 * X) and torch.equal(function(X), 2 * X)
+    assert all(filled.native.trace.passed for filled in function._filled.values())
 
 
 def test_parameters_that_shared_their_memory_may_part():
@@ -161,7 +194,7 @@ def test_a_policy_and_a_model_play_as_the_weights_that_they_were_given():
 
     model = deepcopy(barely_fitted("navigation"))
     before = model.rollout(None, None, 2, 4).states
-    for parameter in model._network.parameters():
+    for parameter in model.dynamics.parameters():
         parameter.data.mul_(0.5)
     after = model.rollout(None, None, 2, 4).states
     np.testing.assert_array_equal(after, model.to("cpu").rollout(None, None, 2, 4).states)

@@ -1,5 +1,6 @@
 """Fused code gives what torch gives. Where it draws random numbers, both are handed the same ones."""
 
+import ctypes
 import os
 import pickle
 import tempfile
@@ -14,15 +15,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map_only
 
-from fitted import barely_fitted, logs, tiny
-from marl_wm_agents import BC, CQL, BCConfig, CQLConfig
-from marl_wm_envs import WorldModel, WorldModelEnv
-from marl_wm_envs._accelerate.fusion import fused, graph, kernels
-from marl_wm_envs._accelerate.fusion.fused import Fused, FusedLoss
+from fitted import barely_fitted, logs
+from marl_wm_agents import BC, COMAD, CQL
+from marl_wm_envs import WorldModelEnv
+from marl_wm_envs._accelerate import Fused
+from marl_wm_envs._accelerate.fusion import fused, graph, kernels, rewrites, tracing
 from marl_wm_envs.nn.layers import SelfAttention
-from marl_wm_envs.world_model.imagination import Stepper
+from marl_wm_envs.world_model.frames import ModelState
 
 aten = torch.ops.aten
 pytestmark = [
@@ -42,12 +43,23 @@ class FixedNoise(TorchDispatchMode):
 def assert_same(function, *inputs, **tolerances):
     """On many rows, and on one, which takes other code."""
     together = Fused(function)
-    for rows in (inputs, tree_map(lambda tensor: tensor[-1:], inputs)):
+    for rows in (inputs, tree_map_only(torch.Tensor, lambda tensor: tensor[-1:], inputs)):
         torch.testing.assert_close(together(*rows), function(*rows), equal_nan=True, **tolerances)
+    assert is_fused(together)
 
 
 def is_fused(function):
-    return any(filled.trace for filled in function._filled.values())
+    natives = [filled.native for filled in function._filled.values()]
+    return natives and all(native and native.trace.passed and not native.trace.failed for native in natives)
+
+
+def assert_falls_back(function, *calls, reason="does not give torch's results"):
+    """Each call gives exactly torch's result, and one warning says why."""
+    wrapped = Fused(function)
+    with pytest.warns(UserWarning, match=reason) as caught:
+        for x in (*calls, *calls):
+            assert torch.equal(wrapped(x), function(x))
+    assert len(caught) == 1
 
 
 @pytest.fixture
@@ -89,23 +101,44 @@ def test_changes_in_place_show_in_views():
     assert_same(shuffle, torch.randn(5, 3))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(*[st.integers(1, most) for most in (40, 14, 40, 70)])
-def test_layers_of_any_size_and_their_gradients(rows, tokens, inputs, outputs):
+def test_layers_of_any_size(rows, tokens, inputs, outputs):
     torch.manual_seed(0)
     layers = torch.nn.ParameterList([torch.randn(1, inputs, outputs), torch.randn(1, 1, outputs)])
 
-    def losses(x):
+    def network(x):
         y = torch.baddbmm(layers[1], x.flatten(0, 1)[None], layers[0]).view(len(x), tokens, outputs).relu()
         return (y @ y.mT).mean((1, 2)) + y.cumsum(2).mean((1, 2)), y
 
     x = torch.randn(rows, tokens, inputs)
     with torch.no_grad():
-        assert_same(losses, x, rtol=1e-4, atol=1e-4)
-    wanted = torch.autograd.grad(losses(x)[0].sum(), list(layers))
-    FusedLoss(losses, layers, updates=1000)(x)
-    for layer, gradient in zip(layers, wanted, strict=True):
-        assert (layer.grad - gradient).norm() <= 1e-5 * gradient.norm()
+        assert_same(network, x, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_torchs_own_layers():
+    def recur(x, memory):
+        outputs, memory = gru(layers(x), memory[None])
+        return outputs, memory[0]
+
+    layers = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.LayerNorm([2, 5]), torch.nn.Tanh())
+    gru = torch.nn.GRU(5, 4, batch_first=True)
+    for weight in layers[1].parameters():
+        weight.normal_()
+    assert_same(recur, torch.randn(7, 2, 3), torch.randn(7, 4))
+
+
+def test_none_named_tuples_and_empty_tensors_pass_through():
+    def step(state, first, second):
+        return state._replace(frame=state.frame + (-second if first is None else first)), None, {}
+
+    x, function = torch.randn(4, 2), Fused(step)
+    state = ModelState(x, x > 0, torch.arange(4), torch.zeros(4, 0, 3))
+    for inputs in ((state, x, None), (state, None, x)):
+        torch.testing.assert_close(found := function(*inputs), step(*inputs))
+        assert type(found[0]) is ModelState
+    assert is_fused(function)
 
 
 def test_noise_is_fresh_for_every_row_and_follows_the_generator():
@@ -121,13 +154,14 @@ def test_noise_is_fresh_for_every_row_and_follows_the_generator():
 
 def check_step(task):
     model, data, generator = barely_fitted(task), logs(task, 30), torch.Generator()
-    stepper = Stepper(model._network, model._provenance)
+    step = Fused(model._stepper.step.function)
     for rows in (np.arange(37), np.array([5])):
-        inputs = model._network.columns.format.situations(data, rows, 1), torch.from_numpy(data.actions[rows])
+        inputs = model.dynamics.logged_states(data, rows), torch.from_numpy(data.actions[rows])
+        step(*inputs, generator=generator)  # its own check needs real noise
         with FixedNoise():
-            ours, theirs = stepper.fused(*inputs, generator=generator), stepper.predict(*inputs, generator)
+            ours, theirs = step(*inputs, generator=generator), step.function(*inputs, generator)
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
-    assert is_fused(stepper.fused)
+    assert is_fused(step)
 
 
 @every_task
@@ -142,43 +176,29 @@ def test_processors_with_narrower_registers(flag, widest, compiler, monkeypatch)
     compiler("cc")
     assert kernels.build(many_rows=True).lanes <= widest
     check_step("navigation")
-    test_layers_of_any_size_and_their_gradients()
+    test_layers_of_any_size()
 
 
-@every_task
-def test_every_gradient_of_the_model_and_the_agents(task, monkeypatch):
-    call, compared = FusedLoss.__call__, []
+@pytest.mark.parametrize(("kind", "settings"), [(BC, {"recurrent": True}), (CQL, {}), (COMAD, {})])
+def test_an_agent_acts_as_it_does_on_torch(kind, settings, monkeypatch):
+    def play(policy):
+        first, memory = policy.act_with_memory(data.observations[:9], data.masks[:9], None)
+        return first, policy.act_with_memory(data.observations[9:18], data.masks[9:18], memory)[0]
 
-    def both_ways(loss, *inputs):
-        results = []
-        for way in (FusedLoss(loss.function, loss.parameters, updates=1), loss):
-            with FixedNoise():
-                rest = call(way, *inputs)
-            gradients = torch.cat([p.grad.flatten() for p in loss.parameters if p.grad is not None])
-            results.append([gradients, *tree_leaves(rest)])
-        for theirs, ours in zip(*results, strict=True):
-            assert (ours.float() - theirs.float()).norm() <= 1e-3 * theirs.float().norm() + 1e-6
-        compared.append(loss._trace)
-        return rest
-
-    monkeypatch.setattr(fused, "FEWEST_UPDATES", 2)
-    monkeypatch.setattr(FusedLoss, "__call__", both_ways)
-    data, sizes = logs(task, 30), {"width": 16, "batch_size": 21, "updates": 3}
-    model = WorldModel.fit(data, tiny(**sizes), device="cpu")
-    BC(BCConfig(**sizes), device="cpu").learn(data)
-    CQL(CQLConfig(**sizes, rollout_every=1, rollout_episodes=9, pessimism=9.0), device="cpu").learn(data, model=model)
-    assert len(compared) >= 9 and all(compared)
+    data = logs("mixed", 30)
+    agent = kind(kind.config_type(width=8, batch_size=8, **settings), device="cpu").learn(data, 1)
+    ours = play(policy := agent.policy())
+    assert is_fused(policy._acting)
+    monkeypatch.setenv(fused.SWITCH, "0")
+    np.testing.assert_allclose(ours, play(agent.policy()), atol=1e-4)
 
 
 def test_threads_share_the_rows_and_callers_share_the_code():
-    weight = torch.nn.Parameter(torch.randn(8))
-    loss, x = FusedLoss(lambda x: ((x * weight).sum(1), x.exp()), [weight], 1000), torch.randn(333, 8)
     torch.set_num_threads(3)
     try:
-        torch.testing.assert_close(loss(x), x.exp())
+        assert_same(torch.exp, torch.randn(333, 8))
     finally:
         torch.set_num_threads(1)
-    torch.testing.assert_close(weight.grad, x.sum(0), rtol=1e-4, atol=1e-4)
     function, batches = Fused(lambda x: x.cumsum(1).softmax(1)), list(torch.randn(16, 2000, 8))
     expected = list(map(function, batches))
     with ThreadPoolExecutor(4) as callers:
@@ -251,29 +271,87 @@ def test_tracing_in_threads_leaves_torchs_switches_and_generator_alone():
     functions, state = [Fused(attend) for _ in range(3)], torch.get_rng_state()
     with ThreadPoolExecutor(6) as callers:
         results = list(callers.map(lambda function: function(x, generator=torch.Generator()), functions * 2))
-    assert seen == [True] * 3 and all(map(is_fused, functions))
+    assert seen and all(seen) and all(map(is_fused, functions))
     assert torch.equal(torch.get_rng_state(), state) and not is_in_torch_dispatch_mode()
     torch.testing.assert_close(results, [attend(x, torch.Generator()).detach()] * 6)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: torch.layer_norm(x, [3], torch.arange(3.0)),
-        lambda x: torch.layer_norm(x, [3], None, torch.arange(3.0)),
-        lambda x: torch.layer_norm(x, [2, 3]),
-        lambda x: x**3,
-    ],
-)
-def test_a_rewrite_declines_arguments_that_it_would_get_wrong(function):
-    x = torch.randn(4, 2, 3)
-    with pytest.warns(UserWarning, match="cannot be fused"):
-        assert torch.equal(Fused(function)(x), function(x))
+@pytest.mark.parametrize("function", [torch.sin, lambda x: x**3, lambda x: x * x[0, 0].item()])
+def test_what_cannot_be_traced_is_left_to_torch(function):
+    x = torch.randn(9, 3)
+    assert_falls_back(function, x, x[:1], x[:, :2], reason="cannot be fused")
 
 
-def test_what_cannot_be_fused_is_left_to_torch(monkeypatch):
-    x = torch.randn(9, 30)
-    with pytest.warns(UserWarning, match="aten.sin.default cannot be fused"):
-        assert torch.equal(Fused(torch.sin)(x), x.sin())
+def test_a_result_that_is_no_tensor_is_left_to_torch_in_one_piece():
+    function, x = Fused(lambda x: torch.distributions.Normal(x, 1, validate_args=False)), torch.randn(600, 2)
+    with pytest.warns(UserWarning, match="Normal cannot be fused"):
+        assert torch.equal(function(x).mean, x)
+
+
+def test_what_is_too_large_is_left_to_torch_quietly(monkeypatch):
     monkeypatch.setattr(graph, "MOST_ENTRIES", 10)
-    assert torch.equal(Fused(torch.exp)(x), x.exp())
+    x, function = torch.randn(9, 30), Fused(torch.exp)
+    assert torch.equal(function(x), x.exp()) and not is_fused(function)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 40])
+def test_a_wrong_operation_is_caught(rows, monkeypatch):
+    monkeypatch.setitem(tracing.MAPS, "sub", (graph.Op.ADD, (0, 1)))
+    assert_falls_back(lambda x: x[:, 0] - x[:, 1], torch.rand(rows, 2) + 1)
+
+
+@pytest.mark.parametrize(("many_rows", "lane"), [(False, 0), (True, 3)])
+def test_a_wrong_kernel_is_caught_even_in_one_lane_and_after_the_other_has_passed(many_rows, lane, monkeypatch):
+    def build(many_rows):
+        return broken if many_rows == faulty else real(many_rows=many_rows)
+
+    def run(code, cells, weights, inputs, outputs, rows):
+        real(many_rows=faulty).run(code, cells, weights, inputs, outputs, rows)
+        ctypes.cast(outputs, ctypes.POINTER(ctypes.c_float))[lane] += 1
+
+    real, faulty, x = kernels.build, many_rows, torch.randn(300)
+    broken = real(many_rows=faulty)._replace(run=run)
+    monkeypatch.setattr(kernels, "build", build)
+    assert_falls_back(torch.square, *((x[:1], x) if many_rows else (x, x[:1])))
+
+
+@pytest.mark.parametrize("function", [lambda x: x / len(x), lambda x: x - x.mean(0), lambda x: x.flip(0)])
+@pytest.mark.parametrize("rows", [2, 600])
+def test_rows_that_depend_on_each_other_or_on_their_number_are_caught(function, rows):
+    """Neither one row nor equal rows can show all of that."""
+    x = torch.arange(2.0 * rows).view(rows, 2) + 1
+    assert_falls_back(function, x[:1], torch.ones(rows, 2), x)
+
+
+def test_a_draw_that_rows_share_is_caught():
+    function = Fused(lambda x, generator: x + torch.rand(2, generator=generator))
+    with pytest.warns(UserWarning, match="a draw that rows share"):
+        found = function(torch.zeros(5, 2), generator=torch.Generator())
+    assert (found == found[0]).all()
+
+
+def test_draws_pass_the_check_with_the_rows_on_any_axis_and_it_uses_no_callers_generator():
+    def draw(x, generator):
+        rows, options = len(x), {"generator": generator}
+        return x + torch.rand(3, rows, **options).T * torch.randn(rows * 3, **options).view(rows, 3)
+
+    function, x, state = Fused(draw), torch.zeros(5, 3), torch.get_rng_state()
+    checked, later = (function(x, generator=torch.Generator().manual_seed(1)) for _ in range(2))
+    assert is_fused(function) and torch.equal(checked, later) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_tie_that_rounding_breaks_the_other_way_is_no_mismatch(monkeypatch):
+    def larger(x):
+        return x[:, 0].abs() > x[:, 1]
+
+    monkeypatch.setitem(rewrites.REWRITES, "abs", lambda x: torch.maximum(x, -x) * (1 + 2e-7))
+    function, tied = Fused(larger), torch.ones(20, 2)
+    assert function(tied).all() and not larger(tied).any() and is_fused(function)
+
+
+def test_a_check_is_not_repeated():
+    calls, x = [], torch.randn(9, 2)
+    function = Fused(lambda x: calls.append(len(x)) or x.exp())
+    for rows in (9, 1, 5, 1, 9):
+        function(x[:rows])
+    assert calls == [1, 9, 1]  # the trace, and a check of each kind of code

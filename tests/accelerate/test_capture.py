@@ -4,32 +4,34 @@ import gc
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from marl_wm_agents.continual.course import Course
-from marl_wm_agents.cql_training import Training
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fitted import barely_fitted, logs, tiny
-from marl_wm_agents import BC, COMAD, CQL, BCConfig, COMADConfig, CQLConfig
-from marl_wm_agents.algorithms.bc import Cloning
-from marl_wm_envs import VectorWorldModelEnv, WorldModel
-from marl_wm_envs._accelerate.cuda_graphs import WARM_UP, Captured
+from marl_wm_agents import BC, COMAD, CQL, SOLAR, BCConfig, COMADConfig, CQLConfig, SOLARConfig
+from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_envs import PlateauGate, VectorWorldModelEnv, WorldModel
+from marl_wm_envs._accelerate import Captured, cuda_graphs
+from marl_wm_envs._accelerate.cuda_graphs import WARM_UP
+from marl_wm_envs._accelerate.weights import Weights
 from marl_wm_envs.core.policy import RandomPolicy
-from marl_wm_envs.nn import capture, encoder
-from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
+from marl_wm_envs.nn import encoder
+from marl_wm_envs.world_model.dynamics.ensemble.training import ExampleBatch, PredictorTrainer, PredictorUpdates
 from marl_wm_envs.world_model.imagination import StepRules
 from marl_wm_envs.world_model.model import imagination_of
 
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.multinomial}
 SMALL = {"width": 8, "batch_size": 8, "updates": 6}
-every_task = pytest.mark.parametrize("task", ["corridor", "mixed", "navigation"])
+TASKS = "corridor", "mixed", "navigation"
+every_task = pytest.mark.parametrize("task", TASKS)
 
 
 @pytest.fixture(autouse=True)
@@ -71,12 +73,15 @@ class Tape(TorchDispatchMode):
 
 def replaying(captured, *inputs):
     """In place of Captured.__call__."""
-    if not hasattr(captured, "tape"):
-        captured.inputs = tree_map(torch.clone, inputs)
-        with Tape() as captured.tape:
-            captured.outputs = captured.function(*captured.inputs)
-        return captured.outputs
-    return captured.tape.replay(captured.inputs, inputs, captured.outputs)
+    tapes, form = vars(captured).setdefault("tapes", {}), cuda_graphs._form(inputs)
+    assert form is not None
+    if form not in tapes:
+        held = tree_map_only(torch.Tensor, torch.clone, inputs)
+        with Tape() as tape:
+            tapes[form] = tape, held, captured.function(*held)
+        return tapes[form][2]
+    tape, held, outputs = tapes[form]
+    return tape.replay(held, inputs, outputs)
 
 
 @pytest.fixture
@@ -112,7 +117,7 @@ def graphs(monkeypatch):
     fakes = {"CUDAGraph": Graph, "graph": capturing, "device": nullcontext, "stream": nullcontext}
     for name, fake in (fakes | dict.fromkeys(("Stream", "current_stream"), lambda: stream)).items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(capture, "captures", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "captures", lambda device: True)
     return made
 
 
@@ -127,36 +132,56 @@ class OnlyMeta(TorchDispatchMode):
         return result
 
 
-@contextmanager
-def reading_meta_as_ones():
-    """What comes before the updates may bring tensors to the host."""
+def moving_to_meta(prepare):
+    """Then every tensor that the agent reaches is on the meta device. What comes before may read values."""
 
-    def on_host(x):
-        return torch.ones(x.shape, dtype=x.dtype) if x.is_meta else x
+    def moved(agent, *arguments):
+        prepare(agent, *arguments)
+        for tensor in Weights(agent).tensors:
+            torch._C._swap_tensor_impl(tensor, tensor.detach().to("meta").requires_grad_(tensor.requires_grad))
+        agent.device = agent.replay.device = torch.device("meta")
 
-    with patch.multiple(torch.Tensor, cpu=on_host, __float__=lambda x: float(on_host(x).item())):
-        yield
+    return moved
 
 
 def fit(task):
-    return WorldModel.fit(logs(task, 30), tiny(**SMALL, members=2), device="cpu")._network.state_dict()
+    return WorldModel.fit(logs(task, 30), tiny(**SMALL, members=2), device="cpu").dynamics.state_dict()
 
 
-def cql(task):
-    agent = CQL(CQLConfig(**SMALL, rollout_every=2, rollout_episodes=4, pessimism=9.0), device="cpu")
-    return agent.learn(logs(task, 30), model=barely_fitted(task))._networks.state_dict()
+def cql(task, **settings):
+    agent = CQL(CQLConfig(**SMALL, **settings, rollout_every=2, rollout_episodes=4, pessimism=9.0), device="cpu")
+    return agent.learn(logs(task, 30), model=barely_fitted(task))._networks().state_dict()
+
+
+def recurrent_cql(task):
+    return cql(task, recurrent=True, sequences=4, sequence_length=3, rollout_horizon=2)
+
+
+def solar(task):
+    """With probes, which are undone in place, and with value bounds that move as the weights do."""
+    search = {"gate": "open", "gate_every": 8, "search_after": 2, "probe_updates": 1, "probe_episodes": 2}
+    sizes = SMALL | {"updates": 32, "layers": 0, "rollout_episodes": 4, "gate_episodes": 2}
+    with patch.object(PlateauGate, "on_plateau", True), patch.object(ImaginedReplay, "play", quick_score):
+        agent = SOLAR(SOLARConfig(**sizes, **search), device="cpu").learn(logs(task, 30), model=barely_fitted(task))
+    assert agent.history[-1]["probe_updates"] == 8 and agent.history[0]["weights"] != agent.history[-1]["weights"]
+    return agent._networks().state_dict()
+
+
+def quick_score(replay, episodes, seed):
+    """A score that depends on what a probe has learned, and that takes no rollouts."""
+    score = sum(float(weight.detach().sum()) for weight in replay.policy().critic.parameters())
+    return np.full(episodes, score + sum(replay.weights.values()))
 
 
 def bc(task):
-    return BC(BCConfig(**SMALL), device="cpu").learn(logs(task, 30))._networks.state_dict()
+    return BC(BCConfig(**SMALL), device="cpu").learn(logs(task, 30))._networks().state_dict()
 
 
 def comad(task):
-    agent = COMAD(
-        COMADConfig(**SMALL, first_stage=0.5, threshold=1.0, rehearsal_share=0.5, rehearsal_episodes=4), device="cpu"
-    )
-    agent.learn(logs(task, 30)).learn(logs(task, 30), old_models=[barely_fitted(task)])
-    return agent._networks.state_dict()
+    """Its second task takes turns with a rehearsed one."""
+    config = COMADConfig(**SMALL, first_stage=0.5, threshold=1.0, rehearsal_share=0.5, rehearsal_episodes=4)
+    agent = COMAD(config, device="cpu").learn(logs(task, 30))
+    return agent.learn(logs(task, 30), old_models=[barely_fitted(task)])._networks().state_dict()
 
 
 def imagine(task):
@@ -169,8 +194,9 @@ def imagine(task):
     return seen
 
 
-@every_task
-@pytest.mark.parametrize("work", [fit, cql, bc, comad, imagine])
+@pytest.mark.parametrize(
+    ("work", "task"), [*product([fit, cql, bc, comad, imagine], TASKS), (recurrent_cql, "mixed"), (solar, "navigation")]
+)
 def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monkeypatch):
     plain = work(task)
     monkeypatch.setattr(Captured, "__call__", replaying)
@@ -210,15 +236,37 @@ def test_a_graph_follows_weights_that_are_changed_or_replaced(graphs):
     assert (captured(x).item(), captured(-x).item(), len(graphs)) == (4, -4, 3)
 
 
-@pytest.mark.parametrize("work", [fit, cql, bc, comad, imagine])
-def test_no_loop_of_ours_is_captured_twice(work, graphs, monkeypatch):
-    barely_fitted("corridor")
-    monkeypatch.setattr(capture, "WARM_UP", 1)
+def test_each_form_of_the_inputs_has_its_own_graph(graphs):
+    def update(source, x, extra):
+        return {} if source else {"sum": x.sum() + (0 if extra is None else extra), "none": None, "count": 1}
+
+    captured, x = Captured(update, torch.device("cpu")), torch.ones(3)
+    for call in range(WARM_UP + 3):
+        for inputs in ((0, call * x, None), (1, call * x, None), (0, call * x, x[0]), (0, call * x[:2], None)):
+            assert captured(*inputs) == update(*inputs)
+    assert len(graphs) == 4
+
+
+def test_inputs_that_a_graph_cannot_follow_or_that_keep_changing_are_not_captured(graphs, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_FORMS", 2)
+    held, cpu = SimpleNamespace(), torch.device("cpu")
+    opaque, scaled = Captured(lambda held: 2 * held.x, cpu), Captured(torch.mul, cpu)
+    for call in range(WARM_UP + 2):
+        held.x = torch.tensor(call)
+        assert opaque(held) == 2 * call and [scaled(held.x, k) for k in range(5)] == [call * k for k in range(5)]
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize(("work", "count"), [(fit, None), (cql, 1), (solar, 1), (bc, 1), (comad, 3), (imagine, 1)])
+def test_no_loop_of_ours_is_captured_twice(work, count, graphs, monkeypatch):
+    with patch.object(cuda_graphs, "captures", lambda device: False):
+        barely_fitted("navigation")
+    monkeypatch.setattr(cuda_graphs, "WARM_UP", 1)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
-    stale, is_stale = [], capture._Graph.is_stale
-    monkeypatch.setattr(capture._Graph, "is_stale", lambda graph: stale.append(is_stale(graph)))
-    work("corridor")
-    assert stale and not any(stale)
+    stale, is_stale = [], cuda_graphs._Graph.is_stale
+    monkeypatch.setattr(cuda_graphs._Graph, "is_stale", lambda graph: stale.append(is_stale(graph)))
+    work("navigation")
+    assert stale and not any(stale) and count in (None, len(graphs))
 
 
 def test_a_replay_does_miss_what_python_changes():
@@ -228,43 +276,31 @@ def test_a_replay_does_miss_what_python_changes():
 
 
 @every_task
-def test_an_agents_update_stays_on_its_device(task):
-    data, config = logs(task, 30), CQLConfig(**SMALL)
-    networks = CQL(config, device="cpu").learn(data, 1)._networks.to("meta")
-    actors = networks["actors"]
-    with reading_meta_as_ones():
-        trainings = Training(config, actors, networks["critic"], data, None, 5), Cloning(config, actors, data, 5)
-    for training in trainings:
+@pytest.mark.parametrize("kind", [BC, CQL, COMAD])
+def test_an_agents_update_stays_on_its_device(kind, task, monkeypatch):
+    def one_update(agent, *_, **__):
         with OnlyMeta():
-            assert training(0, None)["actor_loss"].is_meta
+            losses.append(agent.update(agent.sample(0))["actor_loss"])
 
-
-@every_task
-def test_comads_update_stays_on_its_device(task):
-    agent = (
-        COMAD(COMADConfig(**SMALL, first_stage=0.0, threshold=1.0), device="cpu")
-        .learn(data := logs(task, 30))
-        .learn(data)
-    )
-    agent._networks.to("meta")
-    agent.device = torch.device("meta")
-    with reading_meta_as_ones():
-        course = Course(agent._plan(data, {}), 5, None, None)
-    with OnlyMeta():
-        assert course(0, None)["actor_loss"].is_meta
+    data, losses, settings = logs(task, 30), [], {"first_stage": 0.0, "threshold": 1.0} if kind is COMAD else {}
+    agent = kind(kind.config_type(**SMALL, **settings), device="cpu").learn(data, 1)
+    monkeypatch.setattr(kind, "train", one_update)
+    monkeypatch.setattr(kind, "prepare", moving_to_meta(kind.prepare))
+    agent.learn(data)
+    assert losses[0].is_meta
 
 
 @every_task
 def test_a_models_update_stays_on_its_device(task, monkeypatch):
     losses = []
 
-    def one_update(trainer, name, stage, examples, held_out, *_, **__):
-        data = Batch(*(part.to("meta") for part in Batch.of(examples, stage)))
-        fitting = Fitting(deepcopy(stage).to("meta"), data, trainer.config, 5, 0.25)
+    def one_update(trainer, name, predictor, examples, held_out, *_, **__):
+        data = ExampleBatch(*(part.to("meta") for part in ExampleBatch.of(examples, predictor)))
+        fitting = PredictorUpdates(deepcopy(predictor).to("meta"), data, trainer.config, 5, 0.25)
         with OnlyMeta():
             losses.append(fitting.update(*(part[0] for part in fitting.draw()))["loss"])
 
-    monkeypatch.setattr(Trainer, "train", one_update)
+    monkeypatch.setattr(PredictorTrainer, "train", one_update)
     fit(task)
     assert losses and all(loss.is_meta for loss in losses)
 
@@ -278,29 +314,24 @@ def first_step(task, model=None):
 @every_task
 def test_an_imagined_step_stays_on_its_device(task):
     imagination, inputs = first_step(task, barely_fitted(task).to("cpu"))
-    imagination.network.to("meta"), imagination.provenance.to("meta")
+    imagination.dynamics.to("meta"), imagination.provenance.to("meta")
     inputs = tree_map(lambda tensor: tensor.to("meta"), inputs)
     with OnlyMeta():
         assert imagination.step(*inputs).uncertainty.is_meta
 
 
-def test_torchs_compiler_finds_no_graph_break_in_an_update_or_a_step():
-    data, config = logs("mixed", 30), CQLConfig(**SMALL)
-    agent = CQL(config, device="cpu").learn(data, 1)
-    training = Training(config, agent._actors, agent._critic, data, None, 5)
-    training._differentiate.function = torch.compile(training.losses, fullgraph=True, backend="eager")
-    assert training(0, None)["actor_loss"].isfinite()
-    imagination, inputs = first_step("mixed")
-    step = torch.compile(imagination.network, fullgraph=True, backend="eager")
-    torch.testing.assert_close(step(*inputs, None), imagination.network(*inputs, None))
+def test_torchs_compiler_finds_no_graph_break_in_a_step():
+    imagination, (state, actions) = first_step("mixed")
+    step = torch.compile(imagination.dynamics.predict, fullgraph=True, backend="eager")
+    torch.testing.assert_close(step(state, actions, None), imagination.dynamics.predict(state, actions, None))
 
 
 def test_bfloat16_blocks_leave_float32_tokens_that_are_nearly_the_same(monkeypatch):
     config = replace(tiny(updates=3, members=2), width=128, layers=2)
     imagination, inputs = first_step("navigation", WorldModel.fit(logs("navigation", 30), config, device="cpu"))
     tokens = []
-    imagination.network.outcome.encoder.register_forward_hook(lambda module, given, out: tokens.append((given, out)))
+    imagination.dynamics.outcome.encoder.register_forward_hook(lambda module, given, out: tokens.append((given, out)))
     imagination.step(*inputs)
     monkeypatch.setattr(encoder, "halved_precision", lambda device, width: torch.autocast("cpu", torch.bfloat16))
-    rounded, exact = imagination.network.outcome.encoder(*tokens[0][0]), tokens[0][1]
+    rounded, exact = imagination.dynamics.outcome.encoder(*tokens[0][0]), tokens[0][1]
     assert rounded.dtype == torch.float32 and 0 < (rounded - exact).norm() / exact.norm() < 0.01
