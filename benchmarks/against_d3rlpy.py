@@ -1,6 +1,10 @@
 """CQL's updates a second, here and in d3rlpy, on one thread. d3rlpy is handed our own networks, and our batch size.
 
-It has one agent, so the task does too. docs/speed.md says how to install it.
+It has one agent, so the task does too. To install it beside this package:
+
+    pip install --no-deps --target d3 d3rlpy==2.8.1 gym gym_notices structlog colorama dataclasses-json marshmallow \\
+        typing_inspect scikit-learn joblib threadpoolctl narwhals tqdm
+    PYTHONPATH=d3 python benchmarks/against_d3rlpy.py
 """
 
 from dataclasses import dataclass
@@ -10,19 +14,16 @@ import d3rlpy
 import numpy as np
 import torch
 from d3rlpy.models.encoders import EncoderFactory, VectorEncoderFactory
-from marl_wm_agents.cql_training import Training
 from torch import Tensor, nn
 
 from marl_wm_agents import CQL, CQLConfig
-from marl_wm_agents.networks.actor import Actors
-from marl_wm_agents.networks.critic import Critic
-from marl_wm_agents.replay import Frames
+from marl_wm_agents.networks import Actors, Critic, Scaling
 from marl_wm_envs import Dataset
 from marl_wm_envs.nn.layers import normalised
 from rows import Row, markdown
-from speed import Timer, in_turns, timed
+from speed import Timer, in_turns, learning, timed
 
-CONFIG, ROWS, FEATURES, ACTIONS, UPDATES = CQLConfig(), 10_000, 18, 5, 10
+CONFIG, ROWS, FEATURES, ACTIONS, UPDATES = CQLConfig(), 10_000, 18, 5, 5
 
 
 class OurActor(nn.Module):
@@ -30,7 +31,7 @@ class OurActor(nn.Module):
 
     def __init__(self, data: Dataset) -> None:
         super().__init__()
-        self.encoder = Actors.fit(data, CONFIG.encoder_size(1)).groups[0].encoder
+        self.encoder = Actors(Scaling(data.spec, data), CONFIG).groups[0].encoder
 
     def forward(self, observations: Tensor) -> Tensor:
         tokens = normalised(self.encoder(nn.functional.pad(observations, (0, 1), value=1).T))[0]
@@ -42,11 +43,11 @@ class OurCritic(nn.Module):
 
     def __init__(self, data: Dataset) -> None:
         super().__init__()
-        self.critic = Critic.fit(data, CONFIG.encoder_size(1), 0.99)
+        self.critic = Critic(Scaling(data.spec, data), CONFIG, members=1)
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
-        frames = Frames(observations, observations[:, None], actions[:, None], torch.ones(len(actions), 1))
-        base, effects = self.critic(frames, actions[None, :, None])
+        tokens, _ = self.critic.encode(observations, observations[:, None])
+        base, effects = self.critic.effects(tokens, torch.ones(len(actions), 1), actions[None, :, None])
         return torch.cat([sums := base[0, :, 0] + effects[0, 0, :, 0], sums.relu()], -1)
 
 
@@ -74,12 +75,6 @@ def logs(box: bool) -> tuple[Dataset, d3rlpy.dataset.MDPDataset]:
     return ours, d3rlpy.dataset.MDPDataset(seen, actions, rewards, ends)
 
 
-def our_updates(data: Dataset) -> Timer:
-    agent = CQL(CONFIG, device="cpu").learn(data, 1)
-    training = Training(CONFIG, agent._actors, agent._networks["critic"], data, None, CONFIG.updates)
-    return partial(timed, lambda: [training(0, None) for _ in range(UPDATES)], UPDATES)
-
-
 def their_updates(config: d3rlpy.base.LearnableConfig, data: d3rlpy.dataset.MDPDataset) -> Timer:
     (learner := config.create("cpu:0")).build_with_dataset(data)
     draw = partial(data.sample_transition_batch, CONFIG.batch_size)
@@ -98,10 +93,10 @@ def main() -> None:
 
     discrete = d3rlpy.algos.DiscreteCQLConfig(encoder_factory=our_networks(choices), n_critics=2)
     ours, equal, plain, ours_discrete, theirs_discrete = in_turns(
-        our_updates(boxes),
+        learning(CQL, boxes, UPDATES),
         continuous(our_networks(boxes)),
         continuous(VectorEncoderFactory([128, 128])),
-        our_updates(choices),
+        learning(CQL, choices, UPDATES),
         their_updates(discrete, their_choices),
     )
     rows = [

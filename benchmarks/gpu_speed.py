@@ -55,7 +55,8 @@ def eager_and_captured(measure: Callable[[], float]) -> tuple[float, float]:
 def disagreement(model: WorldModel, data: Dataset) -> float:
     """The root mean square difference from the CPU of the next states that the model expects."""
     rows = np.arange(min(512, data.n_transitions))
-    here, on_cpu = (next(predict_logged(m._network, data, rows)).expected_state.cpu() for m in (model, model.to("cpu")))
+    frames = (next(predict_logged(m.dynamics, data, rows)).expected_frame for m in (model, model.to("cpu")))
+    here, on_cpu = (frame[:, : data.spec.state_size].cpu() for frame in frames)
     return float(((here - on_cpu) / torch.from_numpy(data.states.std(0)).clamp(min=1e-3)).square().mean().sqrt())
 
 

@@ -1,22 +1,19 @@
 """How cost grows with the number of agents and of transitions, on one thread, in processor time."""
 
 import re
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from marl_wm_agents.cql_training import Training
+import tyro
 
 from marl_wm_agents import CQL
 from marl_wm_envs import Dataset, Layout, Slot, WorldModel, WorldModelConfig
-from marl_wm_envs.world_model.dynamics.ensemble.training import Batch, Fitting, Trainer
 from rows import Row, markdown
-from speed import batched, in_turns, timed
+from speed import batched, fitting, in_turns, learning, timed
 
 TEAMS, STEPS, MOVES = (2, 3, 5, 8, 13, 20, 27), 25, np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])
 FEW, MANY = 20_000, 200_000
@@ -45,23 +42,10 @@ def logs(agents: int, transitions: int) -> Dataset:
     )
 
 
-def typical(work: Callable[[], object]) -> float:
-    return float(in_turns(partial(timed, work), rounds=5)[0])
-
-
 def team_row(agents: int) -> str:
-    data, updates = logs(agents, 2000), []
-
-    def time_an_update(trainer: Trainer, name: str, stage: object, examples: object, *_: object, **__: object) -> None:
-        fitting = Fitting(stage, Batch.of(examples, stage), trainer.config, trainer.config.updates, 0.0)
-        updates.append(typical(partial(fitting.update, *(part[0] for part in fitting.draw()))))
-
-    with patch.object(Trainer, "train", time_an_update):
-        model = WorldModel.fit(data, device="cpu")
-    agent = CQL(device="cpu").learn(data, 1)
-    training = Training(agent.config, agent._actors, agent._networks["critic"], data, None, agent.config.updates)
-    step, update = in_turns(batched(model, 256), rounds=5)[0], typical(partial(training, 0, None))
-    return f"| {agents} | {1e6 * step:,.0f} | {1e3 * updates[0]:,.0f} | {1e3 * update:,.0f} |"
+    model, fit = fitting(data := logs(agents, 2000))
+    step, update = in_turns(batched(model, 256), fit, rounds=5)
+    return f"| {agents} | {1e6 * step:,.0f} | {1e3 * update:,.0f} | {1e3 * learning(CQL, data, 3)():,.0f} |"
 
 
 def megabytes(field: str) -> float:
@@ -82,11 +66,14 @@ def epoch(learner: str, transitions: int) -> tuple[float, float]:
     return timed(partial(learn, logs(3, transitions))), megabytes("VmHWM") - before
 
 
-def main() -> None:
+def main(teams: tuple[int, ...] = TEAMS, epochs: bool = True) -> None:
+    """`epochs` also times a pass over few and over many transitions."""
     torch.set_num_threads(1)
-    print("| Agents | Imagined step, µs | Update of the dynamics, ms | Update of CQL, ms |\n" + "| --- " * 4 + "|")
-    for agents in TEAMS:
+    print("| Agents | Imagined step, µs | Update of the world model, ms | Update of CQL, ms |\n" + "| --- " * 4 + "|")
+    for agents in teams:
         print(team_row(agents), flush=True)
+    if not epochs:
+        return
     rows = []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for learner in ("The model", "CQL"):
@@ -98,4 +85,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

@@ -1,8 +1,9 @@
-"""Times imagination against the real simulator, and the wrappers against their bare task. All on one thread."""
+"""Times imagination against the real simulator, updates, and the wrappers against their bare task, on one thread."""
 
 import os
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 from operator import matmul
 from pathlib import Path
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 import tyro
 
+from marl_wm_agents import BC, COMAD, CQL, OMIGA, Agent
 from marl_wm_envs import (
+    Dataset,
     PlateauGate,
     PotentialShaping,
     TaskStream,
@@ -26,9 +29,10 @@ from marl_wm_envs import (
 )
 from marl_wm_envs._accelerate.fusion.fused import SWITCH
 from marl_wm_envs._accelerate.fusion.graph import Op
+from marl_wm_envs.world_model.dynamics.ensemble.training import ExampleBatch, PredictorTrainer, PredictorUpdates
 from rows import Row, markdown
 
-TASK, ROUNDS, EPISODES = "cn/3", 21, 1024
+TASK, ROUNDS, EPISODES = "cn/3", 11, 1024
 
 Timer = Callable[[], float]
 """Gives the processor's seconds for one step."""
@@ -62,20 +66,44 @@ def batched(model: WorldModel, episodes: int = EPISODES) -> Timer:
     return lambda: timed(partial(envs.step, envs.action_space.sample()), episodes)
 
 
+def learning(kind: type[Agent], data: Dataset, updates: int = 5) -> Timer:
+    """From the end of one update to that of a later one, which leaves out what `learn` spends on starting."""
+
+    def timer() -> float:
+        ends: list[float] = []
+        kind(device="cpu").learn(data, updates + 2, after_update=lambda done: ends.append(time.process_time()))
+        return (ends[-2] - ends[0]) / updates
+
+    return timer
+
+
+def fitting(data: Dataset) -> tuple[WorldModel, Timer]:
+    """An untrained default model, and a timer of one update of its network for the next state."""
+    timers: list[Timer] = []
+
+    def note(trainer: PredictorTrainer, name: str, predictor: Any, examples: Any, *_: object, **__: object) -> None:
+        config, batch = trainer.config, ExampleBatch.of(examples, predictor)
+        updates = PredictorUpdates(deepcopy(predictor), batch, config, config.updates, 0.25)
+        timers.append(partial(timed, partial(updates.update, *(part[0] for part in updates.draw()))))
+
+    with patch.object(PredictorTrainer, "train", note):
+        return WorldModel.fit(data, device="cpu"), timers[0]
+
+
 def untrained(task: str, preset: str) -> WorldModel:
-    """A step costs the same whatever the weights. The logs must be enough to show which laws hold."""
+    """A step costs the same whatever the weights. The logs must be enough to show which linear constraints hold."""
     config = WorldModelConfig.preset(preset, updates=1, batch_size=8, held_out=0.02)
     return WorldModel.fit(record(make(task), None, 100, seed=0), config, device="cpu")
 
 
 def multiplied(model: WorldModel) -> int:
     """FLOPs in the matrix products of one imagined step. Those that fusing leaves out do not count."""
-    nodes = model._stepper.fused._traced[0].plan.nodes
+    nodes = next(iter(model._stepper.step._traces.values())).trace.plan.nodes
     return sum(2 * node.out.size * node.operands[0].shape[1] for node in nodes if node.op in (Op.LINEAR, Op.DOT))
 
 
-def imagination_rows(path: Path) -> Iterator[Row]:
-    model, unfused = WorldModel.load(path, "cpu"), WorldModel.load(path, "cpu")
+def imagination_rows(model: WorldModel) -> Iterator[Row]:
+    unfused = deepcopy(model)
     others = [
         patch.dict(os.environ, {SWITCH: "0"})(t) for t in (batched(unfused), standing_still(WorldModelEnv(unfused)))
     ]
@@ -91,9 +119,17 @@ def imagination_rows(path: Path) -> Iterator[Row]:
 
     paper, square = untrained(TASK, "paper"), torch.randn(1024, 1024)
     products = [partial(timed, partial(matmul, m, m), 2 * 1024**3) for m in (square, square.numpy())]
-    step, *libraries = in_turns(batched(paper, 512), *products)
+    step, *libraries = in_turns(batched(paper, 512), *products, rounds=3)
     yield Row("Matrix products, GFLOP a second, in the faster of torch and NumPy", [1e-9 / min(libraries)])
     yield Row("The paper preset, as a share of that rate", [multiplied(paper) * min(libraries) / step], 0.6)
+
+
+def update_rows() -> Iterator[Row]:
+    data = record(make(TASK), None, 40, seed=0)
+    timers = {kind.__name__: learning(kind, data) for kind in (BC, CQL, OMIGA, COMAD)}
+    timers["the world model"] = fitting(data)[1]
+    for name, seconds in zip(timers, in_turns(*timers.values(), rounds=5), strict=True):
+        yield Row(f"Updates a second of {name}", [1 / seconds])
 
 
 def stream_rows() -> Iterator[Row]:
@@ -117,10 +153,11 @@ def shaping_rows() -> Iterator[Row]:
             yield Row(f"µs that shaping with {gate} gate adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
 
 
-def main(model: Path = Path("runs/benchmarks/cn-3-0/model.safetensors")) -> None:
-    """`model` is one that run.py has fitted."""
+def main(model: Path | None = None) -> None:
+    """`model` is a fitted model of cn/3. By default an untrained one is timed."""
     torch.set_num_threads(1)
-    rows = [*imagination_rows(model), *stream_rows(), *shaping_rows()]
+    timed_model = untrained(TASK, "default") if model is None else WorldModel.load(model, "cpu")
+    rows = [*imagination_rows(timed_model), *update_rows(), *stream_rows(), *shaping_rows()]
     print(markdown(rows, ["0"]))
 
 
