@@ -109,7 +109,7 @@ class _Graph:
         return [(tensor.data_ptr(), tensor.stride()) for tensor in self._weights]
 
 
-def _form(inputs: tuple[Any, ...]) -> Hashable:
+def _form(inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """None if they hold an object whose contents a graph could not follow."""
     leaves, nesting = tree_flatten(inputs)
     if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):

@@ -128,7 +128,7 @@ class Fused(Generic[Result]):
                 traced = self._trace(inputs, last, weights, built)
             trace = traced.trace
             read = [weights.tensors[index] for index in trace.read] if trace else []
-            snapshot, native = Snapshot(read, built), trace and NativeFunction(trace, weights.tensors)
+            snapshot, native = Snapshot(read, built), NativeFunction(trace, weights.tensors) if trace else None
             filled = _Filled(native, weights.holders(read) if trace else holders, snapshot)
             if holders.changed() or everything.moved() or not traced.fits(weights, built):
                 return None

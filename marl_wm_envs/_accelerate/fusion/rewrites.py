@@ -71,7 +71,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "cumsum": lambda x, dim, dtype=None: torch.stack(list(accumulate(x.unbind(dim))), dim),
     "gather": _gather,
     "index_add": _index_add,
-    "lerp": lambda start, end, share: start + share * (end - start),
     "logaddexp": lambda a, b: _logsumexp(torch.stack(torch.broadcast_tensors(a, b)), 0),
     "logical_and": lambda a, b: a.bool() * b.bool(),
     "logsumexp": _logsumexp,
