@@ -19,7 +19,7 @@ from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_agents.networks.actions import ActionCodec, action_limits
 from marl_wm_agents.networks.scaling import Scaling
 from marl_wm_agents.replay import Replay
-from marl_wm_envs._accelerate.fusion.fused import Fused
+from marl_wm_envs._accelerate import Fused
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError, FileFormatError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy, Memory
@@ -63,8 +63,8 @@ class Agent(BatchPolicy, Generic[Config]):
     learns_online: ClassVar[bool] = False
     """True if its `learn` takes an environment in place of logs."""
     accelerated: ClassVar[bool] = False
-    """True promises that `update` and `act` only compute on tensors and never branch on their values. They then run as
-    a CUDA graph or as native code, where either is faster."""
+    """True promises that `update` and `act` only compute on tensors, never branch on their values, and treat each row
+    alike. They then run as a CUDA graph or as native code, where either is faster."""
     needs_model: ClassVar[bool] = False
     """True if it always learns with a world model, which a sweep then fits for it."""
     run_files: ClassVar[tuple[str, ...]] = ()
@@ -87,6 +87,8 @@ class Agent(BatchPolicy, Generic[Config]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _RESERVED:
             raise ConfigError(f"{self.algorithm} sets self.{name}, a name that Agent uses itself: choose another")
+        if isinstance(value, nn.Module | Tensor):  # the fast `act` holds the one before
+            vars(self)["_acting"] = None
         super().__setattr__(name, value)
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:

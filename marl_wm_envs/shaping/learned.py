@@ -1,5 +1,6 @@
 """A potential that is fitted to the returns in the logs, and needs no Layout."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
@@ -35,8 +36,9 @@ class LearnedPotential(Potential):
     def _fit_experience(cls, spec: TaskSpec, experience: Experience, gamma: float, updates: int, seed: int) -> Self:
         import torch
 
-        from marl_wm_envs.nn.devices import seeded
         from marl_wm_envs.nn.optimiser import Adam, rate_on
+        from marl_wm_envs.training.loop import Loop
+        from marl_wm_envs.training.trainer import Trainer
 
         # The fit sees rewards without their level, where that only adds a constant to every value.
         logged = experience.usable()
@@ -45,18 +47,21 @@ class LearnedPotential(Potential):
         inputs, rows = torch.from_numpy(potential._scores(vectors)), torch.from_numpy(np.flatnonzero(~experience.final))
         values = experience.values(gamma, experience.usual_value(gamma))
         mean, std = values[rows].mean(), values[rows].std()
-        with seeded(seed, cpu), torch.enable_grad():
+        with Trainer(seed=seed, device=cpu) as trainer:
             layers = [torch.nn.Linear(*sizes) for sizes in pairwise([inputs.shape[1], *[WIDTH] * (LAYERS - 1), 1])]
             network = torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
-            optimiser = Adam(network.parameters(), rate_on(cpu), weight_decay=DECAY)
+            optimiser, targets = Adam(network.parameters(), rate_on(cpu), weight_decay=DECAY), torch.zeros(len(values))
+
+            def step(turns: np.ndarray, index: int) -> None:
+                batch = rows[torch.randint(len(rows), (BATCH,))]
+                network.zero_grad()
+                (network(inputs[batch])[:, 0] - targets[batch]).square().mean().backward()
+                optimiser.rate.fill_(RATE * min(1, 2 * (1 - turns[index] / updates)))
+                optimiser.step()
+
             for turns in np.array_split(np.arange(updates), min(ROUNDS, updates)):
-                targets = torch.from_numpy((values - mean) / (std or 1.0)).float()
-                for turn in turns.tolist():
-                    batch = rows[torch.randint(len(rows), (BATCH,))]
-                    network.zero_grad()
-                    (network(inputs[batch])[:, 0] - targets[batch]).square().mean().backward()
-                    optimiser.rate.fill_(RATE * min(1, 2 * (1 - turn / updates)))
-                    optimiser.step()
+                targets.copy_(torch.from_numpy((values - mean) / (std or 1.0)))
+                trainer.train(Loop(name="potential", steps=len(turns), step=partial(step, turns), networks=network))
                 for index, layer in enumerate(layers):
                     potential.arrays[f"weight_{index}"] = layer.weight.detach().numpy().T.copy()
                     potential.arrays[f"bias_{index}"] = layer.bias.detach().numpy().copy()

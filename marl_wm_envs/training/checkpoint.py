@@ -46,5 +46,5 @@ def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[st
             yield json.loads(metadata["header"]), {name: torch.from_numpy(array) for name, array in arrays.items()}
     except MarlWmError:
         raise
-    except (SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except (SafetensorError, LookupError, AttributeError, ValueError, TypeError, RuntimeError) as error:
         raise FileFormatError(f"{path} is cut off, damaged or not a {kind}: {error}") from error

@@ -14,7 +14,6 @@ from marl_wm_envs.core.errors import ConfigError, FileFormatError, check_counts,
 from marl_wm_envs.core.extras import installed_version, require
 from marl_wm_envs.core.files import PathLike, expanded, read_json, write_text
 from marl_wm_envs.core.policy import Policy
-from marl_wm_envs.training.identity import code_identity
 from marl_wm_envs.training.plots import draw_metrics
 
 MANIFEST, METRICS, PLOT, CHECKPOINTS, LOCK = "run.json", "metrics.jsonl", "metrics.png", "checkpoints", ".lock"
@@ -72,6 +71,8 @@ class Run:
     @cached_property
     def _evaluator(self) -> dict[str, Any]:
         """Taken before `evaluate` is first called, as it may keep counts of its own."""
+
+        from marl_wm_envs.training.identity import code_identity  # which imports torch
 
         return code_identity(self.evaluate, scalars_only=True)
 

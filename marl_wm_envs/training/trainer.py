@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate import Captured
 from marl_wm_envs.core.errors import ConfigError, DivergenceError
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.progress import counted

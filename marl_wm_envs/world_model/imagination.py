@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from marl_wm_envs._accelerate.fusion.fused import Fused
+from marl_wm_envs._accelerate import Fused
 from marl_wm_envs.core.entities import state_entities
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.rendering import Renderer

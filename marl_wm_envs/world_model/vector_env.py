@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from marl_wm_envs._accelerate.cuda_graphs import Captured
+from marl_wm_envs._accelerate import Captured
 from marl_wm_envs.core.arrays import check_actions
 from marl_wm_envs.core.env import UNCERTAINTY
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, check_counts

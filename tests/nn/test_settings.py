@@ -125,7 +125,7 @@ def test_a_trace_is_the_same_under_unusual_settings():
     plain = Fused(attend)(x, generator=torch.Generator())
     with unusual_settings():
         assert torch.equal((function := Fused(attend))(x, generator=torch.Generator()), plain)
-    assert all(filled.trace for filled in function._filled.values())
+    assert all(filled.native.trace.passed for filled in function._filled.values())
 
 
 def test_a_callers_own_code_keeps_its_defaults_while_we_call_it():

@@ -17,6 +17,7 @@ from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_agents.networks import Optimiser, Scaling, soft_update, target_copy
 from marl_wm_agents.networks.actions import ActionCodec, action_limits
 from marl_wm_agents.networks.inputs import without_bounds
+from marl_wm_agents.networks.population.critics import TeamScores
 from marl_wm_agents.networks.population.heads import Head, SkillMixture
 from marl_wm_agents.networks.population.layers import EntityTokens
 from marl_wm_agents.networks.population.reading import Scales
@@ -237,17 +238,18 @@ class OMIGA(Agent[OMIGAConfig]):
         """Lines 19 to 29 of COMAD's Algorithm 1: the whole loss, and the metrics."""
         (playing, replay), steps = self.sources[batch.source], batch.steps
         task, head, now, histories = playing.inputs, self.networks.head(playing.head), steps.now, histories_of(steps)
-        values = self.networks.critics(task, now, histories, steps.actions)
+        scores = TeamScores.of(task, now, histories)
+        values = self.networks.critics(task, scores, steps.actions)
         total = mixed(values.weights, values.q, values.bias)
         with torch.no_grad():
-            target = self.target(task, now, histories, steps.actions)
+            target = self.target(task, scores, steps.actions)
             next_histories = torch.cat([steps.next.observations[:, :, None], histories[:, :, :-1]], 2)
-            after = self.target(task, steps.next, next_histories, steps.actions)
+            after = self.target(task, TeamScores.of(task, steps.next, next_histories), steps.actions)
             next_values = mixed(after.weights, after.v, after.bias).clamp(*replay.value_bounds)
             targets = steps.rewards + replay.gamma * steps.continues * next_values
         value_losses, advantages = value_loss(target.weights, target.q, values.v, self.config.beta)
 
-        views = [self.networks.encoder.views(group, histories) for group in task.groups]
+        views = list(map(self.networks.encoder, scores.groups))
         found = head.explain(task, views, now, steps.actions, target.state_features)
         weights = (advantages + self.advice(batch, views)).exp() * now.alive / task.spec.n_agents
         policy_losses, skill_divergences = skill_losses(found.posterior, found.prior, found.likelihoods)

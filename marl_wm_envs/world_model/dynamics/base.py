@@ -66,8 +66,8 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     config_type: ClassVar[type] = DynamicsConfig
     """A frozen dataclass that extends `DynamicsConfig`. Its fields become flags on the command line."""
     accelerated: ClassVar[bool] = False
-    """True promises that `step` only computes on tensors, never branches on their values, and draws only from its
-    generator. It then runs as a CUDA graph or as native code."""
+    """True promises that `step` only computes on tensors, never branches on their values, treats each row alike, and
+    draws only from its generator. It then runs as a CUDA graph or as native code."""
 
     frame_scale: Scaler
     """Turns frames [..., frame_size] into standard scores. Its `inverse` turns those back."""

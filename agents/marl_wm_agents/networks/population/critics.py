@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.config import NetworkConfig
-from marl_wm_agents.networks.population.layers import ActionOutput, AgentPooling, PopulationEncoder, RelationLayer
+from marl_wm_agents.networks.population.layers import (
+    ActionOutput,
+    AgentPooling,
+    EntityScores,
+    PopulationEncoder,
+    RelationLayer,
+)
 from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised
@@ -26,6 +32,18 @@ class Values(NamedTuple):
     """[batch, agents, 2 * width]: the state, as it bears on each agent."""
 
 
+class TeamScores(NamedTuple):
+    groups: list[EntityScores]
+    state: EntityScores
+    alive: Tensor
+
+    @classmethod
+    def of(cls, task: TaskInputs, frames: Frames, histories: Tensor) -> "TeamScores":
+        """`histories` are [batch, agents, moments, features]."""
+        state = EntityScores.of(task.world, task.state_columns(frames)[None], task.identities[:, None])
+        return cls([EntityScores.seen_by(group, histories) for group in task.groups], state, frames.alive)
+
+
 class Critics(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
@@ -40,19 +58,18 @@ class Critics(nn.Module):
         self.state_layer = EnsembleLinear(1, 2 * width, 2 * width, gain=1.4)
         self.mixer = EnsembleLinear(1, 2 * width, 2, gain=0.1)
 
-    def forward(self, task: TaskInputs, frames: Frames, histories: Tensor, actions: Tensor) -> Values:
-        """`histories` are [batch, agents, moments, features], and `actions` are encoded. Q is quadratic in a Box."""
+    def forward(self, task: TaskInputs, scores: TeamScores, actions: Tensor) -> Values:
+        """`actions` are encoded. Q is quadratic in a Box."""
         parts = []
-        for group in task.groups:
-            tokens, context = self.summary(self.encoder.views(group, histories))
+        for group, seen in zip(task.groups, scores.groups, strict=True):
+            tokens, context = self.summary(self.encoder(seen))
             gain = (self.gains(group, tokens, context) * group.basis(actions)).sum(-1)
             parts.append(self.levels(context)[0] + nn.functional.pad(gain, (0, 1)))
         q, v = task.joined(parts).unbind(-1)
 
-        entities = self.world(task.world, task.state_columns(frames)[None], task.identities[:, None])
-        world = normalised(self.relating(entities))
+        world = normalised(self.relating(self.world(scores.state)))
         agents = world[:, : (count := task.spec.n_agents)]
         state_features = self.state_layer(torch.cat([agents, world.mean(1, keepdim=True).expand_as(agents)], -1)).relu()
         weights, biases = self.mixer(state_features)[0].transpose(0, 1).unbind(-1)
-        weights = 2 * weights.sigmoid() * frames.alive / count**0.5
+        weights = 2 * weights.sigmoid() * scores.alive / count**0.5
         return Values(q, v, weights, biases.mean(1), state_features[0].transpose(0, 1))

@@ -19,6 +19,32 @@ class EntityTokens(NamedTuple):
     space: str
 
 
+class EntityScores(NamedTuple):
+    """An encoder's inputs. They depend on no weight, so all encoders of one batch can share them."""
+
+    reader: EntityReader
+    by_kind: dict[str, Tensor]
+    """[1, entities, rows, features]: standard scores, and their recent changes."""
+    geometry: Tensor
+    identities: Tensor
+    """[agents, rows or 1, bits], of the first entities."""
+
+    @classmethod
+    def of(cls, reader: EntityReader, frames: Tensor, identities: Tensor) -> "EntityScores":
+        """`frames` [moments, columns, rows] run back from the present."""
+        by_kind = {}
+        for key, kind in reader.kinds.items():
+            now, *earlier = map(kind, frames.unbind())
+            by_kind[key] = torch.cat([now, *(now - then for then in earlier)], -1)
+        return cls(reader, by_kind, reader.geometry(frames[0]).transpose(2, 3)[None].contiguous(), identities)
+
+    @classmethod
+    def seen_by(cls, group: Group, observations: Tensor) -> "EntityScores":
+        """From [batch, agents, moments, features]."""
+        identities = group.identities[:, None].expand(-1, len(observations), -1).flatten(0, 1)
+        return cls.of(group.reader, group.rows(observations).permute(1, 2, 0).contiguous(), identities[None])
+
+
 def _attention(config: NetworkConfig) -> nn.Sequential:
     blocks: list[nn.Module] = []
     for _ in range(config.layers):
@@ -35,22 +61,16 @@ class PopulationEncoder(nn.Module):
         self.identity = EnsembleLinear(1, IDENTITY_BITS, config.width, gain=0.5)
         self.blocks = _attention(config) if attends else nn.Sequential()
 
-    def forward(self, reader: EntityReader, frames: Tensor, identities: Tensor) -> EntityTokens:
-        """`frames` [moments, columns, rows] run back from the present. `identities` [agents, rows or 1, bits] are
-        those of the first entities."""
-        embedded = []
-        for key, kind in reader.kinds.items():
-            now, *earlier = map(kind, frames.unbind())
-            embedded.append(self.embed(key, torch.cat([now, *(now - then for then in earlier)], -1), self.width))
-        tokens = torch.cat(embedded, 1).index_select(1, reader.order)
-        others = len(reader.order) - len(identities)
-        tokens = tokens + nn.functional.pad(self.identity(identities[None]), (0, 0, 0, 0, 0, others))
-        return EntityTokens(self.blocks(tokens), reader.geometry(frames[0]).transpose(2, 3)[None], reader.space)
+    def forward(self, scores: EntityScores) -> EntityTokens:
+        embedded = [self.embed(key, values, self.width) for key, values in scores.by_kind.items()]
+        tokens = torch.cat(embedded, 1).index_select(1, scores.reader.order)
+        others = len(scores.reader.order) - len(scores.identities)
+        tokens = tokens + nn.functional.pad(self.identity(scores.identities[None]), (0, 0, 0, 0, 0, others))
+        return EntityTokens(self.blocks(tokens), scores.geometry, scores.reader.space)
 
     def views(self, group: Group, observations: Tensor) -> EntityTokens:
         """What each agent of `group` sees, from [batch, agents, moments, features]."""
-        identities = group.identities[:, None].expand(-1, len(observations), -1).flatten(0, 1)
-        return self(group.reader, group.rows(observations).permute(1, 2, 0), identities[None])
+        return self(EntityScores.seen_by(group, observations))
 
 
 class RelationLayer(nn.Module):
@@ -67,10 +87,11 @@ class RelationLayer(nn.Module):
         own, other = self.pair(entities.tokens).chunk(2, -1)
         pairs = own[:, :, None] + other[:, None]
         if entities.geometry.shape[-1]:
-            pairs = pairs + self.relation(entities.space, entities.geometry, own.shape[-1])
-        pairs = pairs.relu()
+            pairs += self.relation(entities.space, entities.geometry, own.shape[-1])
+        pairs.relu_()
         # Unlike a sum, the mean and the maximum keep their scale when the population grows.
-        return self.blocks(entities.tokens + self.gather(torch.cat([pairs.mean(2), pairs.amax(2)], -1)))
+        pooled = torch.cat([pairs.sum(2) / pairs.shape[2], pairs.amax(2)], -1)
+        return self.blocks(entities.tokens + self.gather(pooled))
 
 
 class AgentPooling(nn.Module):
