@@ -51,7 +51,11 @@ def table_of(kind: Any) -> str | None:
     if not is_agent(kind):
         return None
     sharing = (name for name in METHODS.bundled if METHODS.find(name).config_type is kind.config_type)
-    return next(sharing, kind.__name__.lower())
+    return _field_name(next(sharing, kind.__name__.lower()))
+
+
+def _field_name(flag: str) -> str:
+    return flag.replace("-", "_")
 
 
 def with_tables(command: Any, given: Mapping[str, Any], named: Collection[str] = (), shown: bool = False) -> Any:
@@ -61,11 +65,11 @@ def with_tables(command: Any, given: Mapping[str, Any], named: Collection[str] =
     """
     if not issubclass(command, UsesModels):
         return command
-    own = {part.name for part in fields(command)}
-    kinds = [find_method(text) for text in command.methods_in(given)] if hasattr(command, "methods_in") else []
-    kinds += [
-        METHODS.find(name) for name in METHODS.bundled if hasattr(command, "methods_in") and name in {*named, *given}
-    ]
+    own, named = {part.name for part in fields(command)}, set(map(_field_name, named))
+    kinds = []
+    if hasattr(command, "methods_in"):
+        bundled = [name for name in METHODS.bundled if _field_name(name) in {*named, *map(_field_name, given)}]
+        kinds = list(map(find_method, [*command.methods_in(given), *bundled]))
     tables: dict[str, type] = {}
     for kind in filter(is_agent, kinds):
         if (name := str(table_of(kind))) in own or tables.setdefault(name, kind.config_type) is not kind.config_type:
