@@ -13,8 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from marl_wm_agents.acting import Choice, checked_batch, encoded_actions
-from marl_wm_agents.checks import check_model, check_outcomes, check_same_task
-from marl_wm_agents.config import AgentConfig, NetworkConfig, RolloutConfig
+from marl_wm_agents.checks import (
+    check_config,
+    check_constructor,
+    check_model,
+    check_outcomes,
+    check_same_task,
+    name_is_taken,
+)
+from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_agents.networks.actions import ActionCodec, action_limits
 from marl_wm_agents.networks.scaling import Scaling
@@ -33,7 +40,16 @@ from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.loop import LOG_EVERY, Loop, Metrics
 from marl_wm_envs.training.run import LAST_AGENT, Run
-from marl_wm_envs.training.state import Attributes, has_state, packed, restored, state_of, weights_within
+from marl_wm_envs.training.state import (
+    PLAIN,
+    Attributes,
+    Stateful,
+    has_state,
+    packed,
+    restored,
+    state_of,
+    weights_within,
+)
 from marl_wm_envs.training.trainer import Trainer, all_finite
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -83,23 +99,23 @@ class Agent(BatchPolicy, Generic[Config]):
         named = [kind for base in vars(cls).get("__orig_bases__", ()) for kind in get_args(base) if is_dataclass(kind)]
         if named and "config_type" not in vars(cls):
             cls.config_type = cast(type, named[0])
+        if not cls._is_bundled():  # a subclass makes that promise for itself
+            cls.accelerated = vars(cls).get("accelerated", False)
+            check_constructor(cls)
+
+    @classmethod
+    def _is_bundled(cls) -> bool:
+        return cls.__module__.startswith("marl_wm_agents.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _RESERVED:
-            raise ConfigError(f"{self.algorithm} sets self.{name}, a name that Agent uses itself: choose another")
+            raise name_is_taken(self, name)
         if isinstance(value, nn.Module | Tensor):  # the fast `act` holds the one before
             vars(self)["_acting"] = None
         super().__setattr__(name, value)
 
     def __init__(self, config: Config | None = None, *, seed: int = 0, device: Device = None) -> None:
-        if not self.learns_online and not issubclass(
-            self.config_type, NetworkConfig if self.imitates else RolloutConfig
-        ):
-            raise ConfigError(
-                f"the config_type of {self.algorithm} must be a frozen dataclass that extends AgentConfig"
-            )
-        if config is not None and not isinstance(config, self.config_type):
-            raise ConfigError(f"{self.algorithm} takes a {self.config_type.__name__}, not a {type(config).__name__}")
+        check_config(type(self), config)
         check_counts(0, seed=seed)
         # Another agent's config may extend this one's, and only this one's settings can be read back from a file.
         own = {field.name: getattr(config, field.name) for field in fields(self.config_type)} if config else {}
@@ -248,7 +264,7 @@ class Agent(BatchPolicy, Generic[Config]):
         if not rows:
             return np.zeros((0, *spec.action_shape), spec.action_dtype), memory
         act: Callable[..., Any] = self._fused_act() if self.accelerated else self.act
-        with nullcontext() if self.accelerated else self._evaluating():
+        with nullcontext() if self.accelerated and self._is_bundled() else self._evaluating():
             result = act(*(None if part is None else torch.tensor(part, device=self.device) for part in arrays))
             if type(result) is not tuple or len(result) != 2:
                 raise ActionError(f"{self.algorithm}.act must give its choice and its memory, which may be None")
@@ -278,9 +294,10 @@ class Agent(BatchPolicy, Generic[Config]):
         agent = cls(config_from(cls.config_type, state.pop("config")), seed=header["seed"], device=device)
         agent.updates_done, agent.metrics = header["updates_done"], header["metrics"]
         # What `__init__` made comes first, since `build` may depend on it.
-        Attributes(agent, *agent._state().keys() & state.keys()).load_state_dict(state)
+        plain = {name for name, part in state.items() if not any(map(torch.is_tensor, tree_leaves(part)))}
+        Attributes(agent, *agent._state().keys() & plain).load_state_dict(state)
         agent.initialise(Scaling(TaskSpec.from_dict(header["spec"]), state["scaling"]))
-        if missing := agent._state().keys() - state.keys():
+        if missing := agent._holders() - state.keys():
             raise KeyError(f"it lacks the {min(missing)} that {cls.__name__}.build makes")
         _AgentState(agent).load_state_dict(state)
         return agent
@@ -319,20 +336,27 @@ class Agent(BatchPolicy, Generic[Config]):
 
     def initialise(self, scaling: Scaling) -> None:
         """Call `build`, and move what it made to the device."""
-        self.scaling = scaling
+        if list(self._networks().parameters()):
+            raise ConfigError(f"{self.algorithm} makes networks in __init__, where its seed has no say: use build")
+        self.scaling, before = scaling, dict(vars(self))
         self.build(scaling)
         scaling.forget_source()
+        for name in _BOOKKEEPING - {"_acting"}:
+            if vars(self)[name] is not before[name]:
+                raise name_is_taken(self, name)
+        self._built = frozenset(self._holders())
         self._check_all_is_saved()
         self._move_to_device()
 
     @contextmanager
     def temporary_attributes(self) -> Iterator[None]:
         """The attributes that the block adds last until the end of this call to `learn`."""
-        known = set(vars(self))
+        known = {name for name, value in vars(self).items() if value is not None}
+        unset = vars(self).keys() - known
         try:
             yield
         finally:
-            self._temporary = self._temporary | vars(self).keys() - known
+            self._temporary = self._temporary | (vars(self).keys() - known - unset) | (unset & self._holders())
         self._move_to_device()
 
     def train(
@@ -355,12 +379,16 @@ class Agent(BatchPolicy, Generic[Config]):
             self.updates_done += stride
             return metrics
 
+        networks = self._networks()
         loop = Loop(
             name=self.run_stage,
             steps=steps,
             step=step,
-            networks=self._networks(),
-            state={"agent": _AgentState(self), "progress": Attributes(self, "updates_done", "metrics")},
+            networks=networks,
+            state={
+                "agent": _AgentState(self, networks),
+                "progress": Attributes(self, "updates_done", "metrics", "rng"),
+            },
             counter=self.progress_unit,
             first=first,
             stride=stride,
@@ -371,7 +399,9 @@ class Agent(BatchPolicy, Generic[Config]):
         if run is not None:
             trainer.settings = {"seed": self.seed, **trainer.settings, "config": asdict(self._settings)}
             trainer.settings |= {"earlier_learning": fingerprint(self.metrics)} if first else {}
-            trainer.settings |= {"code": code_identity(type(self))["code"]} if is_users_code(type(self)) else {}
+            if is_users_code(type(self)):
+                own = {f"self.{name}": value for name, value in self._state().items() if isinstance(value, PLAIN)}
+                trainer.settings |= {"code": code_identity(type(self))["code"], "attributes": fingerprint(own)}
             loop.on_checkpoint = lambda: self.save(run.folder / LAST_AGENT)
             if (evaluate := run.evaluate) is not None:
                 loop.evaluate = lambda: evaluate(self.policy())
@@ -398,8 +428,14 @@ class Agent(BatchPolicy, Generic[Config]):
     def _networks(self, temporary: bool = False) -> nn.Module:
         return nn.ModuleList(leaf for leaf in tree_leaves(self._state(temporary)) if isinstance(leaf, nn.Module))
 
+    def _holders(self) -> set[str]:
+        """The attributes that hold a module, an optimiser or the like."""
+        return {name for name, part in self._state().items() if any(isinstance(p, Stateful) for p in tree_leaves(part))}
+
     def _check_all_is_saved(self) -> None:
         saved = self._state()
+        if late := self._holders() - self._built:
+            raise ConfigError(f"{self.algorithm} first makes self.{min(late)} as it learns, so it could not be loaded")
         known = {id(leaf) for leaf in (*self._networks().parameters(), *tree_leaves(saved))}
         for name in vars(self).keys() - saved.keys() - self._temporary - _BOOKKEEPING:
             if any(id(weight) not in known for weight in weights_within(getattr(self, name))):
@@ -418,6 +454,9 @@ class Agent(BatchPolicy, Generic[Config]):
         """A shallow copy with neither the metrics nor what lasts for one call to `learn`."""
         view = copy(self)
         view.__dict__ = {name: value for name, value in vars(self).items() if name not in self._temporary}
+        for name, value in vars(view).items():
+            if isinstance(value, Tensor) and not value.is_leaf:  # which cannot be copied
+                vars(view)[name] = value.detach()
         view.metrics, view._temporary, view._acting = [], set(), None
         return view
 
@@ -452,13 +491,13 @@ _RESERVED = {name for name in dir(Agent) if not name.startswith("_")}
 class _AgentState:
     """All of an agent's attributes that can change as it learns, whenever it made them."""
 
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
+    def __init__(self, agent: Agent, kept: nn.Module | None = None) -> None:
+        self.agent, self.kept = agent, kept
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the networks, which a loop keeps itself."""
-        networks = {name for name, value in self.agent._state().items() if isinstance(value, nn.Module)}
-        return {name: state_of(value) for name, value in self.agent._state(True).items() if name not in networks}
+        """Without the networks that a loop has `kept` itself."""
+        kept = set(map(id, self.kept.children())) if self.kept else set()
+        return {name: state_of(value) for name, value in self.agent._state(True).items() if id(value) not in kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in state.items():

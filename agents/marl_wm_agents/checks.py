@@ -1,13 +1,43 @@
 """What is checked before an agent learns."""
 
+import inspect
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from marl_wm_agents.config import AgentConfig, NetworkConfig, RolloutConfig
 from marl_wm_agents.replay import steps_with_outcome
 from marl_wm_envs.core.errors import ConfigError, DataError
+from marl_wm_envs.core.registry import check_plain_fields
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
+
+
+def check_constructor(kind: type) -> None:
+    """Loading and the commands call it as Agent's own is called."""
+    signature = inspect.signature(kind)
+    with suppress(TypeError):
+        given = signature.bind(None, seed=0, device=None).arguments
+        if "config" in given or "config" not in signature.parameters:
+            return
+    raise ConfigError(f"{kind.__name__}.__init__ must take (config, *, seed, device): keep its settings in the config")
+
+
+def check_config(kind: Any, config: object) -> None:
+    """`config` is None, or one from which the Agent class `kind` can be made, saved and loaded."""
+    name, expected = kind.algorithm, kind.config_type
+    if not kind.learns_online and not issubclass(expected, NetworkConfig if kind.imitates else RolloutConfig):
+        raise ConfigError(f"the config_type of {name} must be a frozen dataclass that extends AgentConfig")
+    if config is not None and not isinstance(config, expected):
+        raise ConfigError(f"{name} takes a {expected.__name__}, not a {type(config).__name__}")
+    if config is not None and expected is AgentConfig and type(config) is not AgentConfig:
+        raise ConfigError(f"{name} would drop the settings of a {type(config).__name__}: make that its config_type")
+    check_plain_fields(expected, config)
+
+
+def name_is_taken(agent: Any, name: str) -> ConfigError:
+    return ConfigError(f"{agent.algorithm} sets self.{name}, a name that Agent uses itself: choose another")
 
 
 def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:

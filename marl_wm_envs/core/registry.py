@@ -3,8 +3,12 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from numbers import Real
 from pkgutil import resolve_name
 from typing import Any, TypeVar
+
+import numpy as np
 
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 
@@ -13,6 +17,17 @@ Class = TypeVar("Class", bound=type)
 
 def import_path(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def check_plain_fields(kind: type, config: object = None) -> None:
+    """The dataclass `kind`, or its instance `config`, can be made from flags and stored as JSON."""
+    for field in fields(kind):
+        if field.default is MISSING and field.default_factory is MISSING:
+            raise ConfigError(f"the setting {field.name} of {kind.__name__} needs a default")
+        value = getattr(config or kind, field.name, None)
+        parts = value if isinstance(value, tuple | list) else [value]
+        if not all(part is None or isinstance(part, Real | str | np.bool_) for part in parts):
+            raise ConfigError(f"the setting {field.name} must be a number, text, a flag, None or a tuple of those")
 
 
 def config_from(kind: type, values: Mapping[str, Any]) -> Any:
@@ -60,6 +75,8 @@ class Registry:
             ) from error
         if not callable(found):
             raise ConfigError(f"the {self.noun} {text!r} is a {type(found).__name__}, not a class")
+        if missing := sorted(getattr(found, "__abstractmethods__", ())):
+            raise ConfigError(f"the {self.noun} {text!r} lacks {' and '.join(missing)}")
         return found
 
     def for_file(self, path: object, stored: str, given: type | str | None) -> Any:

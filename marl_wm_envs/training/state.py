@@ -1,7 +1,8 @@
 """The state of a training loop as a tree of tensors and plain values, and the way back into its objects."""
 
+from collections import deque
 from collections.abc import Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,7 +16,7 @@ State = dict[str, Any]
 """Tensors and values that JSON can hold, nested in dicts, lists and tuples."""
 
 PLAIN = (bool, int, float, str, type(None))
-TENSOR, TUPLE, ITEMS = "$tensor", "$tuple", "$items"
+TENSOR, TUPLE, ITEMS, ARRAY = "$tensor", "$tuple", "$items", "$array"
 
 
 @runtime_checkable
@@ -31,7 +32,7 @@ def has_state(value: object) -> bool:
     """Whether `state_of` can describe it."""
     if isinstance(value, Mapping):
         return all(isinstance(key, PLAIN) and has_state(part) for key, part in value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return all(map(has_state, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
@@ -64,10 +65,10 @@ def state_of(value: Any) -> Any:
         return value.get_state()
     if isinstance(value, Mapping):
         return {key: state_of(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(state_of, value)) if isinstance(value, list) else tuple(map(state_of, value))
+    if isinstance(value, list | tuple | deque):
+        return (tuple if isinstance(value, tuple) else list)(map(state_of, value))
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        return {ARRAY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     return value.detach() if isinstance(value, Tensor) else value
 
 
@@ -81,14 +82,20 @@ def restored(value: Any, state: Any) -> Any:
     elif isinstance(value, torch.Generator):
         value.set_state(state)
     elif isinstance(value, Tensor) and isinstance(state, Tensor):
-        return value.copy_(state) if value.shape == state.shape else state.to(value.device, copy=True)
-    elif isinstance(value, np.ndarray) and isinstance(state, Tensor):
-        return state.numpy().copy()
-    elif isinstance(value, Mapping) and isinstance(state, Mapping):
-        return {key: restored(value.get(key), part) for key, part in state.items()}
-    elif isinstance(value, list | tuple) and isinstance(state, list | tuple) and len(value) == len(state):
-        parts = list(map(restored, value, state))
-        return parts if isinstance(value, list) else tuple.__new__(type(value), parts)
+        fits = (value.shape, value.dtype) == (state.shape, state.dtype)
+        return value.copy_(state) if fits else state.to(value.device, copy=True)
+    elif isinstance(state, Mapping) and ARRAY in state:
+        return state[ARRAY].numpy().copy()
+    elif isinstance(state, Mapping):
+        known = value if isinstance(value, dict) else {}
+        (value := copy(known)).clear()  # of the same class, such as defaultdict
+        value.update({key: restored(known.get(key), part) for key, part in state.items()})
+    elif isinstance(state, list | tuple):
+        fits = isinstance(value, list | tuple | deque) and len(value) == len(state)
+        parts = list(map(restored, value if fits else [None] * len(state), state))
+        if isinstance(state, tuple):
+            return tuple.__new__(type(value) if fits and isinstance(value, tuple) else tuple, parts)
+        return deque(parts, value.maxlen) if isinstance(value, deque) else parts
     else:
         return deepcopy(state)
     return value

@@ -13,7 +13,7 @@ from marl_wm_envs.core.errors import ConfigError, DataError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.memory import check_memory, memory_errors
 from marl_wm_envs.core.policy import Memory, Policy
-from marl_wm_envs.core.registry import config_from, import_path
+from marl_wm_envs.core.registry import check_plain_fields, config_from, import_path
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.data.dataset import Dataset
@@ -230,6 +230,7 @@ class WorldModel:
 
 def _config_for(kind: type[Dynamics], config: object) -> DynamicsConfig:
     expected = kind.config_type
+    check_plain_fields(expected, config if isinstance(config, expected) else None)
     if config is None:
         return expected()
     if isinstance(config, str) and hasattr(expected, "preset"):

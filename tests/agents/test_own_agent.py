@@ -1,7 +1,9 @@
 """An agent that is written outside the library gets all that the bundled ones have."""
 
 import sys
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from dataclasses import dataclass, make_dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +14,8 @@ from own_agent import RecurrentQMIX
 from torch import nn
 
 from fitted import barely_fitted, logs
-from marl_wm_agents import Agent, AgentConfig, load_agent, register_method
+from marl_wm_agents import CQL, Agent, AgentConfig, load_agent, register_method
+from marl_wm_agents.networks import soft_update, target_copy
 from marl_wm_agents.registry import METHODS
 from marl_wm_envs import ActionError, ConfigError, Run, record
 from marl_wm_envs.training import checkpoint
@@ -38,6 +41,8 @@ class Regression(Agent[RegressionConfig]):
         self.optimiser = torch.optim.Adam(self.networks["actor"].parameters(), 0.01)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimiser, 0.99)
         self.counts, self.rewards, self.noise = np.zeros(1), [], np.random.default_rng(0)
+        self.target, self.average = target_copy(self.networks["actor"]), torch.tensor(0)
+        self.recent, self.tally, self.last = deque(maxlen=3), defaultdict(int), None
 
     def update(self, batch):
         loss = (self.networks["actor"](batch.now.observations) - batch.actions + self.noise.random()).square().mean()
@@ -46,6 +51,11 @@ class Regression(Agent[RegressionConfig]):
         self.optimiser.step()
         self.schedule.step()
         self.counts += 1
+        self.target = target_copy(self.networks["actor"]) if self.counts % 30 == 0 else self.target
+        self.average = 0.9 * self.average.detach() + loss + self.target[1].bias.sum() + self.rng.random()
+        self.recent.append(batch.rewards.numpy())
+        self.tally[int(self.counts[0]) // 110] += 1
+        self.last = self.recent[0]
         self.rewards = [*self.rewards[-2:], float(batch.rewards.mean())]
         return {"loss": loss, "imagined": (~batch.logged).float().mean()}
 
@@ -79,6 +89,8 @@ def test_all_its_attributes_resume_and_load(tmp_path):
     Regression().learn(data, 120, run=run, after_update=counts.append).save(tmp_path / "agent")
     loaded = load_agent(tmp_path / "agent", method=Regression)
     assert (counts[0], loaded.counts, loaded.rewards, loaded.config) == (101, 120, whole.rewards, whole.config)
+    assert (loaded.average, loaded.tally, loaded.recent.maxlen) == (whole.average, {0: 109, 1: 11}, 3)
+    assert isinstance(loaded.last, np.ndarray) and np.array_equal(loaded.recent, whole.recent)
     np.testing.assert_array_equal(play(loaded.learn(data)), play(whole.learn(data)))
 
 
@@ -121,6 +133,14 @@ def test_a_file_never_imports_code(tmp_path, monkeypatch):
     [
         ("build", lambda self, scaling: setattr(self, "policy", nn.Linear(1, 1)), ConfigError, "choose another"),
         ("build", lambda self, _: setattr(self, "q", SimpleNamespace(q=nn.Linear(1, 1))), ConfigError, "not be saved"),
+        ("build", lambda self, _: setattr(self, "rng", np.random.default_rng()), ConfigError, "choose another"),
+        ("__init__", lambda self, width, config=None, **options: None, ConfigError, "must take"),
+        (
+            "config_type",
+            make_dataclass("C", [("p", Path, Path())], bases=(AgentConfig,), frozen=True),
+            ConfigError,
+            "setting p",
+        ),
         ("config_type", dict, ConfigError, "extends AgentConfig"),
         ("update", lambda self, batch: batch.rewards, ConfigError, "a dict of metrics"),
         ("update", lambda self, batch: {"loss": batch.rewards}, ConfigError, "take its mean"),
@@ -131,3 +151,14 @@ def test_a_file_never_imports_code(tmp_path, monkeypatch):
 def test_a_mistake_in_it_is_named(method, faulty, error, cause):
     with pytest.raises(error, match=cause):
         record(Corridor(), type("Faulty", (RecurrentQMIX,), {method: faulty})().learn(logs("corridor", 30), 1), 1)
+
+
+def test_a_subclass_does_not_inherit_the_promise_to_be_traceable():
+    assert CQL.accelerated and not type("Mine", (CQL,), {}).accelerated
+
+
+def test_a_target_follows_batch_normalisation():
+    target = target_copy(online := nn.BatchNorm1d(1, momentum=1.0))
+    online(torch.tensor([[1.0], [3.0]]))
+    soft_update(target, online, 0.1)
+    assert target.running_mean.item() == 2

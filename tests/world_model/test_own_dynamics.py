@@ -117,6 +117,7 @@ def test_its_sequences_and_its_memory_at_a_logged_step_are_those_of_the_logs():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        (lambda found: found._replace(member_rewards=found.rewards), "the member_rewards that Faulty.step gives"),
         (lambda found: tuple(found), "must give a Prediction"),
         (lambda found: found._replace(rewards=found.rewards[:, 0]), "the rewards that Faulty.step gives must be"),
         (lambda found: found._replace(frame=found.frame * torch.nan), "the frame that Faulty.step gave holds NaN"),
@@ -126,6 +127,18 @@ def test_a_mistake_in_its_step_is_named(change, cause):
     kind = type("Faulty", (GRUDynamics,), {"step": lambda *given: change(GRUDynamics.step(*given))})
     with pytest.raises(ConfigError, match=cause):
         brief("drift", kind)
+
+
+@pytest.mark.parametrize(
+    ("method", "faulty", "cause"),
+    [
+        ("build", lambda self: setattr(self, "members", [torch.nn.Linear(1, 1)]), "neither trained nor saved"),
+        ("initial", lambda self, frame: (frame, frame), "must give one tensor"),
+    ],
+)
+def test_a_mistake_in_its_networks_is_named_before_it_is_fitted(method, faulty, cause):
+    with pytest.raises(ConfigError, match=cause):
+        brief("drift", type("Faulty", (GRUDynamics,), {method: faulty}), updates=10**6)
 
 
 def test_bad_arguments_are_named():

@@ -11,6 +11,7 @@ from marl_wm_agents.cli.settings import FLAT, Settings, blank, with_settings
 from marl_wm_agents.registry import METHODS, is_agent
 from marl_wm_envs import ConfigError, WorldModel, WorldModelConfig
 from marl_wm_envs.core.files import PathLike
+from marl_wm_envs.core.registry import check_plain_fields
 from marl_wm_envs.world_model.dynamics.registry import find_dynamics
 
 WITH_MODEL = "-model"  # ends the name of a sweep's method that learns with a world model
@@ -20,6 +21,7 @@ TABLE = {"table": True}
 @cache
 def unchecked(config_type: type) -> Any:
     """Flags are checked after parsing, so that a preset counts and a fault reads like any other."""
+    check_plain_fields(config_type)
     namespace = {"__post_init__": lambda self: None, "__doc__": config_type.__doc__}
     return make_dataclass(
         config_type.__name__, [], bases=(config_type,), namespace=namespace, frozen=True, kw_only=True

@@ -65,3 +65,6 @@ def target_copy(online: Network) -> Network:
 def soft_update(target: nn.Module, online: nn.Module, rate: float) -> None:
     """Move each weight of `target` that share of the way towards `online` (Polyak averaging)."""
     torch._foreach_lerp_(list[Tensor](target.parameters()), list[Tensor](online.parameters()), rate)
+    for own, other in zip(target.modules(), online.modules(), strict=True):
+        if getattr(own, "track_running_stats", False):  # batch normalisation
+            torch._foreach_copy_(list(own.buffers()), list(other.buffers()))

@@ -16,7 +16,7 @@ from marl_wm_envs.nn.optimiser import Optimiser
 from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.training.best import BestWeights, is_checked
 from marl_wm_envs.training.loop import Loop
-from marl_wm_envs.training.state import Attributes
+from marl_wm_envs.training.state import Attributes, weights_within
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
 from marl_wm_envs.world_model.dynamics.sequences import LoggedSequences, Sequences
@@ -117,6 +117,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         self._fit_scales(data, np.random.default_rng(0).permutation(training)[:MOST_EXAMPLES])
         self.build()
         self.to(trainer.device)
+        self._check_before_fitting(data, training[:3])
         logs = LoggedSequences(data, training, self.format, config.history)
         checks = []
         if len(held_out):
@@ -234,6 +235,21 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
             state = state.replaced(torch.from_numpy(seen >= lag).to(device), observed)
         return state
 
+    def _check_before_fitting(self, data: Dataset, rows: np.ndarray) -> None:
+        name, device, own = type(self).__name__, self.format.limits.device, set(map(id, self.parameters()))
+        for key, value in vars(self).items():
+            if isinstance(value, Tensor) or any(id(weight) not in own for weight in weights_within(value)):
+                raise ConfigError(
+                    f"self.{key} of {name} would be neither trained nor saved: make it a module, parameter or buffer"
+                )
+        self.eval()
+        with seeded(0, device):
+            memory = self.initial(torch.zeros(2, self.frame_size, device=device).to(self.format.limits))
+            if not isinstance(memory, Tensor) or memory.shape[:1] != (2,):
+                raise ConfigError(f"{name}.initial must give one tensor whose first axis is the batch: join its parts")
+            self.predict(self.logged_states(data, rows), torch.from_numpy(data.actions[rows]).to(device), None)
+        self.train()
+
     def _checked_step(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         name, device, (rows, agents) = type(self).__name__, state.frame.device, state.alive.shape
         seed = 0 if generator is None else int(torch.randint(2**62, (), generator=generator, device=device))
@@ -242,7 +258,11 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         if not isinstance(found, Prediction):
             raise ConfigError(f"{name}.step must give a Prediction, not a {type(found).__name__}")
         shapes = (rows, self.frame_size), (rows, agents), (rows, agents), tuple(state.memory.shape), (rows,)
-        for field, part, shape in zip(found._fields, found, shapes, strict=False):
+        members = found.member_rewards.shape[:1] if isinstance(found.member_rewards, Tensor) else ()
+        optional = (rows, agents), (rows, self.frame_size), (*members, rows, agents), (rows,), (rows,)
+        for field, part, shape in zip(found._fields, found, (*shapes, *optional), strict=True):
+            if part is None and field in found._field_defaults:
+                continue
             if not isinstance(part, Tensor) or part.shape != shape:
                 gave = tuple(part.shape) if isinstance(part, Tensor) else repr(part)
                 raise ConfigError(f"the {field} that {name}.step gives must be a tensor of shape {shape}, not {gave}")
