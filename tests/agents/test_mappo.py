@@ -169,9 +169,12 @@ def test_units_and_origins_change_nothing(what):
         np.testing.assert_allclose(choices(**{what: change}), plain, atol=2e-3)
 
 
-@pytest.mark.parametrize("wild", ["seen", "paid"])
-def test_it_learns_despite_a_few_wild_readings(wild):
-    assert evaluate(Restated(), mappo().learn(Restated(wild=wild), steps=8000), 60).mean > -1.5
+def test_it_learns_despite_a_few_wild_readings():
+    clean, *wild = (
+        evaluate(Restated(), mappo().learn(Restated(wild=wild), steps=6000), 60).mean for wild in (None, "seen", "paid")
+    )
+    gain = clean - record(Restated(), episodes=60).returns.mean()
+    assert gain > 3 and min(wild) > clean - 0.1 * gain
 
 
 def test_moments_leave_out_wild_cells_but_follow_a_column_to_new_ground():

@@ -132,4 +132,4 @@ def test_cql_in_a_padded_stream_sees_what_its_first_task_held_constant():
     actors = CQL(CQLConfig(**SMALL), device="cpu").learn(first, 1).actors
     seen, masks = torch.tensor(first.observations[[0, 0]]), torch.tensor(first.masks[[0, 0]])
     seen[1, :, :2] = torch.tensor([2.0, 4.0])  # the food moves
-    assert not torch.allclose(*actors(seen, masks).log_probabilities.unbind(1))
+    assert not torch.allclose(*actors(seen, masks)[0].log_probs.unbind(1))
