@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from marl_wm_agents.acting import Choice, checked_batch, encoded_actions
+from marl_wm_agents.attributes import BOOKKEEPING, AgentState, SavedAttributes
 from marl_wm_agents.checks import (
     check_config,
     check_constructor,
@@ -43,12 +44,8 @@ from marl_wm_envs.training.run import LAST_AGENT, Run
 from marl_wm_envs.training.state import (
     PLAIN,
     Attributes,
-    Stateful,
-    has_state,
     packed,
-    restored,
     state_of,
-    weights_within,
 )
 from marl_wm_envs.training.trainer import Trainer, all_finite
 from marl_wm_envs.world_model.model import WorldModel, identity_of
@@ -58,7 +55,7 @@ KIND = "marl-wm-envs agent"
 Config = TypeVar("Config")
 
 
-class Agent(BatchPolicy, Generic[Config]):
+class Agent(SavedAttributes, BatchPolicy, Generic[Config]):
     """A learner that is also its own policy.
 
     Whatever `__init__`, `build` and `update` keep in attributes is the agent's state: modules, optimisers, tensors,
@@ -124,8 +121,7 @@ class Agent(BatchPolicy, Generic[Config]):
         self.updates_done = 0
         self.metrics: list[dict[str, Any]] = []
         """One dict for every 100 updates: `update`, and the mean of each metric since the one before."""
-        self._temporary = set[str]()  # the attributes that last for one call to `learn`
-        self._acting: Callable[..., Any] | None = None
+        self._temporary, self._acting = set(), None
         self.reset(self.seed)
 
     # What a subclass writes.
@@ -299,7 +295,7 @@ class Agent(BatchPolicy, Generic[Config]):
         agent.initialise(Scaling(TaskSpec.from_dict(header["spec"]), state["scaling"]))
         if missing := agent._holders() - state.keys():
             raise KeyError(f"it lacks the {min(missing)} that {cls.__name__}.build makes")
-        _AgentState(agent).load_state_dict(state)
+        AgentState(agent).load_state_dict(state)
         return agent
 
     # What an agent with a `learn` of its own builds that from.
@@ -341,22 +337,11 @@ class Agent(BatchPolicy, Generic[Config]):
         self.scaling, before = scaling, dict(vars(self))
         self.build(scaling)
         scaling.forget_source()
-        for name in _BOOKKEEPING - {"_acting"}:
+        for name in BOOKKEEPING - {"_acting"}:
             if vars(self)[name] is not before[name]:
                 raise name_is_taken(self, name)
         self._built = frozenset(self._holders())
         self._check_all_is_saved()
-        self._move_to_device()
-
-    @contextmanager
-    def temporary_attributes(self) -> Iterator[None]:
-        """The attributes that the block adds last until the end of this call to `learn`."""
-        known = {name for name, value in vars(self).items() if value is not None}
-        unset = vars(self).keys() - known
-        try:
-            yield
-        finally:
-            self._temporary = self._temporary | (vars(self).keys() - known - unset) | (unset & self._holders())
         self._move_to_device()
 
     def train(
@@ -386,7 +371,7 @@ class Agent(BatchPolicy, Generic[Config]):
             step=step,
             networks=networks,
             state={
-                "agent": _AgentState(self, networks),
+                "agent": AgentState(self, networks),
                 "progress": Attributes(self, "updates_done", "metrics", "rng"),
             },
             counter=self.progress_unit,
@@ -421,45 +406,6 @@ class Agent(BatchPolicy, Generic[Config]):
     def _settings(self) -> Any:
         return self.config
 
-    def _state(self, temporary: bool = False) -> dict[str, Any]:
-        skipped = _BOOKKEEPING if temporary else _BOOKKEEPING | self._temporary
-        return {name: value for name, value in vars(self).items() if name not in skipped and has_state(value)}
-
-    def _networks(self, temporary: bool = False) -> nn.Module:
-        return nn.ModuleList(leaf for leaf in tree_leaves(self._state(temporary)) if isinstance(leaf, nn.Module))
-
-    def _holders(self) -> set[str]:
-        """The attributes that hold a module, an optimiser or the like."""
-        return {name for name, part in self._state().items() if any(isinstance(p, Stateful) for p in tree_leaves(part))}
-
-    def _check_all_is_saved(self) -> None:
-        saved = self._state()
-        if late := self._holders() - self._built:
-            raise ConfigError(f"{self.algorithm} first makes self.{min(late)} as it learns, so it could not be loaded")
-        known = {id(leaf) for leaf in (*self._networks().parameters(), *tree_leaves(saved))}
-        for name in vars(self).keys() - saved.keys() - self._temporary - _BOOKKEEPING:
-            if any(id(weight) not in known for weight in weights_within(getattr(self, name))):
-                raise ConfigError(
-                    f"self.{name} of {self.algorithm} holds weights that would not be saved: keep them in a module, "
-                    "a list or a dict with nothing else in it, or give the object state_dict and load_state_dict"
-                )
-
-    def _move_to_device(self) -> None:
-        self._networks(temporary=True).to(self.device)
-        for leaf in tree_leaves(self._state(temporary=True)):
-            if isinstance(leaf, Tensor):
-                leaf.data = leaf.data.to(self.device)
-
-    def _without_training(self) -> Self:
-        """A shallow copy with neither the metrics nor what lasts for one call to `learn`."""
-        view = copy(self)
-        view.__dict__ = {name: value for name, value in vars(self).items() if name not in self._temporary}
-        for name, value in vars(view).items():
-            if isinstance(value, Tensor) and not value.is_leaf:  # which cannot be copied
-                vars(view)[name] = value.detach()
-        view.metrics, view._temporary, view._acting = [], set(), None
-        return view
-
     def _fused_act(self) -> Callable[..., Any]:
         self._acting = self._acting or Fused(self._without_training().act)
         return self._acting
@@ -484,21 +430,4 @@ class Agent(BatchPolicy, Generic[Config]):
         return f"{self.algorithm}({learned})"
 
 
-_BOOKKEEPING = {"config", "seed", "device", "greedy", "updates_done", "metrics", "rng", "_memory", "_acting"}
-_RESERVED = {name for name in dir(Agent) if not name.startswith("_")}
-
-
-class _AgentState:
-    """All of an agent's attributes that can change as it learns, whenever it made them."""
-
-    def __init__(self, agent: Agent, kept: nn.Module | None = None) -> None:
-        self.agent, self.kept = agent, kept
-
-    def state_dict(self) -> dict[str, Any]:
-        """Without the networks that a loop has `kept` itself."""
-        kept = set(map(id, self.kept.children())) if self.kept else set()
-        return {name: state_of(value) for name, value in self.agent._state(True).items() if id(value) not in kept}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in state.items():
-            setattr(self.agent, name, restored(getattr(self.agent, name, None), part))
+_RESERVED = {name for name in dir(Agent) if not name.startswith("__") and name not in BOOKKEEPING}
