@@ -255,8 +255,10 @@ class Agent(SavedAttributes, BatchPolicy, Generic[Config]):
 
     def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
         """As `act_batch`, from the `memory` that the step before gave. It also gives that for the next step."""
-        spec, rows = self.spec, len(observations)
-        arrays = *checked_batch(spec, observations, masks), memory
+        return self._act_on_checked(*checked_batch(self.spec, observations, masks), memory)
+
+    def _act_on_checked(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        spec, rows, arrays = self.spec, len(observations), (observations, masks, memory)
         if not rows:
             return np.zeros((0, *spec.action_shape), spec.action_dtype), memory
         act: Callable[..., Any] = self._fused_act() if self.accelerated else self.act

@@ -107,7 +107,7 @@ class Replay:
         if self.returns is not None:
             steps, rewards = steps[steps_with_outcome(data)], self.returns.rewards(data, self.gamma)
         frames = Frames(*map(placed, (data.states, data.observations, data.masks, data.alive)))
-        ages, actions = steps - data.first_steps[data.step_episodes[steps]], self.codec.encode(data)[placed(steps)]
+        ages, actions = data.step_ages[steps], self.codec.encode(data)[placed(steps)]
         return Steps(frames, placed(data.step_frames[steps]), placed(ages), actions, placed(rewards[steps]).float())
 
     def advance(self, update: int) -> None:

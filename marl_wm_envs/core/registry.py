@@ -12,6 +12,8 @@ import numpy as np
 
 from marl_wm_envs.core.errors import ConfigError, FileFormatError
 
+PACKAGES = ("marl_wm_envs", "marl_wm_agents")
+
 Class = TypeVar("Class", bound=type)
 
 
@@ -82,7 +84,7 @@ class Registry:
     def for_file(self, path: object, stored: str, given: type | str | None) -> Any:
         """The class that opens a file which names `stored`, a module:Class. That module is never imported for it."""
         module, _, qualified = stored.rpartition(":")
-        name, is_ours = qualified.rpartition(".")[2], module.partition(".")[0] in ("marl_wm_envs", "marl_wm_agents")
+        name, is_ours = qualified.rpartition(".")[2], module.partition(".")[0] in PACKAGES
         if given is not None:
             kind = self.find(given) if isinstance(given, str) else given
             if getattr(kind, "__name__", None) != name:

@@ -30,7 +30,7 @@ def has_a_cause(data: Episodes, array: str, rows: np.ndarray, among: np.ndarray)
     if (count := min(len(steps), COMPARED_STEPS)) < 2:
         return False
     steps = np.append(rng.permutation(steps)[:count], others)
-    frames, ages = now[steps], steps - data.first_steps[data.step_episodes[steps]]
+    frames, ages = now[steps], data.step_ages[steps]
     arrays = [data.observations] if data.spec.state_is_observations else [data.states, data.observations]
     before, after = (_table(*(a[at] for a in arrays)) for at in (frames, frames + data.logged_frames[frames + 1]))
     rest = _table(data.actions[steps], ended[steps], ages)

@@ -135,6 +135,11 @@ class Episodes:
         return self.first_steps + np.arange(self.n_episodes)
 
     @property
+    def step_ages(self) -> np.ndarray:
+        """[steps]: how many steps come before each in its episode."""
+        return np.arange(self.n_transitions) - self.first_steps[self.step_episodes]
+
+    @property
     def step_episodes(self) -> np.ndarray:
         """[steps]: each step's episode."""
         return np.repeat(np.arange(self.n_episodes), self.lengths)

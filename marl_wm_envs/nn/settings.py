@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
-PACKAGES = ("marl_wm_envs", "marl_wm_agents")
+from marl_wm_envs.core.registry import PACKAGES
 
 
 @contextmanager

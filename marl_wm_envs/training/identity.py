@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_envs.core.files import checksum
+from marl_wm_envs.core.registry import PACKAGES
 from marl_wm_envs.data.episodes import Episodes
 
 SCALARS = (type(None), Number, str, bytes, Enum, PurePath, np.generic)
-OURS = ("marl_wm_envs", "marl_wm_agents")
 DEEPEST = 40  # of nested objects
 
 
@@ -55,7 +55,7 @@ def is_users_code(code: Any) -> bool:
     name = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
     file = PurePath(getattr(sys.modules.get(name), "__file__", None) or "")
     installed = {"site-packages", "dist-packages"} & set(file.parts)
-    return not installed and name.partition(".")[0] not in {*OURS, *sys.stdlib_module_names}
+    return not installed and name.partition(".")[0] not in {*PACKAGES, *sys.stdlib_module_names}
 
 
 class _Walk:
@@ -128,7 +128,7 @@ def _parts(value: Any) -> tuple[Any, ...]:
     kind, attributes = type(value), getattr(value, "__dict__", {})
     if is_dataclass(value):
         return kind, {name: getattr(value, name, None) for name in kind.__dataclass_fields__}
-    if kind.__module__.startswith(OURS):  # what else is private is a cache
+    if kind.__module__.startswith(PACKAGES):  # what else is private is a cache
         return kind, {k: v for k, v in attributes.items() if not k.startswith("_") or isinstance(v, nn.Module)}
     if is_users_code(kind) or kind.__name__.endswith("Namespace"):
         return kind, {name: item for name, item in attributes.items() if name != "device"}

@@ -250,12 +250,8 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
 def identity_of(model: object) -> str | None:
     """For a run's record: a hash of all that a WorldModel plays by, or of whatever stands in for one."""
     if isinstance(model, WorldModel):
-        dynamics, code = (
-            model.dynamics,
-            code_identity(type(model.dynamics)) if is_users_code(type(model.dynamics)) else {},
-        )
+        dynamics, kind = model.dynamics, type(model.dynamics)
+        code = code_identity(kind)["code"] if is_users_code(kind) else None
         weights = dynamics.state_dict(), model._provenance.state_dict()
-        return fingerprint(
-            [type(model), model.spec.to_dict(), weights, dynamics.header(), model.config, code.get("code")]
-        )
+        return fingerprint([type(model), model.spec.to_dict(), weights, dynamics.header(), model.config, code])
     return None if model is None else fingerprint(model)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl_wm_agents.acting import checked_batch, readable
+from marl_wm_agents.acting import readable
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.config import ShapedConfig
@@ -275,13 +275,13 @@ class OMIGA(Agent[OMIGAConfig]):
         """`earlier` is [batch, history, agents, features], the latest first. Without it, each row starts an episode."""
         return self.act_with_memory(observations, masks, earlier)[0]
 
-    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
-        now, history = checked_batch(self.spec, observations, masks)[0][:, None], self.config.history
+    def _act_on_checked(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        now, history = observations[:, None], self.config.history
         blank = now.repeat(history, 1)
         if memory is not None and (np.shape(memory) != blank.shape or not np.isfinite(memory).all()):
             raise DataError(f"earlier must be finite and of shape {blank.shape}, and has {np.shape(memory)}")
         earlier = blank if memory is None else readable(self.spec, np.asarray(memory))
-        actions, _ = super().act_with_memory(observations, masks, earlier if history else None)
+        actions, _ = super()._act_on_checked(observations, masks, earlier if history else None)
         return actions, np.concatenate([now, earlier], 1)[:, :history]
 
     def policy(self, task: int | None = None, *, greedy: bool = False) -> Self:

@@ -44,6 +44,14 @@ class UsesModels:
         return find_dynamics(self.dynamics).config_type(**asdict(vars(self)["model"]))
 
 
+class RunsOneMethod:
+    method: str
+
+    @classmethod
+    def methods_in(cls, flags: Mapping[str, Any]) -> list[str]:
+        return [method if isinstance(method := flags.get("method"), str) else cls.method]
+
+
 def find_method(text: str) -> Any:
     return METHODS.find(text.removesuffix(WITH_MODEL))
 

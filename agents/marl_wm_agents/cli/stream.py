@@ -1,6 +1,5 @@
 """The command that takes a learner along a stream."""
 
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from inspect import signature
@@ -10,7 +9,15 @@ from typing import Annotated, Any
 from tyro.conf import Positional
 
 from marl_wm_agents.cli.commands import MODEL
-from marl_wm_agents.cli.flags import ModelFlags, UsesModels, changed_tables, config_of, method_help, table_of
+from marl_wm_agents.cli.flags import (
+    ModelFlags,
+    RunsOneMethod,
+    UsesModels,
+    changed_tables,
+    config_of,
+    method_help,
+    table_of,
+)
 from marl_wm_agents.cli.job import Summary, TrainingJob, code_of
 from marl_wm_agents.continual import sources
 from marl_wm_agents.continual.learners import check_learner, offered
@@ -29,7 +36,7 @@ from marl_wm_envs.training.run import locked
 
 
 @dataclass(kw_only=True)
-class Stream(UsesModels, TrainingJob):
+class Stream(RunsOneMethod, UsesModels, TrainingJob):
     """Take one learner along a stream of datasets, and measure what it learns, transfers and forgets."""
 
     tasks: Positional[tuple[str, ...]]
@@ -60,10 +67,6 @@ class Stream(UsesModels, TrainingJob):
     fit_models: bool = False
     """Fit those models to the logs first."""
     model: ModelFlags = field(default_factory=ModelFlags)
-
-    @classmethod
-    def methods_in(cls, flags: Mapping[str, Any]) -> list[str]:
-        return [method if isinstance(method := flags.get("method"), str) else cls.method]
 
     @property
     def writes(self) -> tuple[str, ...]:  # type: ignore[override]

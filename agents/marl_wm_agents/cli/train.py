@@ -1,6 +1,5 @@
 """The command that trains an agent."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from tyro.conf import Positional
 
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.cli.commands import describe
-from marl_wm_agents.cli.flags import UsesModels, changed_tables, config_of, method_help, table_of
+from marl_wm_agents.cli.flags import RunsOneMethod, UsesModels, changed_tables, config_of, method_help, table_of
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.registry import METHODS, is_agent, load_agent
@@ -20,7 +19,7 @@ from marl_wm_envs.core.policy import Policy
 
 
 @dataclass(kw_only=True)
-class Train(UsesModels, TrainingJob):
+class Train(RunsOneMethod, UsesModels, TrainingJob):
     """Train an agent. MAPPO plays in a task or a model. The others learn from logs and never see the real task."""
 
     data: Positional[Path | None] = None
@@ -38,10 +37,6 @@ class Train(UsesModels, TrainingJob):
     """Points of a learning curve, played in the real task. They are only reported: the agent never learns of them."""
     evaluation_episodes: int = 32
     """Episodes of each such point."""
-
-    @classmethod
-    def methods_in(cls, flags: Mapping[str, Any]) -> list[str]:
-        return [method if isinstance(method := flags.get("method"), str) else cls.method]
 
     @property
     def kind(self) -> Any:

@@ -214,7 +214,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     def logged_states(self, data: Dataset, rows: np.ndarray) -> ModelState:
         """What it would have known before the steps `rows` [batch] of the logs, going back `config.history` frames."""
         device, now = self.format.observation_columns.device, data.step_frames[rows]
-        ages = rows - data.first_steps[data.step_episodes[rows]]
+        ages = data.step_ages[rows]
 
         def moment(lag: np.ndarray) -> list[Tensor]:
             at = now - lag

@@ -64,7 +64,7 @@ class LoggedSequences:
 
 def usable_steps(data: Dataset, history: int) -> np.ndarray:
     """[steps]: false for one that has a wild cell in it, or in the `history` frames that a model sees of it."""
-    usable, ages = tame_steps(data), np.arange(data.n_transitions) - data.first_steps[data.step_episodes]
+    usable, ages = tame_steps(data), data.step_ages
     for _ in range(min(history - 1, ages.max())):
         usable = usable & (np.roll(usable, 1) | (ages == 0))
     return usable
