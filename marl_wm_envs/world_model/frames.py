@@ -23,6 +23,13 @@ class ModelState(NamedTuple):
     """[batch]: steps taken in the episode."""
     memory: Tensor
     """[batch, ...]: the model's own, from its `initial` and its `step`."""
+    strayed: Tensor
+    """[batch]: how far outside the logs the episode has lately been, in their standard deviations."""
+
+    @classmethod
+    def of(cls, frame: Tensor, alive: Tensor, steps: Tensor, memory: Tensor) -> "ModelState":
+        """One that has not left the logs."""
+        return cls(frame, alive, steps, memory, torch.zeros_like(steps, dtype=torch.float32))
 
     def take(self, rows: Tensor | slice) -> "ModelState":
         return ModelState(*(part[rows] for part in self))

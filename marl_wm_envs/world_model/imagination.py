@@ -19,7 +19,7 @@ from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
 from marl_wm_envs.nn.settings import own_settings
-from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
 from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.provenance import Provenance
 
@@ -81,18 +81,28 @@ class Stepper:
 
     def _uncertainty(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """[batch]: that of a step from `frame` [batch, columns], with no past and no chance in it."""
-        return self.provenance.uncertainty(self.dynamics.predict(self.dynamics.start(frame, alive), actions, None))
+        return self.provenance.uncertainty(*self._predict(self.dynamics.start(frame, alive), actions, None))
+
+    def _predict(
+        self, state: ModelState, actions: Tensor, generator: torch.Generator | None
+    ) -> tuple[Prediction, Tensor]:
+        """With how far the episode has then strayed, [batch]."""
+        encoded = self.dynamics.format.encode_actions(actions, state.alive)
+        strayed = self.provenance.strayed(self.dynamics.format, state, encoded)
+        return self.dynamics.predict_encoded(state, encoded, generator), strayed
 
     def _step(self, state: ModelState, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
         """The step with no time limit, and the lowest rewards [batch, agents] that a member expects."""
-        found = self.dynamics.predict(state, actions, generator)
+        found, strayed = self._predict(state, actions, generator)
         assert found.truncated is not None
-        after, lowest = ModelState(found.frame, found.alive, state.steps + 1, found.memory), found.rewards
+        after = ModelState(found.frame, found.alive, state.steps + 1, found.memory, strayed)
+        lowest = rewards = self.provenance.supported(found.rewards, strayed) * state.alive
         terminated, cut = state.alive & ~found.alive & ~found.truncated, (found.truncated & found.alive).any(1)
         if found.member_rewards is not None:
             relative = (found.member_rewards - found.member_rewards[0]) * state.alive
             lowest = lowest + relative.amin(0) - relative.mean(0)
-        return Step(after, found.rewards, terminated, found.truncated, cut, self.provenance.uncertainty(found)), lowest
+        uncertainty = self.provenance.uncertainty(found, strayed)
+        return Step(after, rewards, terminated, found.truncated, cut, uncertainty), lowest
 
 
 class Imagination:

@@ -10,10 +10,9 @@ from torch import Tensor
 from marl_wm_envs.core.registry import import_path
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.geometry import with_unlimited_reach
-from marl_wm_envs.world_model.dynamics.ensemble.logged_range import LoggedRange
 from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
-from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.frames import FrameFormat
+from marl_wm_envs.world_model.support import Support
 
 RENAMED = {
     "dynamics": "transition",
@@ -34,8 +33,9 @@ def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dic
         re.sub(r"\w+", lambda word: RENAMED.get(word[0], word[0]), name): tensor
         for name, tensor in with_unlimited_reach(tensors).items()
     }
-    columns = StepColumns(FrameFormat(TaskSpec.from_dict(header["spec"])), header["config"]["history"])
-    added = LoggedRange.unknown(columns).state_dict(prefix="logged.")
+    format = FrameFormat(TaskSpec.from_dict(header["spec"]))
+    added = Support.unknown(format).state_dict(prefix="provenance.support.")
+    added["provenance.mean_rewards"] = found["provenance.reward_std"].new_zeros(format.spec.n_agents)
     for name, means in found.items():
         if name.endswith(".head.targets.mean"):
             prefix = name.removesuffix("mean")

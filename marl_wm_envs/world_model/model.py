@@ -135,7 +135,7 @@ class WorldModel:
 
     @cached_property
     def _logged_action_bounds(self) -> np.ndarray:
-        return self.dynamics.action_bounds
+        return self._provenance.support.action_bounds(self.dynamics.format)
 
     @memory_errors()
     @own_settings()

@@ -10,6 +10,8 @@ from torch import Tensor
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
+from marl_wm_envs.world_model.frames import FrameFormat, ModelState
+from marl_wm_envs.world_model.support import Support
 
 MOST_STARTS = 10_000
 TYPICAL_FRAMES = 256
@@ -17,6 +19,10 @@ MOST_CALIBRATION_STEPS = 10_000
 CHUNK = 512
 # In standard deviations of the logs. Members that agree this well on all held-out steps set no stricter standard.
 LEAST_DISAGREEMENT = 0.01
+# Errors made outside the logs compound, and outlast the step: the shares of `strayed` that stay and that a step adds.
+KEPT, ADDED = 0.9, 0.2
+# In standard deviations outside the logs: where a reward above their mean starts to fade, and where it is gone.
+FADES, FADED = 0.5, 1.5
 
 
 class Provenance(Tables):
@@ -26,6 +32,8 @@ class Provenance(Tables):
     usual_outcome_disagreement: Tensor  # what 99.9% of the held-out steps stay below
     usual_disagreement: Tensor  # what 99% of them stay below
     reward_std: Tensor
+    mean_rewards: Tensor  # [agents]
+    support: Support
 
     @classmethod
     def of(cls, dynamics: Dynamics, data: Dataset, training: np.ndarray, held_out: np.ndarray) -> Self:
@@ -42,6 +50,7 @@ class Provenance(Tables):
         starts, frames = (
             dynamics.format.pack(data.states[at], data.observations[at], data.masks[at]) for at in (first, typical)
         )
+        acting = data.alive[data.step_frames[training]]
         return cls(
             data.spec.dtype,
             start_frames=starts,
@@ -50,14 +59,24 @@ class Provenance(Tables):
             usual_outcome_disagreement=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_std=data.team_rewards[training].std(),
+            mean_rewards=(data.rewards[training] * acting).sum(0, float) / np.maximum(acting.sum(0), 1),
+            support=Support.fit(FrameFormat(data.spec), data, np.union1d(training, held_out)),
         )
 
-    def uncertainty(self, prediction: Prediction) -> Tensor:
+    def uncertainty(self, prediction: Prediction, strayed: Tensor | float = 0.0) -> Tensor:
         """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
-        disagreement = _disagreement(prediction, self.usual_outcome_disagreement)
-        if prediction.excess is not None:
-            disagreement = disagreement + self.usual_disagreement * prediction.excess
-        return (disagreement / (disagreement + self.usual_disagreement)).float()
+        ratio = _disagreement(prediction, self.usual_outcome_disagreement) / self.usual_disagreement + strayed
+        return (ratio / (ratio + 1)).float()
+
+    def strayed(self, format: FrameFormat, state: ModelState, actions: Tensor) -> Tensor:
+        """[batch]: `state.strayed` after the encoded `actions` [batch, agents, width]."""
+        excess = self.support.excess(format, state.frame, state.alive, actions)
+        return torch.maximum(excess, KEPT * state.strayed + ADDED * excess)
+
+    def supported(self, rewards: Tensor, strayed: Tensor) -> Tensor:
+        """`rewards` [batch, agents] without the gain over the logs' mean that nothing in them supports."""
+        share = ((strayed - FADES) / (FADED - FADES)).clamp(0, 1)
+        return rewards - share[:, None] * (rewards - self.mean_rewards).relu()
 
 
 def _disagreement(prediction: Prediction, usual_for_outcomes: Tensor | float) -> Tensor:

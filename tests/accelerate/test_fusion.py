@@ -134,7 +134,7 @@ def test_none_named_tuples_and_empty_tensors_pass_through():
         return state._replace(frame=state.frame + (-second if first is None else first)), None, {}
 
     x, function = torch.randn(4, 2), Fused(step)
-    state = ModelState(x, x > 0, torch.arange(4), torch.zeros(4, 0, 3))
+    state = ModelState.of(x, x > 0, torch.arange(4), torch.zeros(4, 0, 3))
     for inputs in ((state, x, None), (state, None, x)):
         torch.testing.assert_close(found := function(*inputs), step(*inputs))
         assert type(found[0]) is ModelState

@@ -52,8 +52,6 @@ class Prediction(NamedTuple):
     """[members, batch, agents]: what each member expects. Pessimism pays the lowest."""
     outcome_disagreement: Tensor | None = None
     """[batch]: disagreement about rewards and endings. These errors do not compound, so only an unusual one counts."""
-    excess: Tensor | None = None
-    """[batch]: how far the step starts outside the range of the logs, in their standard deviations."""
 
 
 class Dynamics(nn.Module, ABC, Generic[Config]):
@@ -84,6 +82,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         super().__init__()
         self.spec, self.config, self.format = spec, config, FrameFormat(spec)
         self.frame_size, self.action_width = self.format.size, self.format.encode_actions.width
+        self.history = int(config.history or 1)
 
     # What a subclass writes.
 
@@ -174,11 +173,6 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         return np.zeros(self.frame_size, bool)
 
     @property
-    def action_bounds(self) -> np.ndarray:
-        """[2, agents, widest action]: the actions at which a state's uncertainty is probed lie within these."""
-        return self.spec.action_bounds
-
-    @property
     def terminates(self) -> bool:
         """False promises that episodes end only at the time limit."""
         return self.agents_leave
@@ -193,10 +187,10 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     @torch.no_grad()
     def predict(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """`step` for the task's own `actions` [batch, agents, ...], brought within the task's spaces."""
-        encoded, acting = self.format.encode_actions(actions, state.alive), state.alive
-        found = (
-            self.step(state, encoded, generator) if self.accelerated else self._checked_step(state, encoded, generator)
-        )
+        return self.predict_encoded(state, self.format.encode_actions(actions, state.alive), generator)
+
+    def predict_encoded(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
+        found, acting = (self.step if self.accelerated else self._checked_step)(state, actions, generator), state.alive
         alive = (found.alive if self.agents_leave else found.alive | acting) & (acting | self.agents_join)
         truncated = acting & ~alive & (False if found.truncated is None else found.truncated)
         # Where the truncated are the last to go, the episode is cut short, and they would have gone on.
@@ -208,11 +202,11 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     @torch.no_grad()
     def start(self, frame: Tensor, alive: Tensor) -> ModelState:
         """Episodes that begin at `frame` [batch, frame_size], with those who are `alive` [batch, agents]."""
-        return ModelState(frame, alive, alive.new_zeros(len(alive)).long(), self.initial(frame))
+        return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), self.initial(frame))
 
     @torch.no_grad()
     def logged_states(self, data: Dataset, rows: np.ndarray) -> ModelState:
-        """What it would have known before the steps `rows` [batch] of the logs, going back `config.history` frames."""
+        """What it would have known before the steps `rows` [batch] of the logs, going back `history` frames."""
         device, now = self.format.observation_columns.device, data.step_frames[rows]
         ages = data.step_ages[rows]
 
@@ -225,13 +219,14 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
             )
             return [torch.from_numpy(array).to(device) for array in arrays]
 
-        seen = np.minimum(ages, self.config.history - 1)
-        state = ModelState._make([*(first := moment(seen)), self.initial(first[0])])
+        seen = np.minimum(ages, self.history - 1)
+        frame, alive, steps = moment(seen)
+        state = ModelState.of(frame, alive, steps, self.initial(frame))
         for lag in range(seen.max(initial=0), 0, -1):
-            after, taken = moment(np.minimum(lag - 1, seen)), data.actions[rows - np.minimum(lag, seen)]
+            (frame, alive, steps), taken = moment(np.minimum(lag - 1, seen)), data.actions[rows - np.minimum(lag, seen)]
             with seeded(lag, device):
                 encoded = self.format.encode_actions(torch.from_numpy(taken).to(device), state.alive)
-                observed = ModelState._make([*after, self.observe(state, encoded, after[0])])
+                observed = ModelState.of(frame, alive, steps, self.observe(state, encoded, frame))
             state = state.replaced(torch.from_numpy(seen >= lag).to(device), observed)
         return state
 
@@ -259,7 +254,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
             raise ConfigError(f"{name}.step must give a Prediction, not a {type(found).__name__}")
         shapes = (rows, self.frame_size), (rows, agents), (rows, agents), tuple(state.memory.shape), (rows,)
         members = found.member_rewards.shape[:1] if isinstance(found.member_rewards, Tensor) else ()
-        optional = (rows, agents), (rows, self.frame_size), (*members, rows, agents), (rows,), (rows,)
+        optional = (rows, agents), (rows, self.frame_size), (*members, rows, agents), (rows,)
         for field, part, shape in zip(found._fields, found, (*shapes, *optional), strict=True):
             if part is None and field in found._field_defaults:
                 continue

@@ -76,7 +76,7 @@ def replay(
         logged = data.alive[frames[at]], data.actions[at].astype(spec.action_dtype)
         acting, actions = (torch.from_numpy(part).to(device) for part in logged)
         found = imagination.dynamics.predict(state._replace(alive=acting), actions, imagination.generator)
-        state = ModelState(found.frame, found.alive, state.steps + 1, found.memory)
+        state = ModelState.of(found.frame, found.alive, state.steps + 1, found.memory)
         mean = found.frame if found.expected_frame is None else found.expected_frame
         expected[going, step], sampled[going, step] = (imagination.format.states(f).cpu() for f in (mean, found.frame))
         rewards[going, step] = (found.rewards.sum(1) / acting.sum(1)).cpu()

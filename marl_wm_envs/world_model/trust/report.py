@@ -78,7 +78,7 @@ def report(
     imagination.check_fits(data)
     typical = imagination.format.states(imagination.provenance.typical_frames).cpu().numpy()
     fitted, verified = recognise(data, model._fitted_logs, typical, model.config.held_out)
-    usable = usable_steps(data, model.config.history)
+    usable = usable_steps(data, model.dynamics.history)
     usable |= ~usable.any()
     new = usable & ~fitted
     rows = _some_episodes(data, new if new.any() else usable, seed)

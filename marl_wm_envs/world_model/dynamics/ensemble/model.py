@@ -14,7 +14,6 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import ROUNDING, Dynamics, GivenOutcomes, Prediction
 from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
-from marl_wm_envs.world_model.dynamics.ensemble.logged_range import LoggedRange
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
 from marl_wm_envs.world_model.dynamics.ensemble.outcome import (
     ENDED,
@@ -45,21 +44,20 @@ class SampledOutcome(NamedTuple):
 
 
 class Ensemble(Dynamics[WorldModelConfig]):
-    """Its memory is the last `config.history` frames and actions. Its predictors are fitted one after another."""
+    """Its memory is the last `history` frames and actions. Its predictors are fitted one after another."""
 
     config_type = WorldModelConfig
     accelerated = True
 
     def __init__(self, spec: TaskSpec, config: WorldModelConfig) -> None:
         super().__init__(spec, config)
-        check_memory(8 * int(config.history) * self.frame_size, "fitting", history=config.history)
-        self.columns = StepColumns(self.format, config.history)
+        check_memory(8 * self.history * self.frame_size, "fitting", history=self.history)
+        self.columns = StepColumns(self.format, self.history)
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         columns, size, fitter = self.columns, self.config.encoder_size, PredictorTrainer(self.config, trainer)
         size.check_trainable(self.config.batch_size, self.spec.n_agents, trainer.device)
-        frames = int(self.config.history) * data.n_transitions
-        check_memory(frames * data.states[0].nbytes, "fitting", history=self.config.history)
+        check_memory(self.history * data.n_transitions * data.states[0].nbytes, "fitting", history=self.history)
         steps, held = (Transitions.of(data, self, columns, rows) for rows in (training, held_out))
         self.structure, slack = Structure.fit(columns, steps)
         rounding = columns.rounding(slack)
@@ -75,7 +73,6 @@ class Ensemble(Dynamics[WorldModelConfig]):
         examples, checks = (outcome_examples(part, self.facts.blind) for part in (steps, held))
         share = OUTCOME_SHARE if self.facts.causes is None else SIMPLE_OUTCOME_SHARE
         fitter.train("rewards", self.outcome, examples, checks, share)
-        self.logged = LoggedRange.fit(columns, [steps, held])
 
     def header(self) -> dict[str, Any]:
         return self.facts._asdict()
@@ -87,7 +84,7 @@ class Ensemble(Dynamics[WorldModelConfig]):
         self.readout = read_readout(tensors, "readout", size)
         if (outcome := Predictor.read_ensemble(tensors, "outcome", size)) is None:
             raise KeyError("outcome")
-        self.outcome, self.logged = outcome, LoggedRange.read(tensors, "logged")
+        self.outcome = outcome
 
     def initial(self, frame: Tensor) -> Tensor:
         return self.columns.initial(frame)
@@ -126,7 +123,6 @@ class Ensemble(Dynamics[WorldModelConfig]):
             (structure.derive(expected) * shown).T,
             outcome.expected_rewards,
             None if disagreement is None else outcome.disagreement,
-            self.logged.excess(before, state.alive),
         )
 
     @torch.no_grad()
@@ -159,10 +155,6 @@ class Ensemble(Dynamics[WorldModelConfig]):
     @property
     def static_columns(self) -> np.ndarray:
         return self.structure.static.cpu().numpy()
-
-    @property
-    def action_bounds(self) -> np.ndarray:
-        return self.logged.action_bounds(self.columns)
 
     @property
     def terminates(self) -> bool:
