@@ -22,7 +22,7 @@ class Tables(nn.Module):
             if isinstance(values[name], Tables):
                 self.add_module(name, values[name])
             else:
-                array = np.array(values[name])
+                array = np.asarray(values[name]).copy()
                 array = array.astype(dtype) if array.dtype.kind == "f" and dtype is not None else array
                 self.register_buffer(name, torch.from_numpy(array))
 

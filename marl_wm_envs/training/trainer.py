@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self, TypeVar
 
@@ -51,6 +53,7 @@ class Trainer:
         self, *, seed: int = 0, device: Device = None, run: Run | PathLike | None = None, progress: bool = False
     ) -> None:
         self.seed, self.device, self.progress, self._folder = seed, pick_device(device), progress, run
+        self._prefix = ""
         self.settings: dict[str, Any] = {}
         """Everything that fixes the result, as JSON. A checkpoint with other settings is refused."""
 
@@ -65,12 +68,19 @@ class Trainer:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
+    def within(self, name: str) -> Self:
+        """The same trainer for one part of a fit. The names of its loops start with `name`."""
+        part = copy(self)
+        part._prefix = f"{self._prefix}{name}-"
+        return part
+
     def capture(self, update: Callable[..., Result]) -> Callable[..., Result]:
         """`update` as a CUDA graph, if the device is a GPU. It must change tensors in place, and no Python value."""
         return Captured(update, self.device)
 
     def train(self, loop: Loop) -> None:
         """Take the steps of `loop` that its checkpoint, if it has one, has not taken."""
+        loop = replace(loop, name=self._prefix + loop.name)
         if self.run is None:
             return self._take_steps(loop, 0, lambda done, row: None)
         checkpointer = Checkpointer(self.run, loop, self.settings, self.device)

@@ -88,8 +88,9 @@ class Stepper:
     ) -> tuple[Prediction, Tensor]:
         """With how far the episode has then strayed, [batch]."""
         encoded = self.dynamics.format.encode_actions(actions, state.alive)
-        strayed = self.provenance.strayed(self.dynamics.format, state, encoded)
-        return self.dynamics.predict_encoded(state, encoded, generator), strayed
+        excess = self.provenance.support.excess(self.dynamics.format, state.frame, state.alive, encoded)
+        found = self.dynamics.predict_encoded(state, encoded, generator)
+        return found, self.provenance.strayed(state, excess, found)
 
     def _step(self, state: ModelState, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
         """The step with no time limit, and the lowest rewards [batch, agents] that a member expects."""
@@ -138,13 +139,13 @@ class Imagination:
             frames[:, : self.spec.state_size] = self._states(start, count)
             alive = self._present(frames, alive)
             frames = self.dynamics.show(frames, alive, self.generator)
-        return self.dynamics.start(frames, alive)
+        return self.dynamics.start(frames, alive, self.generator)
 
     @own_settings()
     def logged(self, data: Dataset, rows: np.ndarray) -> ModelState:
         """The model states before the steps `rows` of the logs."""
         self.check_fits(data)
-        return self.dynamics.logged_states(data, rows)
+        return self.dynamics.logged_states(data, rows, self.generator)
 
     def check_fits(self, data: Dataset) -> None:
         check_shapes(data.spec, "the dataset", self.spec, "the model")

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import asdict, fields
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +25,7 @@ from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.run import Run
 from marl_wm_envs.training.trainer import Trainer
+from marl_wm_envs.world_model.choice import Chooser
 from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
 from marl_wm_envs.world_model.dynamics.registry import DYNAMICS, find_dynamics
@@ -36,15 +37,18 @@ from marl_wm_envs.world_model.provenance import Provenance
 from marl_wm_envs.world_model.rollout import Rollout, play, rollout_bytes
 
 KIND = "marl-wm-envs world model"
+NO_CHOICE: dict[str, Any] = {"reasons": [], "candidates": []}  # format 1 made none
 _TAME = WeakKeyDictionary[Dataset, np.ndarray]()
 
 
 class WorldModel:
     """A task as it was learned from its logs. Get one from `fit` or `load`."""
 
-    def __init__(self, dynamics: Dynamics, provenance: Provenance, fitted_logs: FittedLogs) -> None:
+    def __init__(
+        self, dynamics: Dynamics, provenance: Provenance, fitted_logs: FittedLogs, choice: dict[str, Any]
+    ) -> None:
         self.dynamics, self.config = dynamics.eval().requires_grad_(False), dynamics.config
-        self._provenance, self._fitted_logs = provenance, fitted_logs
+        self._provenance, self._fitted_logs, self._choice = provenance, fitted_logs, choice
         self._stepper = Stepper(dynamics, provenance)
 
     @classmethod
@@ -59,12 +63,12 @@ class WorldModel:
         progress: bool = False,
         run: Run | PathLike | None = None,
     ) -> "WorldModel":
-        """Learn from all but `config.held_out` of the episodes.
+        """Learn from all but `config.held_out` of the episodes, and choose the kind of dynamics on those.
 
         Args:
             data: The logs.
             config: A `WorldModelConfig` or the name of a preset. For `dynamics` of your own, its `config_type`.
-            dynamics: A subclass of `Dynamics`, its name, or module:Class. By default the ensemble.
+            dynamics: "ensemble", "latent", a subclass of `Dynamics`, its name, or module:Class. By default it is chosen.
             seed: Fixes the result.
             device: By default a GPU if there is one.
             progress: Shows a bar.
@@ -74,22 +78,34 @@ class WorldModel:
             raise ConfigError(
                 f"fit takes a Dataset, not {type(data).__name__}: see Dataset.load and Dataset.from_arrays"
             )
-        kind, device = find_dynamics(dynamics), pick_device(device)
-        settings = _config_for(kind, config)
+        kind, device = None if dynamics is None else find_dynamics(dynamics), pick_device(device)
+        settings = _config_for(find_dynamics(kind), config)
         with Trainer(seed=seed, device=device, run=run, progress=progress) as trainer:
-            (kept, held), usable = split_episodes(data, settings.held_out, seed), usable_steps(data, settings.history)
-            training, held_out = (np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held))
-            if not len(training):
-                raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
+            kept, held = split_episodes(data, settings.held_out, seed)
             if run is not None:
                 trainer.settings = {"seed": seed, "data": digest(data), "config": asdict(settings)}
-                trainer.settings |= {"code": code_identity(kind)["code"]} if is_users_code(kind) else {}
-            fitted, now = kind(data.spec, settings), data.step_frames[training]
-            fitted.agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
-            fitted.agents_leave = bool((data.alive[now + 1] < data.alive[now]).any())
-            fitted.fit(data, training, held_out, trainer)
-            provenance = Provenance.of(fitted.eval().to(device), data, training, held_out).to(device)
-            return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)))
+                trainer.settings |= {"code": code_identity(kind)["code"]} if kind and is_users_code(kind) else {}
+
+            @cache
+            def sides(history: int) -> list[np.ndarray]:
+                usable = usable_steps(data, history)
+                if not (usable & kept[data.step_episodes]).any():
+                    raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
+                return [np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held)]
+
+            def fit(kind: type[Dynamics], config: DynamicsConfig, trainer: Trainer) -> Dynamics:
+                fitted = kind(data.spec, config)
+                training, held_out = sides(fitted.history)
+                now = data.step_frames[training]
+                fitted.agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
+                fitted.agents_leave = bool((data.alive[now + 1] < data.alive[now]).any())
+                fitted.fit(data, training, held_out, trainer)
+                return fitted.eval().to(device)
+
+            chooser = Chooser(fit, data, *sides(1), trainer)
+            fitted = chooser.choose(kind, settings)
+            provenance = Provenance.of(fitted, data, *sides(fitted.history)).to(device)
+            return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)), chooser.record)
 
     @classmethod
     @memory_errors()
@@ -109,7 +125,7 @@ class WorldModel:
             fitted.agents_join, fitted.agents_leave = header["agents_join"], header["agents_leave"]
             fitted.restore(header["dynamics"], weights)
             fitted.load_state_dict(weights)
-        return cls(fitted.to(device), provenance.to(device), fitted_logs)
+        return cls(fitted.to(device), provenance.to(device), fitted_logs, header.get("choice", NO_CHOICE))
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An interrupted save leaves what was at `path` whole."""
@@ -117,6 +133,7 @@ class WorldModel:
             "class": import_path(type(self.dynamics)),
             "spec": self.spec.to_dict(),
             "config": asdict(self.config),
+            "choice": self._choice,
         }
         header |= {name: getattr(self.dynamics, name) for name in ("agents_join", "agents_leave")}
         header["dynamics"] = self.dynamics.header()
@@ -142,7 +159,9 @@ class WorldModel:
     def to(self, device: Device) -> "WorldModel":
         """A copy on `device`. Environments that use this model stay where they are."""
         device = pick_device(device)
-        return WorldModel(deepcopy(self.dynamics).to(device), deepcopy(self._provenance).to(device), self._fitted_logs)
+        return WorldModel(
+            deepcopy(self.dynamics).to(device), deepcopy(self._provenance).to(device), self._fitted_logs, self._choice
+        )
 
     @memory_errors()
     def rollout(

@@ -50,12 +50,14 @@ class Provenance(Tables):
         starts, frames = (
             dynamics.format.pack(data.states[at], data.observations[at], data.masks[at]) for at in (first, typical)
         )
+        logged = (torch.from_numpy(part).to(dynamics.format.limits.device) for part in (starts, data.alive[first]))
+        start_frames, start_alive = (part.cpu() for part in dynamics.varied_starts(*logged))
         acting = data.alive[data.step_frames[training]]
         return cls(
             data.spec.dtype,
-            start_frames=starts,
+            start_frames=start_frames,
             typical_frames=frames,
-            start_alive=data.alive[first],
+            start_alive=start_alive,
             usual_outcome_disagreement=usual,
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_std=data.team_rewards[training].std(),
@@ -68,9 +70,9 @@ class Provenance(Tables):
         ratio = _disagreement(prediction, self.usual_outcome_disagreement) / self.usual_disagreement + strayed
         return (ratio / (ratio + 1)).float()
 
-    def strayed(self, format: FrameFormat, state: ModelState, actions: Tensor) -> Tensor:
-        """[batch]: `state.strayed` after the encoded `actions` [batch, agents, width]."""
-        excess = self.support.excess(format, state.frame, state.alive, actions)
+    def strayed(self, state: ModelState, excess: Tensor, prediction: Prediction) -> Tensor:
+        """[batch]: `state.strayed` after a step that lies outside the `support` by `excess` [batch]."""
+        excess = excess if prediction.excess is None else torch.maximum(excess, prediction.excess)
         return torch.maximum(excess, KEPT * state.strayed + ADDED * excess)
 
     def supported(self, rewards: Tensor, strayed: Tensor) -> Tensor:
@@ -91,4 +93,4 @@ def predict_logged(dynamics: Dynamics, data: Dataset, rows: np.ndarray, seed: in
     generator = torch.Generator(dynamics.format.limits.device).manual_seed(seed)
     for chunk in np.split(rows, range(CHUNK, len(rows), CHUNK)):
         actions = torch.from_numpy(data.actions[chunk]).to(generator.device)
-        yield dynamics.predict(dynamics.logged_states(data, chunk), actions, generator)
+        yield dynamics.predict(dynamics.logged_states(data, chunk, generator), actions, generator)

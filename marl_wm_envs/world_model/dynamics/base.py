@@ -52,6 +52,9 @@ class Prediction(NamedTuple):
     """[members, batch, agents]: what each member expects. Pessimism pays the lowest."""
     outcome_disagreement: Tensor | None = None
     """[batch]: disagreement about rewards and endings. These errors do not compound, so only an unusual one counts."""
+    excess: Tensor | None = None
+    """[batch]: how far the step starts outside the logs, in their standard deviations, if it can tell better than the
+    range of each feature does."""
 
 
 class Dynamics(nn.Module, ABC, Generic[Config]):
@@ -117,10 +120,10 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         self.build()
         self.to(trainer.device)
         self._check_before_fitting(data, training[:3])
-        logs = LoggedSequences(data, training, self.format, config.history)
+        logs = LoggedSequences(data, training, self.format, self.history)
         checks = []
         if len(held_out):
-            held = LoggedSequences(data, held_out, self.format, config.history)
+            held = LoggedSequences(data, held_out, self.format, self.history)
             checks = [held.sample(config.batch_size) for _ in range(HELD_OUT_BATCHES)]
         optimiser = Optimiser(self, config.learning_rate, config.updates, config.weight_decay)
         best = BestWeights(self)
@@ -162,10 +165,19 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         """For the report: the outcomes of the steps `rows`, if it can condition them on the logged next frame."""
         return None
 
+    def varied_starts(self, frames: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        """The starts of its episodes, given the logged `frames` [starts, frame_size] and `alive` [starts, agents]."""
+        return frames, alive
+
     @property
     def summary(self) -> str:
         """A few words for the model's `repr`."""
         return type(self).__name__
+
+    @property
+    def description(self) -> str:
+        """What kind of model it is, for the report."""
+        return f"{type(self).__name__}, history {self.history}"
 
     @property
     def static_columns(self) -> np.ndarray:
@@ -200,12 +212,15 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         return found._replace(frame=frame, rewards=rewards, alive=alive, truncated=truncated)
 
     @torch.no_grad()
-    def start(self, frame: Tensor, alive: Tensor) -> ModelState:
-        """Episodes that begin at `frame` [batch, frame_size], with those who are `alive` [batch, agents]."""
+    def start(self, frame: Tensor, alive: Tensor, generator: torch.Generator | None = None) -> ModelState:
+        """Episodes that begin at `frame` [batch, frame_size], with those who are `alive` [batch, agents].
+
+        A model that is unsure of the hidden state draws one from the `generator`, here and in `logged_states`.
+        """
         return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), self.initial(frame))
 
     @torch.no_grad()
-    def logged_states(self, data: Dataset, rows: np.ndarray) -> ModelState:
+    def logged_states(self, data: Dataset, rows: np.ndarray, generator: torch.Generator | None = None) -> ModelState:
         """What it would have known before the steps `rows` [batch] of the logs, going back `history` frames."""
         device, now = self.format.observation_columns.device, data.step_frames[rows]
         ages = data.step_ages[rows]
@@ -254,7 +269,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
             raise ConfigError(f"{name}.step must give a Prediction, not a {type(found).__name__}")
         shapes = (rows, self.frame_size), (rows, agents), (rows, agents), tuple(state.memory.shape), (rows,)
         members = found.member_rewards.shape[:1] if isinstance(found.member_rewards, Tensor) else ()
-        optional = (rows, agents), (rows, self.frame_size), (*members, rows, agents), (rows,)
+        optional = (rows, agents), (rows, self.frame_size), (*members, rows, agents), (rows,), (rows,)
         for field, part, shape in zip(found._fields, found, (*shapes, *optional), strict=True):
             if part is None and field in found._field_defaults:
                 continue

@@ -4,7 +4,13 @@ from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.registry import Class, Registry
 from marl_wm_envs.world_model.dynamics.base import Dynamics
 
-DYNAMICS = Registry("dynamics", {"ensemble": "marl_wm_envs.world_model.dynamics.ensemble.model:Ensemble"})
+DYNAMICS = Registry(
+    "dynamics",
+    {
+        "ensemble": "marl_wm_envs.world_model.dynamics.ensemble.model:Ensemble",
+        "latent": "marl_wm_envs.world_model.dynamics.latent.model:Latent",
+    },
+)
 
 
 def register_dynamics(kind: Class, name: str | None = None) -> Class:

@@ -1,0 +1,151 @@
+"""Chooses the kind of dynamics and its history for the user, by what forecasts held-out episodes best."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.scaling import ENOUGH_ROWS, few_values
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.training.trainer import Trainer
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
+from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
+from marl_wm_envs.world_model.dynamics.forecasts import Forecasts, Score, stretches
+from marl_wm_envs.world_model.dynamics.latent.model import Latent
+from marl_wm_envs.world_model.frames import FrameFormat
+
+TRIAL_SHARE = 0.1  # of the configured updates
+LONGER_HISTORY = 4
+STARTS, STEPS, PATHS, MOST_CELLS = 192, 10, 6, 20_000
+# In nats: the lead over a trial that more updates are not expected to close, and the gain that is worth a history.
+CLEAR_LEAD, WORTH_HISTORY = 0.2, 0.03
+RESTLESS = 0.9  # of the steps
+LAGS_HELP, MOST_PROBED = 0.05, 128
+
+Fit = Callable[[type[Dynamics], DynamicsConfig, Trainer], Dynamics]
+
+
+class Candidate(NamedTuple):
+    dynamics: Dynamics
+    score: Score
+
+    def describe(self) -> dict[str, Any]:
+        return {"model": self.dynamics.description, "updates": self.dynamics.config.updates, **self.score._asdict()}
+
+
+class Chooser:
+    """`fit` makes one model from the training episodes. All are scored on the same stretches of `held_out` [rows]."""
+
+    def __init__(self, fit: Fit, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+        self.fit, self.data, self.training, self.trainer = fit, data, training, trainer
+        self.held_out, self.format = held_out if len(held_out) else training, FrameFormat(data.spec)
+        self.stretches = stretches(data, self.held_out, min(STARTS, MOST_CELLS // self.format.size + 2), STEPS, 0)
+        self.candidates, self.reasons = list[Candidate](), list[str]()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For the model's file and its report."""
+        return {"reasons": self.reasons, "candidates": [candidate.describe() for candidate in self.candidates]}
+
+    def choose(self, kind: type[Dynamics] | None, config: DynamicsConfig) -> Dynamics:
+        """What the caller has fixed stays: a `kind`, a history, or sizes that only the Transformers have."""
+        if not isinstance(config, WorldModelConfig) or kind not in (None, Ensemble):
+            assert kind is not None
+            self.reasons.append("This kind of dynamics was asked for.")
+            return self.fit(kind, config, self.trainer)
+        wants_transformers = kind is Ensemble or config.sizes_transformers
+        if config.exogenous:
+            if wants_transformers:
+                raise ConfigError(
+                    "only the latent model takes exogenous features: leave out the Transformers' settings"
+                )
+            self.reasons.append("Only the latent model keeps actions from moving exogenous features.")
+            return self.fit(Latent, config, self.trainer)
+        if wants_transformers or not self._is_continuous():
+            reason = "Transformers were asked for." if wants_transformers else "The features are mostly categories."
+            self.reasons.append(reason)
+            return self.fit(Ensemble, self._with_history(config), self.trainer)
+
+        latent, trial = self._scored(Latent, config, self.trainer), self._trial(config, config.history or 1)
+        if latent.score.loss < trial.score.loss - CLEAR_LEAD:
+            self.reasons.append("The latent model forecast held-out episodes far better than a trial of Transformers.")
+            return latent.dynamics
+        ensemble = self._scored(Ensemble, self._with_history(config, trial), self.trainer)
+        best = min((ensemble, latent), key=lambda candidate: candidate.score.loss)
+        self.reasons.append("Both kinds were fitted in full, and this one forecast held-out episodes better.")
+        return best.dynamics
+
+    def _with_history(self, config: WorldModelConfig, short: Candidate | None = None) -> WorldModelConfig:
+        if config.history is not None:
+            return config
+        if not self._lags_help():
+            self.reasons.append("Earlier frames add nothing to a linear forecast, so one frame is enough.")
+            return replace(config, history=1)
+        short, long = short or self._trial(config, 1), self._trial(config, LONGER_HISTORY)
+        history = LONGER_HISTORY if long.score.loss < short.score.loss - WORTH_HISTORY else 1
+        self.reasons.append(
+            f"In trials, earlier frames {'improved' if history > 1 else 'did not improve'} its forecasts."
+        )
+        return replace(config, history=history)
+
+    def _trial(self, config: WorldModelConfig, history: int) -> Candidate:
+        short = replace(config, history=history, updates=max(round(TRIAL_SHARE * config.updates), 1))
+        return self._scored(Ensemble, short, self.trainer.within(f"trial-{history}"))
+
+    def _scored(self, kind: type[Dynamics], config: WorldModelConfig, trainer: Trainer) -> Candidate:
+        dynamics = self.fit(kind, config, trainer)
+        score = (
+            Forecasts.of(dynamics, self.data, *self.stretches, PATHS).score() if len(self.stretches[0]) else Score(0, 0)
+        )
+        self.candidates.append(Candidate(dynamics, score))
+        return self.candidates[-1]
+
+    def _features(self, frames: np.ndarray) -> np.ndarray:
+        """[frames, features]"""
+        data, size = self.data, self.format.observation_offsets[-1]
+        return self.format.pack(data.states[frames], data.observations[frames], data.masks[frames])[:, :size]
+
+    def _starts(self, rows: np.ndarray) -> np.ndarray:
+        """Enough of the steps `rows` whose next frame is logged."""
+        rows = rows[self.data.logged_frames[self.data.step_frames[rows] + 1]]
+        return np.random.default_rng(0).permutation(rows)[:ENOUGH_ROWS]
+
+    def _is_continuous(self) -> bool:
+        """Whether most features are, or any changes at nearly every step, as a noisy one does."""
+        now = self.data.step_frames[self._starts(self.training)]
+        if not len(now):
+            return False
+        before, after = self._features(now), self._features(now + 1)
+        varies = np.ptp(after, axis=0) > 0
+        continuous = np.array([few_values(column) is None for column in after.T[varies]], bool)
+        restless = (after != before).mean(0)[varies] > RESTLESS
+        return bool(2 * continuous.sum() > len(continuous) or (continuous & restless).any())
+
+    def _lags_help(self) -> bool:
+        """Whether earlier frames and actions lower the held-out error of a linear forecast of a feature or a reward."""
+        data, sides = self.data, []
+        columns = np.random.default_rng(0).permutation(self.format.observation_offsets[-1])[:MOST_PROBED]
+        for rows in map(self._starts, (self.training, self.held_out)):
+            if len(rows) < 2:
+                return False
+            lagged = [rows - np.minimum(lag, data.step_ages[rows]) for lag in range(LONGER_HISTORY)]
+            inputs = [np.hstack([self._features(data.step_frames[at])[:, columns], self._actions(at)]) for at in lagged]
+            targets = np.hstack([self._features(data.step_frames[rows] + 1)[:, columns], data.rewards[rows]])
+            sides.append(np.hstack([targets, *inputs], dtype=float))
+        std, count = sides[0].std(0), targets.shape[1]
+        fitted, held = ((side - sides[0].mean(0)) / np.where(np.ptp(sides[0], axis=0), std, np.inf) for side in sides)
+        gram, errors = fitted.T @ fitted / len(fitted), []
+        for end in (count + inputs[0].shape[1], None):
+            own = gram[count:end, count:end]
+            weights = np.linalg.solve(own + 1e-6 * np.eye(len(own)), gram[count:end, :count])
+            errors.append(np.square(held[:, count:end] @ weights - held[:, :count]).mean(0) + 1e-8)
+        return bool((errors[1] < (1 - LAGS_HELP) * errors[0]).any())
+
+    def _actions(self, rows: np.ndarray) -> np.ndarray:
+        arrays = self.data.actions[rows], self.data.alive[self.data.step_frames[rows]]
+        return self.format.encode_actions(*map(torch.from_numpy, arrays)).flatten(1).numpy()[:, :MOST_PROBED]

@@ -1,0 +1,260 @@
+"""The order in which a latent model is fitted: its linear parts, the distances that matter, and then its networks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.nn.scaler import Scaler
+from marl_wm_envs.training.trainer import Trainer
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
+from marl_wm_envs.world_model.dynamics.latent.block import Block, split_sensors
+from marl_wm_envs.world_model.dynamics.latent.distances import Distance, Distances
+from marl_wm_envs.world_model.dynamics.latent.identification import identify
+from marl_wm_envs.world_model.dynamics.latent.learning import learn, surprises
+from marl_wm_envs.world_model.dynamics.latent.outcome import Logged, Outcome
+from marl_wm_envs.world_model.dynamics.latent.readings import Readings
+from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
+from marl_wm_envs.world_model.dynamics.latent.search import MOST_ROWS, Search
+from marl_wm_envs.world_model.dynamics.latent.system import System, Wiring
+from marl_wm_envs.world_model.dynamics.latent.transition import Transition
+
+MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
+LINEAR_STEPS, FEWEST_LINEAR_STEPS = 12_000, 2000
+UPDATES_PER_ITERATION, MOST_ITERATIONS = 50, 80
+LEAST_CHANGE = 0.05  # in standard scores
+FEWEST_EVENTS = 10
+CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
+SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0)
+TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
+
+FramesOf = Callable[[Tensor], np.ndarray]
+
+
+class Sides(NamedTuple):
+    training: Series
+    held_out: Series
+    linear: Series  # the fewer training runs that are enough for a linear model
+
+
+def fit_parts(
+    model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
+) -> tuple[System, Outcome]:
+    config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
+    system, groups = _wired(model, data, Runs.cut(data, training, False, most))
+    count = sum(map(len, groups))
+    few = max(LINEAR_STEPS // max(count, 1 + 2 * system.has_gaps), FEWEST_LINEAR_STEPS)
+    limits = (training, most), (held_out, most // 8), (training, few)
+    sides = Sides(*(system.series(data, Runs.cut(data, rows, system.has_gaps, size)) for rows, size in limits))
+    iterations = min(config.updates // UPDATES_PER_ITERATION, MOST_ITERATIONS // (1 if count < 3 else 4))
+
+    states, causes = [list[Tensor]() for _ in sides], None
+    for index, group in enumerate(groups):
+        own = Sides(*(system.series_of(series, earlier) for series, earlier in zip(sides, states, strict=True)))
+        blocks = [_block(system, sensors, owner, own, iterations) for sensors, owner in group]
+        smoothed, *targets = surprises(blocks, own.training)
+        inputs = torch.cat([smoothed, own.training.inputs], 1)[own.training.runs.before]
+        # For now it only reads its sensors out, so that distances can be measured.
+        system.parts.append(Transition(blocks, _no_distances(inputs), config.members))
+        pushes, frames_of = list[Distance](), partial(_frames_before, system)
+        if index or not system.has_exogenous:
+            whole = torch.cat([*states[0], smoothed], 1)
+            causes = _causes(model, system, data, sides.training, whole)
+            pushes = _pushes(system, inputs, targets, sides.training.runs, causes)
+        distances = (
+            Distances.fit(pushes, inputs[_sample(len(inputs))], frames_of, True) if pushes else _no_distances(inputs)
+        )
+        system.parts[-1] = transition = Transition(blocks, distances, config.members)
+        del inputs, targets, smoothed
+        name = "exogenous" if system.has_exogenous and not index else "dynamics"
+        learn(name, transition, own.training, own.held_out, config, trainer)
+        for earlier, series in zip(states, own, strict=True):
+            filtered, offsets = transition.states(series)
+            is_last = index + 1 == len(groups)
+            earlier.append(surprises(blocks, series, offsets)[0] if is_last else filtered.float())
+
+    wholes = [torch.cat([series.readings[:, :0], *parts], 1) for series, parts in zip(sides, states, strict=True)]
+    if causes is None:
+        causes = _causes(model, system, data, sides.training, wholes[0])
+    steps, held = (_logged(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False))
+    distances = Distances.fit(causes, steps.inputs[_sample(len(steps.inputs))], partial(_frames, system), False)
+    if _is_shared(data):
+        steps, held = (_for_the_team(part) for part in (steps, held))
+    return system, Outcome.fit(steps, held, distances, config, trainer)
+
+
+def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray) -> None:
+    """Drop a network that forecasts worse than its linear part, and scale the process noise until the bands hold."""
+    rows, lengths = band_stretches(
+        data, held_out, min(CALIBRATION_STARTS, CALIBRATION_CELLS // model.frame_size + 2), 0
+    )
+    if not len(rows):
+        return
+
+    def forecasts(buffers: Sequence[Tensor], value: float, seed: int = 0) -> Forecasts:
+        for buffer in buffers:
+            buffer.fill_(value)
+        return Forecasts.of(model, data, rows, lengths, BAND_PATHS, seed)
+
+    for part in system.transitions:
+        if part.surprises and not part.gated:
+            errors = {gain: forecasts([part.gain], gain).feature_error() for gain in (0.0, 1.0)}
+            part.gain.fill_(min(errors, key=errors.__getitem__))
+    spreads, misses = [part.spread for part in system.transitions], {}
+    for spread in SPREADS:
+        misses[spread] = max((abs(share - BAND) for share in forecasts(spreads, spread).coverage().values()), default=0)
+        if misses[spread] <= TOLERATED:
+            break
+    best = min(misses, key=misses.__getitem__)
+    for buffer in spreads:
+        buffer.fill_(best if misses[best] < misses[SPREADS[0]] - TOLERATED / 2 else SPREADS[0])
+
+
+def _wired(
+    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs
+) -> tuple[System, list[list[tuple[Tensor, int]]]]:
+    """A system with no parts yet, and for each part the sensors and the owner of each of its blocks."""
+    format, spec, at = model.format, model.spec, runs.frames
+    if beyond := [index for index in model.config.exogenous if index >= spec.state_size]:
+        raise ConfigError(f"exogenous names the feature {beyond[0]}, but the state has only {spec.state_size}")
+    frames, alive = format.pack(data.states[at], data.observations[at], data.masks[at]), data.alive[at]
+    shown = format.shown(torch.from_numpy(alive | alive[runs.previous])).numpy() & data.logged_frames[at, None]
+    features = format.observation_offsets[-1]
+    varies = [c for c in range(format.size) if shown[:, c].any() and np.ptp(frames[shown[:, c], c])]
+    columns, masks = np.array([c for c in varies if c < features], int), [c for c in varies if c >= features]
+    # An observation that copies an exogenous feature is exogenous too.
+    outside = np.zeros(len(columns), bool)
+    for index in model.config.exogenous:
+        outside |= ((frames[:, columns] == frames[:, [index]]) | ~shown[:, columns] | ~shown[:, [index]]).all(0)
+    parts = [list(split_sensors(columns[rows], format.owners)) for rows in (outside, ~outside) if rows.any()]
+    ordered = np.concatenate([columns[:0], *(block for part in parts for block, _ in part)])
+    readings = Readings.fit(frames, shown, runs.previous, ordered)
+
+    sources = np.arange(format.size)
+    moving = ~readings.static.numpy() | model.agents_join
+    sources[ordered[moving]] = format.size + np.flatnonzero(moving)
+    sources[masks] = format.size + len(ordered) + np.arange(len(masks))
+    steps = runs.steps[runs.before]
+    acting = data.alive[data.step_frames[steps]]
+    actions = format.encode_actions(torch.from_numpy(data.actions[steps]), torch.from_numpy(acting)).numpy()
+    wiring = Wiring(
+        readings=readings,
+        actions=Scaler.fit(actions, acting[..., None], spec.dtype),
+        masks=np.array(masks, int),
+        sources=sources,
+        changing=not acting.all(),
+        joining=model.agents_join,
+    )
+    places = {column: place for place, column in enumerate(ordered.tolist())}
+    groups = [[(torch.tensor([places[c] for c in block]), owner) for block, owner in part] for part in parts]
+    return System(format, wiring, bool(outside.any())), groups
+
+
+def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations: int) -> Block:
+    """One that an agent owns is moved linearly by that agent's actions alone. The network adds the rest."""
+    inputs, (agents, width) = torch.arange(sides.training.inputs.shape[1]), system.wiring.actions.mean.shape
+    if owner >= 0:
+        inputs = inputs[(inputs // width == owner) | (inputs >= agents * width)]
+    training, held_out, linear = (series.part(sensors, inputs) for series in sides)
+    return Block.fit(sensors, inputs, identify(linear, held_out, iterations), training)
+
+
+def _causes(
+    model: Dynamics[WorldModelConfig], system: System, data: Dataset, series: Series, states: Tensor
+) -> list[Distance]:
+    """The distances that rewards and endings depend on. It also sets the unit of a change of the state."""
+    runs, rows = series.runs, _sample(len(series.runs.after))
+    changes = states[runs.after] - states[runs.before]
+    system.register_buffer("change_std", changes.square().mean(0).sqrt().clamp(min=LEAST_CHANGE))
+    steps = _logged(model, system, data, series, states)
+    steps = _for_the_team(steps) if _is_shared(data) else steps
+    search = Search(model.format, _frames(system, steps.inputs[rows]), steps.inputs[rows], _fold(runs, rows))
+    rewards = torch.from_numpy(steps.rewards[rows]).double()
+    found = search.distances(((rewards - rewards.mean(0)) / rewards.std(0, correction=0).clamp(min=1e-300)).float())
+    if model.agents_leave and (leaves := torch.from_numpy(steps.paid[rows, -1])).any(1).sum() >= FEWEST_EVENTS:
+        found += search.distances(leaves.float())
+    return list(dict.fromkeys(found))
+
+
+def _pushes(
+    system: System, inputs: Tensor, targets: Sequence[Tensor], runs: Runs, causes: list[Distance]
+) -> list[Distance]:
+    """The offsets along which the state is pushed, such as those between bodies that collide."""
+    rows = _sample(len(inputs))
+    surprised, scores = targets[0][rows], targets[1][rows] * targets[0][rows]
+    if not scores.any():
+        return []
+    size = surprised.float() if not surprised.all() else scores.square().mean(1, keepdim=True).sqrt()
+    search = Search(system.format, _frames_before(system, inputs[rows]), inputs[rows], _fold(runs, rows))
+    return search.pushes(scores, [*search.distances(size), *causes])
+
+
+def _logged(model: Dynamics[WorldModelConfig], system: System, data: Dataset, series: Series, states: Tensor) -> Logged:
+    runs, format = series.runs, model.format
+    steps, now = runs.steps[runs.before], runs.frames[runs.before]
+    frame, later = (
+        torch.from_numpy(format.pack(data.states[at], data.observations[at], data.masks[at])) for at in (now, now + 1)
+    )
+    moments = states[runs.before], states[runs.after], series.inputs[runs.before]
+    inputs = system.whole_step(frame, torch.from_numpy(data.step_ages[steps]), *moments)
+
+    acting, alive, wiring = data.alive[now], data.alive[now + 1], system.wiring
+    real = format.shown(torch.from_numpy(alive)) & torch.from_numpy(data.logged_frames[now + 1, None])
+    flags = [wiring.readings.gaps(later), later[:, wiring.masks] > 0.5]
+    counted = [real[:, wiring.readings.column[wiring.readings.coded[wiring.readings.witnesses]]], real[:, wiring.masks]]
+    paid = acting[:, None]
+    if model.agents_leave or model.agents_join:
+        ended, cut = ~alive.any(1, keepdims=True), (data.truncated & ~data.terminated)[steps]
+        flags.insert(0, torch.from_numpy(np.hstack([ended, ~alive, cut])))
+        asked = [np.ones_like(ended), ~ended & (acting | model.agents_join), acting & ~alive]
+        counted.insert(0, torch.from_numpy(np.hstack(asked)))
+        paid = np.stack([acting & alive, acting & ~alive], 1)
+    return Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid)
+
+
+def _is_shared(data: Dataset) -> bool:
+    acting = data.alive[data.step_frames]
+    return bool(((data.rewards == np.take_along_axis(data.rewards, acting.argmax(1)[:, None], 1)) | ~acting).all())
+
+
+def _for_the_team(steps: Logged) -> Logged:
+    """With one head, whose last step is the team's."""
+    goes_on = steps.paid[:, 0].any(1)
+    rewards = np.take_along_axis(steps.rewards, steps.paid.any(1).argmax(1)[:, None], 1)
+    return steps._replace(rewards=rewards, paid=np.stack([goes_on, ~goes_on], 1)[:, : steps.paid.shape[1], None])
+
+
+def _frames(system: System, inputs: Tensor) -> np.ndarray:
+    """Denoised frames [rows, columns] in float64, from `inputs` [rows, columns] that start with the whole state."""
+    readings = system.wiring.readings
+    frames = readings.usual.double().repeat(len(inputs), 1)
+    frames[:, readings.column] = (
+        readings.scale.mean + readings.scale.std * system.scores(inputs[:, : system.size]).double()
+    )
+    return frames.numpy()
+
+
+def _frames_before(system: System, inputs: Tensor) -> np.ndarray:
+    """The same from the last part's [its state, the step's inputs, the exogenous state before and after the step]."""
+    own, other = system.transitions[-1].size, system.size - system.transitions[-1].size
+    end = inputs.shape[1] - other
+    return _frames(system, torch.cat([inputs[:, end - other : end], inputs[:, :own]], 1))
+
+
+def _no_distances(inputs: Tensor) -> Distances:
+    return Distances.fit([], inputs[:1], Tensor.numpy, True)
+
+
+def _sample(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:MOST_ROWS]
+
+
+def _fold(runs: Runs, rows: np.ndarray) -> Tensor:
+    return torch.from_numpy(runs.run[runs.after[rows]] % 2 == 0)
