@@ -62,6 +62,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, _: (shifted := x - x.amax(dim, True)) - shifted.exp().sum(dim, True).log(),
     "_safe_softmax": _softmax,
     "_softmax": _softmax,
+    "addcmul": lambda x, a, b: x + a * b,
     "addmm": lambda bias, x, weight: _baddbmm(bias[None, None] if bias.ndim == 1 else bias, x[None], weight[None])[0],
     "any": lambda x, dim=(), keepdim=False: x.bool().float().amax(dim, keepdim),
     "argmax": _argmax,
@@ -86,5 +87,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "rsub": lambda x, other: -x + other,
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "sign": lambda x: (x > 0).float() - (x < 0).float(),
+    "silu": lambda x: x / (1 + (-x).exp()),
     "tanh": lambda x: 2 * (2 * x).sigmoid() - 1,
 }

@@ -12,6 +12,7 @@ from marl_wm_envs.world_model.dynamics.latent.kalman import (
     LEAST_NOISE,
     Gaussian,
     StateSpace,
+    filtered,
     floored,
     maximised,
     smooth,
@@ -28,6 +29,8 @@ CORRELATIONS = (0.9, 0.5, 0.0)  # each gives a candidate: the directions of the 
 UNEXPLAINED = 0.7
 LEAST_GAIN = 0.01  # in nats for each reading, for which a more complex model is preferred
 LEAST_EXACT = 0.4  # of the steps
+AUTOREGRESSIVE_LAGS, MOST_AUTOREGRESSIVE, FORECAST_STEPS = (2, 3, 5, 8, 12), 64, 10
+LEAST_LEAD = 0.03  # of the forecast error, by which one of those must beat the state-space model
 TRIAL_SHARE = 0.15  # of the iterations of EM
 
 
@@ -51,7 +54,42 @@ def identify(series: Series, held: Series, iterations: int) -> Identified:
         if best is None or likelihood > highest + LEAST_GAIN * count:
             best, highest = model, likelihood
     assert best is not None
-    return Identified(_aligned(_improved(best, series, iterations)[0]))
+    rivals = [_improved(best, series, iterations)[0], *_autoregressions(series, readings, direct)]
+    errors = [np.sqrt(_forecast_error(model, series) * _forecast_error(model, held)) for model in rivals]
+    return Identified(_aligned(rivals[np.argmin(errors) if min(errors) < (1 - LEAST_LEAD) * errors[0] else 0]))
+
+
+def _autoregressions(series: Series, readings: Tensor, direct: Tensor) -> Iterator[StateSpace]:
+    """Plain linear fits with lags, so that the choice is never worse than they are. The state is the recent past."""
+    width = direct.shape[1] + series.inputs.shape[1]
+    for lags in AUTOREGRESSIVE_LAGS:
+        if lags * width <= min(MOST_AUTOREGRESSIVE, len(series.runs.after) // ROWS_PER_REGRESSOR):
+            yield _fitted_to(series, _past(series, direct, lags), readings)
+
+
+def _past(series: Series, values: Tensor, lags: int) -> Tensor:
+    """[moments, columns]: the latest `lags` of `values` [moments, width], and the inputs between them."""
+    runs, at, parts = series.runs, np.arange(len(values)), [values]
+    for _ in range(lags - 1):
+        at = runs.previous[at]
+        parts += [values[at], series.inputs[at]]
+    return torch.cat(parts, 1)
+
+
+def _forecast_error(model: StateSpace, series: Series) -> float:
+    """The root mean square error of the readings, over forecasts of 1 to FORECAST_STEPS steps from the filter's states."""
+    runs, states, squares, count = series.runs, filtered(model, series), 0.0, 1.0
+    later = np.full(len(states), -1)
+    later[runs.before] = runs.after
+    # The first moments of a run, whose past is unknown, would hide what a long memory gains.
+    at = np.flatnonzero(runs.ages >= min(MOST_LAGS, runs.ages.max() // 3))
+    states = states[at]
+    for _ in range(FORECAST_STEPS):
+        states, at = states[later[at] >= 0], at[later[at] >= 0]
+        states, at = with_one(states, series.inputs[at]) @ model.transition, later[at]
+        squares += float(((with_one(states) @ model.readout - series.readings[at]) * series.seen[at]).square().sum())
+        count += float(series.seen[at].sum())
+    return (squares / count) ** 0.5
 
 
 def _improved(model: StateSpace, series: Series, iterations: int) -> tuple[StateSpace, float]:
@@ -71,14 +109,12 @@ def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[St
     runs, inputs = series.runs, series.inputs
     regressors = min(MOST_REGRESSORS, len(runs.after) // ROWS_PER_REGRESSOR)
     lags = min(max(regressors // (direct.shape[1] + inputs.shape[1]), 2), MOST_LAGS, max(runs.ages.max() // 4, 2))
-    earlier, later = [np.arange(len(direct))], [np.flatnonzero(runs.ages >= 2 * lags - 1)]
+    later = [np.flatnonzero(runs.ages >= 2 * lags - 1)]
     if len(later[0]) < 2 * lags * (direct.shape[1] + inputs.shape[1]):
         return
     for _ in range(lags):
-        earlier.append(runs.previous[earlier[-1]])
         later.insert(0, runs.previous[later[0]])
-    taken = [inputs[at] * torch.from_numpy(runs.ages >= lag)[:, None] for lag, at in enumerate(earlier[1:lags], 1)]
-    past, now = torch.cat([*(direct[at] for at in earlier[:lags]), *taken], 1), later[0]
+    past, now = _past(series, direct, lags), later[0]
     future, planned = torch.cat([direct[at] for at in later[1:]], 1), torch.cat([inputs[at] for at in later[:-1]], 1)
 
     for hidden in _variates(past[now], future, with_one(planned, direct[now]), MOST_HIDDEN):

@@ -3,6 +3,8 @@
 Covariances are [1, state, state] where all runs share them, and [runs, state, state] where readings have gaps.
 """
 
+from collections.abc import Iterator
+from inspect import get_annotations
 from typing import NamedTuple, Self
 
 import torch
@@ -43,7 +45,7 @@ class StateSpace(Tables):
         return self.transition.shape[1]
 
     def changed(self, **values: Tensor | Gaussian) -> "StateSpace":
-        return StateSpace(None, **(dict(self.named_buffers(recurse=False)) | dict(self.named_children()) | values))
+        return StateSpace(None, **({name: getattr(self, name) for name in get_annotations(StateSpace)} | values))
 
     def predict(self, mean: Tensor, root: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The next mean and covariance of the first runs, as many as there are `inputs` [runs, inputs]."""
@@ -88,6 +90,23 @@ class Smoothed(NamedTuple):
         return self.after - mixed - mixed.T + moves.T @ self.before @ moves
 
 
+def filtered(model: StateSpace, series: Series) -> Tensor:
+    """[moments, state]: the mean of each state, given its past."""
+    return torch.cat([b.mean for slices in series.runs.by_group() for *_, b in _forward(model, series, slices, None)])
+
+
+def _forward(
+    model: StateSpace, series: Series, slices: list[slice], offsets: Tensor | None
+) -> Iterator[tuple[slice, tuple[Tensor, Tensor], Belief]]:
+    """For each age of one group of runs: its moments, their predicted mean and covariance, and the belief."""
+    prior = model.start.mean[None], model.start.covariance[None]
+    for now, later in zip(slices, [*slices[1:], None], strict=True):
+        yield now, prior, (belief := model.update(*prior, series.readings[now], series.seen[now], series.runs.has_gaps))
+        if later is not None:
+            mean, covariance = model.predict(belief.mean, belief.root, series.inputs[now][: later.stop - later.start])
+            prior = mean if offsets is None else mean + offsets[later], covariance
+
+
 def smooth(model: StateSpace, series: Series, offsets: Tensor | None = None) -> Smoothed:
     """Rauch, Tung and Striebel's smoother. `offsets` [moments, state] are added to the prediction of each moment."""
     runs, size, likelihood = series.runs, model.size, 0.0
@@ -99,14 +118,10 @@ def smooth(model: StateSpace, series: Series, offsets: Tensor | None = None) -> 
         return covariances.mean(0) * count
 
     for slices in runs.by_group():
-        priors, roots = [(model.start.mean[None], model.start.covariance[None])], list[Tensor]()
-        for age, now in enumerate(slices):
-            if age:
-                last = slices[age - 1]
-                mean, covariance = model.predict(states[last], roots[-1], series.inputs[last][: now.stop - now.start])
-                priors.append((mean if offsets is None else mean + offsets[now], covariance))
-            belief = model.update(*priors[-1], series.readings[now], series.seen[now], runs.has_gaps)
+        priors, roots = [], []
+        for now, prior, belief in _forward(model, series, slices, offsets):
             states[now], likelihood = belief.mean, likelihood + float(belief.likelihood.sum())
+            priors.append(prior)
             roots.append(belief.root)
 
         later = torch.zeros(0)

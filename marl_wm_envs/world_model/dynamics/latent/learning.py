@@ -14,7 +14,7 @@ from marl_wm_envs.world_model.dynamics.latent.regression import ridge
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 
-NOISE_ITERATIONS = 2
+CHUNK = 2048
 
 
 def surprises(
@@ -43,9 +43,7 @@ def learn(
     if not count:
         return
     sides = [_examples(transition, part) for part in (series, held)]
-    pairs = [(part[0][part[1][:, 0], network.first_direct :], part[2][part[1][:, 0]]) for part in sides]
-    network.fitted[:, :count] = ridge(*pairs[0], *pairs[1])
-    del pairs
+    _refit(transition, sides)
     if transition.gated:
         network.fitted[-1, -1] = sides[0][1].float().mean().logit(1e-6)
         network.fit_logits(torch.tensor([2 * count]), transition.loss, *sides)
@@ -55,11 +53,24 @@ def learn(
             sides.clear()
             _fit_noise(transition, series)
             sides.extend(_examples(transition, part) for part in (series, held))
+            _refit(transition, sides)
         return sides
 
     network.learn(name, transition.loss, examples_of, config, 1.0, trainer)
     if not is_direct:
         _fit_noise(transition, series)
+
+
+@torch.no_grad()
+def _refit(transition: Transition, sides: Sides) -> None:
+    """Add to the network's linear fit what a ridge regression on the distances can make of its errors."""
+    network, count, pairs = transition.network, transition.surprises, []
+    for inputs, surprised, scores, _ in sides if transition.distances.count else ():
+        inputs, scores = inputs[surprised[:, 0]], scores[surprised[:, 0]]
+        means = torch.cat([network(chunk)[..., :count].mean(0) for chunk in inputs.split(CHUNK)])
+        pairs += [inputs[:, network.first_direct :], scores - means]
+    if pairs:
+        network.fitted[:, :count] += ridge(*pairs)
 
 
 def _examples(transition: Transition, series: Series) -> list[Tensor]:
@@ -76,8 +87,7 @@ def _fit_noise(transition: Transition, series: Series) -> None:
     blocks = transition.parts
     for block, offsets in zip(blocks, _by_block(blocks, transition.states(series)[1]), strict=True):
         part = series.part(block.sensors, block.inputs)
-        for _ in range(1 if part.runs.has_gaps or len(blocks) > 1 else NOISE_ITERATIONS):
-            block.model = with_noise(block.model, part, smooth(block.model, part, offsets), offsets)
+        block.model = with_noise(block.model, part, smooth(block.model, part, offsets), offsets)
     transition.refresh()
 
 

@@ -19,6 +19,7 @@ ROUNDS, FEWEST_EPOCHS, LEAST_GAIN = 5, 2, 0.01  # the gain is in nats for each s
 BATCHES_PER_UPDATE = 2  # a row costs far less here than in a Transformer
 MOST_HELD_OUT = 4096
 LOGISTIC_RIDGES, LOGISTIC_STEPS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6), 20
+POOLED = 4  # ramps
 LOG_STDS = (-7.0, 3.0)
 
 Sides = Sequence[Sequence[Tensor]]
@@ -28,29 +29,35 @@ Loss = Callable[..., Tensor]
 
 
 class Correction(nn.Module):
-    """Its outputs are linear in the last `direct` inputs, plus what each member makes of all the inputs."""
+    """A linear fit, plus what each member adds. The inputs end with `ramps` of distances.
+
+    The linear fit reads the last `direct` inputs. The members would overfit single ramps, so they read sums of several.
+    """
 
     fitted: Tensor
     bounds: Tensor
 
-    def __init__(self, members: int, inputs: int, direct: int, width: int, layers: int, outputs: int) -> None:
+    def __init__(self, members: int, plain: int, ramps: int, direct: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.first_direct = inputs - direct
-        self.register_buffer("bounds", torch.zeros(2, inputs))  # only the linear part reaches beyond the logs
-        self.register_buffer("fitted", torch.zeros(direct + 1, outputs))  # apart, so that weight decay spares it
-        self.linear = nn.Parameter(torch.zeros(direct + 1, outputs))
-        sizes = [inputs, *[width] * layers]
-        self.hidden = nn.ModuleList(EnsembleLinear(members, size, width) for size in sizes[:-1])
+        self.plain, self.first_direct = plain, plain + ramps - direct
+        self.register_buffer("fitted", torch.zeros(direct + 1, outputs))
+        self.register_buffer("bounds", torch.zeros(2, plain + ramps // POOLED))  # only the fit reaches beyond the logs
+        self.hidden = nn.ModuleList(EnsembleLinear(members, size, width) for size in (self.bounds.shape[1], width))
         self.last = EnsembleLinear(members, width, outputs, gain=0.0)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] to [members, batch, outputs]."""
-        weights = self.fitted + self.linear
-        outputs = torch.addmm(weights[-1], inputs[:, self.first_direct :], weights[:-1])
-        hidden = inputs.clamp(*self.bounds).expand(len(self.last.weight), -1, -1)
+        hidden = self._coarse(inputs).clamp(*self.bounds).expand(len(self.last.weight), -1, -1)
         for layer in self.hidden:
             hidden = nn.functional.silu(torch.baddbmm(layer.bias, hidden, layer.weight))
-        return outputs + torch.baddbmm(self.last.bias, hidden, self.last.weight)
+        linear = torch.addmm(self.fitted[-1], inputs[:, self.first_direct :], self.fitted[:-1])
+        return torch.baddbmm(self.last.bias, hidden, self.last.weight) + linear
+
+    def _coarse(self, inputs: Tensor) -> Tensor:
+        if inputs.shape[1] == self.plain:
+            return inputs
+        first, *rest = inputs[:, self.plain :].unflatten(1, (-1, POOLED)).unbind(2)
+        return torch.cat([inputs[:, : self.plain], sum(rest, first)], 1)
 
     def fit_logits(self, columns: Tensor, loss: Loss, examples: Sequence[Tensor], held_out: Sequence[Tensor]) -> None:
         """Logistic regression for the outputs `columns`, with an ever weaker ridge while the held-out loss falls."""
@@ -106,7 +113,7 @@ class Correction(nn.Module):
         rows, size = len(examples[0]), BATCHES_PER_UPDATE * config.batch_size
         picks = torch.randperm(len(held_out[0]))[:MOST_HELD_OUT]
         data, held = [part.to(trainer.device) for part in examples], [p[picks].to(trainer.device) for p in held_out]
-        self.bounds.copy_(torch.stack(examples[0].aminmax(dim=0)))
+        self.bounds.copy_(torch.stack(self._coarse(examples[0]).aminmax(dim=0)))
         self.to(trainer.device)
         optimiser = Optimiser(self, config.learning_rate, updates, config.weight_decay)
         best = BestWeights(self)

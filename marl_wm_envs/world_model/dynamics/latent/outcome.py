@@ -15,7 +15,7 @@ from marl_wm_envs.world_model.dynamics.latent.distances import Distances
 from marl_wm_envs.world_model.dynamics.latent.network import LOG_STDS, Correction, gaussian_loss
 from marl_wm_envs.world_model.dynamics.latent.regression import ridge
 
-WIDTH, LAYERS, SHARE = 64, 2, 0.5
+WIDTH, SHARE = 64, 0.5
 MOST_CLASSES = 12
 RULED_OUT = 40.0
 LEAST_UNIT = 1e-4  # of a reward's standard deviation
@@ -48,8 +48,8 @@ class Outcome(nn.Module):
         super().__init__()
         self.rewards, self.distances, self.flags, self.classes = rewards, distances, flags, len(rewards.values)
         self.shape = *rewards.mean.shape, self.classes or 2
-        inputs = len(distances.projection) + distances.size
-        self.network = Correction(members, inputs, inputs, WIDTH, LAYERS, flags + int(np.prod(self.shape)))
+        plain, ramps, outputs = len(distances.projection), distances.size, flags + int(np.prod(self.shape))
+        self.network = Correction(members, plain, ramps, plain + ramps, WIDTH, outputs)
 
     @classmethod
     def read(cls, tensors: Mapping[str, Tensor], prefix: str, members: int) -> Self:

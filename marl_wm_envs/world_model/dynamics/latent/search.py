@@ -24,6 +24,7 @@ MOST_DISTANCES, MOST_LINEAR, ROUNDS = 24, 64, 6
 # Shares of the cross-validated error: what a term must remove to be taken, to be kept, and to have its axes moved.
 TAKEN, KEPT, MOVED = 0.03, 0.01, 0.1
 NEGLIGIBLE = 1e-3  # of the variance
+SAME = 0.02  # of a mean distance
 REFINEMENTS = 40
 
 
@@ -65,10 +66,14 @@ class Search:
         if not self.possible:
             return []
         known = [*suspects, *(distance for term in self.declared for distance in term)]
-        blocks = {}
+        blocks, lengths = {}, list[np.ndarray]()
         for offset in dict.fromkeys(offset for distance in known for offset in distance):
             vectors = np.stack([axis(self.frames) for axis in offset], 1)
-            directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)
+            length = np.maximum(np.linalg.norm(vectors, axis=1), 1e-300)
+            if any(abs(length / length.mean() - other).mean() < SAME for other in lengths):
+                continue  # another observer's view of the same offset
+            lengths.append(length / length.mean())
+            directions = vectors / length[:, None]
             factors = torch.from_numpy(np.pad(directions, ((0, 0), (0, 1)), constant_values=1)).float()
             blocks[offset,] = (factors[..., None] * self._ramps((offset,)).relu()[:, None]).flatten(1)
         selection = Selection(self.linear[:, :0], targets, self.fold)

@@ -15,7 +15,7 @@ from marl_wm_envs.world_model.dynamics.latent.network import LOG_STDS, Correctio
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 from marl_wm_envs.world_model.support import LARGEST_EXCESS
 
-FEW_SURPRISES = 12  # for which a smaller network will do
+FEW_SURPRISES, NARROW, WIDE = 12, 64, 128
 
 
 class Moved(NamedTuple):
@@ -56,9 +56,11 @@ class Transition(nn.Module):
         self.blocks, self.distances = nn.ModuleList(blocks), distances
         self.sizes, self.widths = [b.model.size for b in blocks], [len(b.colour) for b in blocks]
         self.size, self.surprises, self.gated = sum(self.sizes), sum(self.widths), all(b.exact for b in blocks)
-        shape = (64, 2) if self.surprises <= FEW_SURPRISES else (128, 2)
-        inputs, outputs = len(distances.projection) + distances.size, 2 * self.surprises + 1
-        self.network = Correction(members, inputs, distances.size, *shape, outputs)
+        width, ramps = NARROW if self.surprises <= FEW_SURPRISES else WIDE, distances.size
+        # Beside the distances, the linear part is fitted anew: alone, it credits the actions with what they follow.
+        plain = len(distances.projection)
+        direct = ramps + plain * (ramps > 0 and len(blocks) == 1)
+        self.network = Correction(members, plain, ramps, direct, width, 2 * self.surprises + 1)
         self.register_buffer("gain", torch.ones(()))
         self.register_buffer("spread", torch.ones(()))
         self.refresh()
