@@ -21,6 +21,7 @@ from marl_wm_envs.world_model.dynamics.latent.identification import identify
 from marl_wm_envs.world_model.dynamics.latent.learning import learn, surprises
 from marl_wm_envs.world_model.dynamics.latent.outcome import Logged, Outcome
 from marl_wm_envs.world_model.dynamics.latent.readings import Readings
+from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.search import MOST_ROWS, Search
 from marl_wm_envs.world_model.dynamics.latent.system import System, Wiring
@@ -31,6 +32,9 @@ LINEAR_STEPS, FEWEST_LINEAR_STEPS = 12_000, 2000
 UPDATES_PER_ITERATION, MOST_ITERATIONS = 50, 80
 LEAST_CHANGE = 0.05  # in standard scores
 FEWEST_EVENTS = 10
+# A reward that leans on the last one can drift. It may where the state leaves this share of its variance, and the last
+# reward cuts that to this share.
+POORLY_EXPLAINED, WORTH_RECALLING = 0.1, 0.7
 CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
 SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0)
 TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
@@ -46,7 +50,7 @@ class Sides(NamedTuple):
 
 def fit_parts(
     model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
-) -> tuple[System, Outcome]:
+) -> tuple[System, Outcome, Recall | None]:
     config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
     system, groups = _wired(model, data, Runs.cut(data, training, False, most))
     count = sum(map(len, groups))
@@ -83,11 +87,23 @@ def fit_parts(
     wholes = [torch.cat([series.readings[:, :0], *parts], 1) for series, parts in zip(sides, states, strict=True)]
     if causes is None:
         causes = _causes(model, system, data, sides.training, wholes[0])
-    steps, held = (_logged(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False))
-    distances = Distances.fit(causes, steps.inputs[_sample(len(steps.inputs))], partial(_frames, system), False)
-    if _is_shared(data):
-        steps, held = (_for_the_team(part) for part in (steps, held))
-    return system, Outcome.fit(steps, held, distances, config, trainer)
+    logged = [_logged(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False)]
+
+    def outcome_of(steps: Logged, held: Logged, name: str) -> tuple[Outcome, float]:
+        distances = Distances.fit(causes, steps.inputs[_sample(len(steps.inputs))], partial(_frames, system), False)
+        outcome = Outcome.fit(name, steps, held, distances, config, trainer)
+        return outcome, outcome.unexplained(held)
+
+    outcome, error = outcome_of(*logged, name="rewards")
+    if error > POORLY_EXPLAINED:
+        recall = Recall.fit(data, training)
+        for index, (steps, (runs, *_)) in enumerate(zip(logged, sides, strict=False)):
+            recalled = recall.logged(system, data, runs.steps[runs.before])
+            logged[index] = steps._replace(inputs=torch.cat([steps.inputs, recalled], 1))
+        recalling, remaining = outcome_of(*logged, name="recalled-rewards")
+        if remaining < WORTH_RECALLING * error:
+            return system, recalling, recall
+    return system, outcome, None
 
 
 def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray) -> None:
@@ -174,7 +190,6 @@ def _causes(
     changes = states[runs.after] - states[runs.before]
     system.register_buffer("change_std", changes.square().mean(0).sqrt().clamp(min=LEAST_CHANGE))
     steps = _logged(model, system, data, series, states)
-    steps = _for_the_team(steps) if _is_shared(data) else steps
     search = Search(model.format, _frames(system, steps.inputs[rows]), steps.inputs[rows], _fold(runs, rows))
     rewards = torch.from_numpy(steps.rewards[rows]).double()
     found = search.distances(((rewards - rewards.mean(0)) / rewards.std(0, correction=0).clamp(min=1e-300)).float())
@@ -216,7 +231,8 @@ def _logged(model: Dynamics[WorldModelConfig], system: System, data: Dataset, se
         asked = [np.ones_like(ended), ~ended & (acting | model.agents_join), acting & ~alive]
         counted.insert(0, torch.from_numpy(np.hstack(asked)))
         paid = np.stack([acting & alive, acting & ~alive], 1)
-    return Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid)
+    found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid)
+    return _for_the_team(found) if _is_shared(data) else found
 
 
 def _is_shared(data: Dataset) -> bool:

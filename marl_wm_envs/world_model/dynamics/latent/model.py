@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
@@ -13,6 +13,7 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Pred
 from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.fitting import calibrate, fit_parts
 from marl_wm_envs.world_model.dynamics.latent.outcome import Outcome
+from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs
 from marl_wm_envs.world_model.dynamics.latent.starts import start_moves
 from marl_wm_envs.world_model.dynamics.latent.system import System
@@ -34,26 +35,32 @@ class SampledOutcome(NamedTuple):
 
 
 class Latent(Dynamics[WorldModelConfig]):
-    """Its memory is the hidden state. At a start or a logged step, that is drawn from a Kalman filter's belief."""
+    """Its memory is the hidden state, drawn at first from a Kalman filter's belief, and then what `Recall` keeps."""
 
     config_type = WorldModelConfig
     accelerated = True
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         checked = held_out if len(held_out) else training
-        self.system, self.outcome = fit_parts(self, data, training, checked, trainer.within("latent"))
+        self.system, self.outcome, self.recall = fit_parts(self, data, training, checked, trainer.within("latent"))
         calibrate(self, self.system, data, checked)
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.system = System.read(tensors, "system", self.format, self.config.members)
         self.outcome = Outcome.read(tensors, "outcome", self.config.members)
+        self.recall = Recall.read(tensors, "recall") if "recall.scale.mean" in tensors else None
 
     def initial(self, frame: Tensor) -> Tensor:
         return self.start(frame, torch.ones(len(frame), self.spec.n_agents, device=frame.device) > 0).memory
 
     @torch.no_grad()
     def start(self, frame: Tensor, alive: Tensor, generator: torch.Generator | None = None) -> ModelState:
-        memory = self.system.first_states(frame, alive, self.format.shown(alive), generator)
+        return self._first(frame, alive, self.format.shown(alive), generator)
+
+    def _first(self, frame: Tensor, alive: Tensor, shown: Tensor, generator: torch.Generator | None) -> ModelState:
+        memory = self.system.first_states(frame, shown, generator)
+        if self.recall is not None:
+            memory = nn.functional.pad(memory, (0, self.recall.size))
         return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), memory)
 
     @torch.no_grad()
@@ -61,18 +68,24 @@ class Latent(Dynamics[WorldModelConfig]):
         now, ages, device = data.step_frames[rows], data.step_ages[rows], self.format.limits.device
         arrays = self.format.pack(data.states[now], data.observations[now], data.masks[now]), data.alive[now], ages
         frame, alive, steps = (torch.from_numpy(array).to(device) for array in arrays)
-        return ModelState.of(frame, alive, steps, self._believed(data, rows, 0, generator))
+        memory = self._believed(data, rows, 0, generator)
+        if self.recall is not None:
+            memory = torch.cat([memory, self.recall.logged(self.system, data, rows)], 1)
+        return ModelState.of(frame, alive, steps, memory)
 
     def step(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """With no `generator`, it takes what is likeliest."""
         system, inputs = self.system, self.system.inputs(state.frame, state.alive, actions)
-        moved = system(state.memory, inputs, generator)
+        moved = system(state.memory[:, : system.size], inputs, generator)
         found = self._outcome(state, moved.state, inputs, generator)
+        memory = moved.state
+        if self.recall is not None:
+            memory = torch.cat([memory, self.recall(system, found.rewards, state.alive, actions)], 1)
         return Prediction(
             system.frame(state.frame, moved.state, found.shown, generator),
             found.rewards,
             found.alive,
-            moved.state,
+            memory,
             moved.disagreement,
             found.truncated,
             None if generator is None else system.frame(state.frame, moved.expected, found.shown, None),
@@ -85,16 +98,12 @@ class Latent(Dynamics[WorldModelConfig]):
     def show(self, frame: Tensor, alive: Tensor, generator: torch.Generator) -> Tensor:
         is_state = torch.arange(self.frame_size, device=frame.device) < self.spec.state_size
         shown, system = self.format.shown(alive), self.system
-        state = ModelState.of(
-            frame,
-            alive,
-            alive.new_zeros(len(alive)).long(),
-            system.first_states(frame, alive, shown & is_state, generator),
-        )
+        state = self._first(frame, alive, shown & is_state, generator)
+        hidden = state.memory[:, : system.size]
         idle = system.inputs(frame, alive, frame.new_zeros(*alive.shape, self.action_width))
-        flags = self._outcome(state, state.memory, idle, generator).shown
+        flags = self._outcome(state, hidden, idle, generator).shown
         return torch.where(
-            is_state, frame, self.format.within_spaces(system.frame(frame, state.memory, flags, generator)) * shown
+            is_state, frame, self.format.within_spaces(system.frame(frame, hidden, flags, generator)) * shown
         )
 
     @torch.no_grad()
@@ -117,7 +126,7 @@ class Latent(Dynamics[WorldModelConfig]):
 
     @torch.no_grad()
     def varied_starts(self, frames: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
-        if (moves := start_moves(self.start(frames, alive).memory.cpu())) is None:
+        if (moves := start_moves(self.system.first_states(frames, self.format.shown(alive), None).cpu())) is None:
             return frames, alive
         frames, alive = frames.repeat(len(moves), 1), alive.repeat(len(moves), 1)
         moved = self.system.moved(frames, moves.flatten(0, 1).to(frames.device))
@@ -166,7 +175,8 @@ class Latent(Dynamics[WorldModelConfig]):
     ) -> SampledOutcome:
         """The flags are the team's ending, who is absent and who was truncated, if any leave, and then what is shown."""
         acting, agents, outcome = state.alive, self.spec.n_agents, self.outcome
-        outputs = outcome(self.system.whole_step(state.frame, state.steps, state.memory, after, inputs))
+        step = self.system.whole_step(state.frame, state.steps, state.memory[:, : after.shape[1]], after, inputs)
+        outputs = outcome(step if self.recall is None else torch.cat([step, state.memory[:, after.shape[1] :]], 1))
         flags, alive, truncated, last, variance = acting[:, :0], acting, None, None, None
         if outcome.flags:
             chances = outputs[..., : outcome.flags].sigmoid()

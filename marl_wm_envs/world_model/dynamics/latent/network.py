@@ -83,7 +83,13 @@ class Correction(nn.Module):
         self.fitted[-1, columns] += best[-1] - mean @ axes @ best[:-1]
 
     def learn(
-        self, name: str, loss: Loss, examples_of: Callable[[], Sides], config: WorldModelConfig, share: float, trainer: Trainer
+        self,
+        name: str,
+        loss: Loss,
+        examples_of: Callable[[], Sides],
+        config: WorldModelConfig,
+        share: float,
+        trainer: Trainer,
     ) -> None:
         """Take up to `share` of the configured updates, in rounds that double for as long as the held-out loss falls.
 

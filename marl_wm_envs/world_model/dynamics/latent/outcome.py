@@ -58,7 +58,7 @@ class Outcome(nn.Module):
         return cls(rewards, Distances.read(tensors, f"{prefix}.distances"), flags, members)
 
     @classmethod
-    def fit(cls, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer) -> Self:
+    def fit(cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer) -> Self:
         self = cls(_described(steps), distances, steps.flags.shape[1], config.members)
         inputs, checked = (self.features(part.inputs) for part in (steps, held))
         fitted = self.network.fitted
@@ -76,8 +76,15 @@ class Outcome(nn.Module):
         examples, checks = ([rows, *self._targets(part)] for rows, part in ((inputs, steps), (checked, held)))
         if logits := fitted.shape[1] if self.classes else self.flags:
             self.network.fit_logits(torch.arange(logits), self.loss, examples, checks)
-        self.network.learn("rewards", self.loss, lambda: (examples, checks), config, SHARE, trainer)
+        self.network.learn(name, self.loss, lambda: (examples, checks), config, SHARE, trainer)
         return self
+
+    @torch.no_grad()
+    def unexplained(self, steps: Logged) -> float:
+        """The share of the rewards' variance that it misses, given who leaves."""
+        last = torch.from_numpy(steps.paid[:, -1]) if self.shape[0] > 1 else None
+        errors = self.pay(self(steps.inputs), last, None)[1].mean(0) - torch.from_numpy(steps.rewards)
+        return float((errors / self.rewards.std)[steps.paid.any(1)].square().mean())
 
     def features(self, inputs: Tensor) -> Tensor:
         return torch.cat([inputs, self.distances(inputs)], 1) if self.distances.count else inputs

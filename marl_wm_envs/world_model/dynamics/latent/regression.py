@@ -18,7 +18,9 @@ def ridge(features: Tensor, targets: Tensor, held_features: Tensor, held_targets
     variances, directions = torch.linalg.eigh(design.T @ design / len(design))
     moments = directions.T @ (design.T @ (targets - mean) / len(design))
     fits = torch.stack([directions @ (moments / (variances[:, None].clamp(min=0) + size)) for size in RIDGES])
-    errors = torch.stack([((held_features[:, kept] - centre) @ fit + mean - held_targets).square().sum(0) for fit in fits])
+    errors = torch.stack(
+        [((held_features[:, kept] - centre) @ fit + mean - held_targets).square().sum(0) for fit in fits]
+    )
     best = fits[errors.argmin(0), :, torch.arange(targets.shape[1])].T
     weights = best.new_zeros(features.shape[1] + 1, targets.shape[1])
     weights[kept], weights[-1] = best, mean - centre @ best

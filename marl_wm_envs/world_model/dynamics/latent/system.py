@@ -144,7 +144,7 @@ class System(nn.Module):
             means, states = [*means, mean], [*states, state]
         return torch.cat(states, 1)
 
-    def first_states(self, frame: Tensor, alive: Tensor, shown: Tensor, generator: torch.Generator | None) -> Tensor:
+    def first_states(self, frame: Tensor, shown: Tensor, generator: torch.Generator | None) -> Tensor:
         """[batch, state] at the start of an episode, from what is `shown` of `frame` [batch, columns]."""
         (scores, seen), each = self.wiring.readings(frame, shown), np.arange(len(frame))
         runs = Runs(each, each, each, 0 * each, each, [[len(each)]], not seen.all())
