@@ -87,13 +87,13 @@ def fitting(data: Dataset) -> tuple[WorldModel, Timer]:
         timers.append(partial(timed, partial(updates.update, *(part[0] for part in updates.draw()))))
 
     with patch.object(PredictorTrainer, "train", note):
-        return WorldModel.fit(data, device="cpu"), timers[0]
+        return WorldModel.fit(data, dynamics="ensemble", device="cpu"), timers[0]
 
 
 def untrained(task: str, preset: str) -> WorldModel:
-    """A step costs the same whatever the weights. The logs must be enough to show which linear constraints hold."""
+    """Transformers, whose step costs the same whatever the weights. The logs must show which constraints hold."""
     config = WorldModelConfig.preset(preset, updates=1, batch_size=8, held_out=0.02)
-    return WorldModel.fit(record(make(task), None, 100, seed=0), config, device="cpu")
+    return WorldModel.fit(record(make(task), None, 100, seed=0), config, dynamics="ensemble", device="cpu")
 
 
 def multiplied(model: WorldModel) -> int:
@@ -113,8 +113,8 @@ def imagination_rows(model: WorldModel) -> Iterator[Row]:
     yield Row(f"The real {TASK}, steps a second", [1 / real])
     yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / imagined[0]], 5)
     yield Row("One WorldModelEnv, over the real rate", [real / imagined[1]], 1)
-    yield Row("The vector environment without a C compiler", [real / imagined[2]])
-    yield Row("The single one without a C compiler", [real / imagined[3]])
+    yield Row("The vector environment without a C compiler", [real / imagined[2]], 20)
+    yield Row("The single one without a C compiler", [real / imagined[3]], 0.5)
     yield Row("MFLOP in a step", [multiplied(model) / 1e6])
 
     paper, square = untrained(TASK, "paper"), torch.randn(1024, 1024)
@@ -154,7 +154,7 @@ def shaping_rows() -> Iterator[Row]:
 
 
 def main(model: Path | None = None) -> None:
-    """`model` is a fitted model of cn/3. By default an untrained one is timed."""
+    """`model` is a fitted model of cn/3, such as run.py leaves. By default untrained Transformers are timed."""
     torch.set_num_threads(1)
     timed_model = untrained(TASK, "default") if model is None else WorldModel.load(model, "cpu")
     rows = [*imagination_rows(timed_model), *update_rows(), *stream_rows(), *shaping_rows()]

@@ -19,7 +19,7 @@ from marl_wm_envs.world_model.dynamics.forecasts import Forecasts, Score, stretc
 from marl_wm_envs.world_model.dynamics.latent.model import Latent
 from marl_wm_envs.world_model.frames import FrameFormat
 
-TRIAL_SHARE = 0.1  # of the configured updates
+TRIAL_SHARE = 0.05  # of the configured updates
 LONGER_HISTORY = 4
 STARTS, STEPS, PATHS, MOST_CELLS = 192, 10, 6, 20_000
 # In nats: the lead over a trial that more updates are not expected to close, and the gain that is worth a history.
@@ -35,7 +35,11 @@ class Candidate(NamedTuple):
     score: Score
 
     def describe(self) -> dict[str, Any]:
-        return {"model": self.dynamics.description, "updates": self.dynamics.config.updates, **self.score._asdict()}
+        return {
+            "model": self.dynamics.description,
+            "updates": int(self.dynamics.config.updates),
+            **self.score._asdict(),
+        }
 
 
 class Chooser:

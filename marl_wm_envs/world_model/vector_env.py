@@ -131,8 +131,7 @@ class VectorWorldModelEnv(VectorEnv):
         uncertainty, over = step.uncertainty * ~resetting, step.over & ~resetting
 
         same_step = self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP
-        fresh = self._imagination.start(None, self.num_envs)
-        self._state = step.state.replaced(over if same_step else resetting, fresh)
+        self._state = self._restarted(step.state, over if same_step else resetting)
         observations, info = self._view(self._state, uncertainty, over)
         if same_step:
             info["final_obs"], info["final_info"] = self._view(step.state, uncertainty, over)
@@ -149,6 +148,12 @@ class VectorWorldModelEnv(VectorEnv):
         if self.render_mode is None:
             return None
         return tuple(map(self._imagination.renderer.draw, self._running("render").frame.cpu().numpy()))
+
+    def _restarted(self, state: ModelState, rows: Tensor) -> ModelState:
+        """With new episodes wherever `rows` [envs] is true. Counting those would make the host wait for a GPU."""
+        if not (count := int(rows.sum()) if rows.is_cpu else self.num_envs):
+            return state
+        return state.replaced(rows, self._imagination.start(None, count).take(rows.cumsum(0) - 1))
 
     def _running(self, call: str) -> ModelState:
         if self._state is None:

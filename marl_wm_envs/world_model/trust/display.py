@@ -20,13 +20,23 @@ SHOWN_FEATURES = 4
 
 def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
     data, reward, policy, ranks = (measures[name] for name in ("data", "reward", "policy", "uncertainty"))
-    rows = [
-        ("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']} ({data['held_out_steps']} steps)")
+    choice = measures["choice"]
+    rows = [("Model", choice["model"]), *(("Why", reason) for reason in choice["reasons"])]
+    rows += [
+        (
+            f"Tried: {row['model']}",
+            f"error {row['error']:.3f}, likelihood {row['likelihood']:.2f} ({row['updates']} updates)",
+        )
+        for row in choice["candidates"]
     ]
+    rows.append(
+        ("Held-out episodes", f"{data['held_out_episodes']} of {data['episodes']} ({data['held_out_steps']} steps)")
+    )
     rows += [
         (f"State error at horizon {row['steps']}", f"{row['model']:.3f} (no change: {row['no_change']:.3f})")
         for row in measures["error_by_horizon"]
     ]
+    rows += [(f"90% band at horizon {row['steps']}", f"holds {row['coverage']:.0%}") for row in measures["bands"]]
     rows += [
         ("Next joint observations exact", _shown(measures["exact_observations"], ".2%")),
         ("Reward R²", f"{_shown(reward['r2'])} (given the next state: {_shown(reward['r2_given_next_state'])})"),

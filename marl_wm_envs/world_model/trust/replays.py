@@ -3,13 +3,20 @@
 import numpy as np
 
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.world_model.dynamics.forecasts import replay, run_lengths, stretches
+from marl_wm_envs.world_model.dynamics.forecasts import (
+    BAND_PATHS,
+    Forecasts,
+    band_stretches,
+    replay,
+    run_lengths,
+    stretches,
+)
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
 from marl_wm_envs.world_model.trust.held_out import Measures, squared_error_of_mean
 
 HORIZONS = (1, 2, 3, 5, 10, 15, 20)
-REPLAYS, PATHS = 384, 3
+REPLAYS, PATHS, BAND_STARTS = 384, 3, 32
 FEWEST_REPLAYS = 5
 LONGEST_EXAMPLE = 500
 
@@ -37,6 +44,15 @@ def by_horizon(
             )
             found.append({"steps": horizon, "replays": int(reached.sum()), "model": model, "no_change": no_change})
     return found
+
+
+def bands(imagination: Imagination, data: Dataset, rows: np.ndarray, seed: int) -> list[Measures]:
+    """How often the model's 90% band holds a logged feature, after logged actions from some of the steps `rows`."""
+    rows, lengths = band_stretches(data, rows, BAND_STARTS, seed)
+    if len(rows) < FEWEST_REPLAYS:
+        return []
+    covered = Forecasts.of(imagination.dynamics, data, rows, lengths, BAND_PATHS, seed).coverage()
+    return [{"steps": horizon, "coverage": share} for horizon, share in covered.items()]
 
 
 def example_episode(imagination: Imagination, data: Dataset, rows: np.ndarray, seed: int) -> Measures:

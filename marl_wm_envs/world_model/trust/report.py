@@ -25,7 +25,7 @@ from marl_wm_envs.world_model.trust.held_out import Measures, one_step
 from marl_wm_envs.world_model.trust.logs_check import about_logs, reward_stds
 from marl_wm_envs.world_model.trust.policy_check import policy_measures
 from marl_wm_envs.world_model.trust.recognition import recognise
-from marl_wm_envs.world_model.trust.replays import by_horizon, example_episode
+from marl_wm_envs.world_model.trust.replays import bands, by_horizon, example_episode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,6 +86,7 @@ def report(
 
     measures: Measures = {
         "task": model.spec.name,
+        "choice": {"model": model.dynamics.description, **model._choice},
         "data": {
             "episodes": data.n_episodes,
             "held_out_episodes": len(np.unique(data.step_episodes[rows])) if new.any() else 0,
@@ -96,6 +97,7 @@ def report(
             "frozen_features": _frozen(imagination, features),
         },
         "error_by_horizon": by_horizon(imagination, data, rows, features, seed),
+        "bands": bands(imagination, data, rows, seed),
         **one_step(imagination, data, rows, features, std, seed),
         "example_episode": example_episode(imagination, data, rows, seed),
         "policy": None,

@@ -73,7 +73,7 @@ class Block(Tables):
             "centre": -centre @ metric,
             "metric": metric,
             "furthest": (causes @ metric).norm(dim=1).max(),
-            "standard_error": (covariance.diagonal().mean() * len(misses)).sqrt() / len(causes),
+            "standard_error": (covariance.diagonal().mean() * len(misses)).sqrt() / len(causes) * (not found.exact),
         }
         tables = {name: value.float() for name, value in floats.items()}
         return cls(None, sensors=sensors, inputs=inputs, model=model, exact=found.exact, **tables)

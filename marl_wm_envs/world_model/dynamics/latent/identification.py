@@ -27,7 +27,7 @@ MOST_HIDDEN = 32
 CORRELATIONS = (0.9, 0.5, 0.0)  # each gives a candidate: the directions of the past that predict the future this well
 # A sensor that the past cannot explain at all may be noise or a fresh draw. A reward can only depend on the latter.
 UNEXPLAINED = 0.7
-LEAST_GAIN = 0.01  # in nats for each reading, for which a more complex model is preferred
+LEAST_GAIN = 0.01  # in nats for each reading, for which a larger state is preferred
 LEAST_EXACT = 0.4  # of the steps
 AUTOREGRESSIVE_LAGS, MOST_AUTOREGRESSIVE, FORECAST_STEPS = (2, 3, 5, 8, 12), 64, 10
 LEAST_LEAD = 0.03  # of the forecast error, by which one of those must beat the state-space model
@@ -47,7 +47,7 @@ def identify(series: Series, held: Series, iterations: int) -> Identified:
         return Identified(_aligned(_fitted_to(series, direct, readings).changed(transition=exact)), True)
 
     best, highest, count = None, -np.inf, float(series.seen.sum() + held.seen.sum())
-    for model in _candidates(series, readings, direct):
+    for model in sorted(_candidates(series, readings, direct), key=lambda model: model.size):
         model, likelihood = _improved(model, series, round(TRIAL_SHARE * iterations))
         # Few episodes are held out, so the others count too, less Akaike's penalty for the model's parameters.
         likelihood += smooth(model, held).likelihood - model.transition.numel() - model.size * readings.shape[1]
@@ -104,7 +104,7 @@ def _improved(model: StateSpace, series: Series, iterations: int) -> tuple[State
 
 
 def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[StateSpace]:
-    """From simple to complex. Hidden states are canonical variates of the past and the future (Larimore)."""
+    """Hidden states are canonical variates of the past and the future (Larimore)."""
     yield (plain := _fitted_to(series, direct, readings))
     runs, inputs = series.runs, series.inputs
     regressors = min(MOST_REGRESSORS, len(runs.after) // ROWS_PER_REGRESSOR)

@@ -58,7 +58,9 @@ class Outcome(nn.Module):
         return cls(rewards, Distances.read(tensors, f"{prefix}.distances"), flags, members)
 
     @classmethod
-    def fit(cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer) -> Self:
+    def fit(
+        cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer
+    ) -> Self:
         self = cls(_described(steps), distances, steps.flags.shape[1], config.members)
         inputs, checked = (self.features(part.inputs) for part in (steps, held))
         fitted = self.network.fitted

@@ -15,6 +15,7 @@ from marl_wm_envs.world_model.dynamics.latent.network import LOG_STDS, Correctio
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 from marl_wm_envs.world_model.support import LARGEST_EXCESS
 
+LEAST_CHANCE = 1e-3  # of a surprise. Below it a step is exact, and has no uncertainty.
 FEW_SURPRISES, NARROW, WIDE = 12, 64, 128
 
 
@@ -113,6 +114,7 @@ class Transition(nn.Module):
             drawn = torch.addcmul(mean, log_std.clamp(*LOG_STDS).exp(), self.spread * noise)
         if self.gated:
             chance = logit.sigmoid()
+            chance = chance * (chance > LEAST_CHANCE)
             mean, variances = chance * mean, chance.square() * variances
             dice = 0.5 if generator is None else torch.rand(chance.shape, generator=generator, device=mean.device)
             drawn = drawn * (dice < chance)
