@@ -19,7 +19,7 @@ ENVS = {
 
 def tiny(**changes):
     return WorldModelConfig(
-        **{"members": 3, "width": 16, "feedforward": 32, "pair_width": 16, "updates": 500} | changes
+        **{"members": 3, "width": 16, "feedforward": 32, "pair_width": 16, "history": 1, "updates": 500} | changes
     )
 
 
@@ -38,6 +38,12 @@ def model(name, **changes):
 def barely_fitted(name):
     """For promises that must hold however little was learned."""
     return WorldModel.fit(logs(name, 30), tiny(updates=3), device="cpu")
+
+
+@cache
+def latent(name):
+    """Barely fitted, too."""
+    return WorldModel.fit(logs(name, 30), tiny(updates=50), dynamics="latent", device="cpu")
 
 
 def always(**actions):

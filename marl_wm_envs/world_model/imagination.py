@@ -79,9 +79,9 @@ class Stepper:
             Fused(self._uncertainty) if dynamics.accelerated else self._uncertainty
         )
 
-    def _uncertainty(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
-        """[batch]: that of a step from `frame` [batch, columns], with no past and no chance in it."""
-        return self.provenance.uncertainty(*self._predict(self.dynamics.start(frame, alive), actions, None))
+    def _uncertainty(self, state: ModelState, actions: Tensor) -> Tensor:
+        """[batch]: that of a step with no chance in it."""
+        return self.provenance.uncertainty(*self._predict(state, actions, None))
 
     def _predict(
         self, state: ModelState, actions: Tensor, generator: torch.Generator | None

@@ -240,8 +240,10 @@ class WorldModel:
             return state_uncertainty(self, states, observations, masks > 0, alive)
         frames = self.dynamics.format.pack(states, observations, masks)
         arrays: list[np.ndarray] = [frames, alive > 0, np.asarray(actions, spec.action_dtype)]
-        found = self._stepper.uncertainty(*(torch.tensor(array, device=self.device) for array in arrays))
-        return found.cpu().numpy().astype(float)
+        frame, acting, taken = (torch.tensor(array, device=self.device) for array in arrays)
+        with own_settings():
+            state = self.dynamics.start(frame, acting)
+        return self._stepper.uncertainty(state, taken).cpu().numpy().astype(float)
 
     def __repr__(self) -> str:
         return f"WorldModel({self.spec.name}: {self.dynamics.summary} on {self.device})"

@@ -73,13 +73,18 @@ tasks = st.builds(
 )
 
 
-@pytest.mark.parametrize(("fused", "examples"), [(False, 25), (True, 5)])
-def test_any_task_goes_all_the_way(fused, examples):
+@pytest.mark.parametrize(
+    ("kind", "fused", "examples"),
+    [("ensemble", False, 25), ("ensemble", True, 5), ("latent", False, 15), ("latent", True, 4)],
+)
+def test_any_task_goes_all_the_way(kind, fused, examples):
     seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    settings(seeded, max_examples=examples)(given(st.just(fused), st.integers(1, 2), tasks)(go_all_the_way))()
+    settings(seeded, max_examples=examples)(
+        given(st.just(kind), st.just(fused), st.integers(1, 2), tasks)(go_all_the_way)
+    )()
 
 
-def go_all_the_way(fused, history, task):
+def go_all_the_way(kind, fused, history, task):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("MARL_WM_FUSION", str(int(fused)))
         patch.setattr("marl_wm_envs.shaping.solar.REFIT_UPDATES", 4)
@@ -88,7 +93,8 @@ def go_all_the_way(fused, history, task):
         assert data.spec == recorded.spec
         assert all(np.array_equal(array, recorded.arrays()[name]) for name, array in data.arrays().items())
 
-        WorldModel.fit(data, tiny(updates=3, members=2, history=history), device="cpu").save(Path(folder, "model"))
+        config = tiny(updates=3 if kind == "ensemble" else 50, members=2, history=history)
+        WorldModel.fit(data, config, dynamics=kind, device="cpu").save(Path(folder, "model"))
         model = WorldModel.load(Path(folder, "model"), "cpu")
         assert model.spec == data.spec
         for check in (check_spaces, check_infos, check_seeding):

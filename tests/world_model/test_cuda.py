@@ -54,6 +54,19 @@ def barely_fitted(name="navigation", **sizes):
     return WorldModel.fit(logs(name, 30), tiny(updates=6, **sizes), device=GPU)
 
 
+@pytest.mark.parametrize("name", ["navigation", "mixed"])
+def test_the_latent_model_is_fitted_and_stepped_on_a_gpu(name):
+    data = logs(name, 30)
+    model = WorldModel.fit(data, tiny(updates=100), dynamics="latent", device=GPU)
+    here, there = (m.rollout(data.at(0, 1), None, 1, 2000).states[:, 1] for m in (model, model.to("cpu")))
+    assert here.mean(0) == pytest.approx(there.mean(0), abs=1e-3 + 0.2 * float(here.std(0).max()))
+    envs = VectorWorldModelEnv(model, 8, tensors=True)
+    envs.reset(seed=0)
+    for _ in range(5):
+        observations = envs.step(torch.zeros(8, *model.spec.action_shape))[0]
+    assert observations.device.type == model.device.type and observations.isfinite().all()
+
+
 def timestamped():
     """Logs in double precision."""
     arrays = cart_arrays(20)

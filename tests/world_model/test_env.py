@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from conformance import check_conformance, legal_actions, reset, step
-from fitted import ENVS, barely_fitted, logs, model
-from marl_wm_envs import ActionError, ConfigError, WorldModelEnv, evaluate, record
+from fitted import ENVS, barely_fitted, latent, logs, model
+from marl_wm_envs import ActionError, ConfigError, WorldModelEnv, evaluate, record, report
 from toys import walk_right
 
 STILL = {"a": np.zeros(2, np.float32), "b": np.zeros(2, np.float32)}
@@ -21,6 +21,12 @@ def test_conforms(name):
 
 
 @pytest.mark.parametrize("name", ENVS)
+def test_the_latent_model_conforms(name):
+    check_conformance(partial(WorldModelEnv, latent(name)))
+    assert np.isfinite(report(latent(name), logs(name, 30)).measures["reward"]["mean_error"])
+
+
+@pytest.mark.parametrize("name", ENVS)
 def test_has_the_spaces_of_its_source(name):
     real, imagined = ENVS[name](), WorldModelEnv(barely_fitted(name))
     assert imagined.possible_agents == real.possible_agents
@@ -29,9 +35,10 @@ def test_has_the_spaces_of_its_source(name):
         assert imagined.action_space(agent) == real.action_space(agent)
 
 
+@pytest.mark.parametrize("fitted", [barely_fitted, latent])
 @pytest.mark.parametrize("name", ENVS)
-def test_stays_inside_its_spaces_long_past_the_time_limit(name):
-    env = WorldModelEnv(barely_fitted(name), horizon=300, termination_fn=lambda *_: False)
+def test_stays_inside_its_spaces_long_past_the_time_limit(name, fitted):
+    env = WorldModelEnv(fitted(name), horizon=300, termination_fn=lambda *_: False)
     moment, rng, steps = reset(env, 0), np.random.default_rng(0), 0
     while env.agents:
         moment, steps = step(env, legal_actions(env, moment, rng)), steps + 1

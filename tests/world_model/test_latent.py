@@ -1,5 +1,6 @@
 """The latent model on logs whose true law is known."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -266,3 +267,44 @@ def test_uncertainty_grows_while_a_rollout_stays_outside_the_logs():
     model = fit(logged(seen, 0.3 * pushes, true[:, 1:, :1]), updates=31)
     inside, outside = (model.rollout([0, 0], Holding(model.spec, push), 8, 4).uncertainty[0] for push in (0.05, 0.35))
     assert inside.max() < 0.5 and outside[0] > 0.2 and (np.diff(outside) >= 0).all() and outside[-1] > outside[0] + 0.1
+
+
+def test_a_change_of_units_leaves_it_as_it_was():
+    true, _, pushes, seen = carts(0.05, 60)
+    found = []
+    for factor, offset in ((1.0, 0.0), (1e-4, 1e6)):  # which needs float64
+        model = fit(logged(factor * seen + offset, pushes, factor * true[:, 1:, :1] + offset), updates=50)
+        played = model.rollout([offset + factor, offset], Holding(model.spec, 0.5), 5, 400)
+        found.append([(part[:, -1].mean(0) - offset) / factor for part in (played.states, played.rewards)])
+    assert np.concatenate(found[1]) == pytest.approx(np.concatenate(found[0]), abs=0.05)
+
+
+def test_a_fit_that_chooses_resumes_to_the_same_model(tmp_path, monkeypatch):
+    true, _, pushes, seen = carts(0.05, 40)
+    data, config = logged(seen, pushes, true[:, 1:, :1]), WorldModelConfig(updates=62, members=2)
+    whole = WorldModel.fit(data, config).dynamics.state_dict()
+    clip, taken = torch.nn.utils.clip_grad_norm_, itertools.count()
+
+    def interrupted(*arguments):
+        if next(taken) == 8:
+            raise KeyboardInterrupt
+        clip(*arguments)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        WorldModel.fit(data, config, run=tmp_path)
+    resumed = WorldModel.fit(data, config, run=tmp_path).dynamics.state_dict()
+    assert resumed.keys() == whole.keys() and all(torch.equal(resumed[name], whole[name]) for name in whole)
+
+
+def test_torchs_defaults_change_nothing():
+    true, _, pushes, seen = carts(0.05, 40)
+    data = logged(seen, pushes, true[:, 1:, :1])
+    usual = fit(data, updates=50).rollout(data.at(0, 3), None, 3, 4).states
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
+            found = fit(data, updates=50).rollout(data.at(0, 3), None, 3, 4).states
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found == pytest.approx(usual, abs=1e-3)

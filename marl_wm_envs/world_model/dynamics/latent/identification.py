@@ -70,9 +70,9 @@ def _autoregressions(series: Series, readings: Tensor, direct: Tensor) -> Iterat
 def _past(series: Series, values: Tensor, lags: int) -> Tensor:
     """[moments, columns]: the latest `lags` of `values` [moments, width], and the inputs between them."""
     runs, at, parts = series.runs, np.arange(len(values)), [values]
-    for _ in range(lags - 1):
+    for lag in range(1, lags):
         at = runs.previous[at]
-        parts += [values[at], series.inputs[at]]
+        parts += [values[at], series.inputs[at] * torch.from_numpy(runs.ages >= lag)[:, None]]
     return torch.cat(parts, 1)
 
 
