@@ -55,6 +55,8 @@ nav:
       - own-environment.md
   - World models:
       - world-model.md
+      - latent-model.md
+      - transformer-model.md
       - environments.md
       - trust.md
       - own-dynamics.md
@@ -77,6 +79,7 @@ nav:
       - gpu.md
   - Results:
       - benchmarks.md
+      - degraded-results.md
       - shaping-results.md
       - continual-results.md
       - speed.md

@@ -136,7 +136,8 @@ def lines(results: Results) -> Iterator[str]:
     yield "|---" * 6 + "|"
     for row in results:
         cells = [part for cell in (PLAIN, DECLARED) for part in (scores(row, cell, "real"), gaps(row, cell))]
-        yield f"| {row} | {' | '.join(shown(part) if part.ndim == 1 else '' for part in [scores(row, TRUE, 'real'), *cells])} |"
+        texts = [shown(part) if part.ndim == 1 else "" for part in [scores(row, TRUE, "real"), *cells]]
+        yield f"| {row} | {' | '.join(texts)} |"
     yield "\n| Logs | Chosen | Seconds to fit | Bands at 1, 5 and 20 steps, % | BC | CQL: real | Imagined less real |"
     yield "|---" * 7 + "|"
     for row, cells in results.items():
@@ -144,7 +145,7 @@ def lines(results: Results) -> Iterator[str]:
             chosen = " or ".join(sorted({run["model"].partition(",")[0] for run in runs}))
             seconds = [run["seconds"] for run in runs]
             covered = [[100 * run["bands"][key] for run in runs if key in run["bands"]] for key in ("1", "5", "20")]
-            spans = [f"{min(part):.0f}–{max(part):.0f}" for part in (seconds, *covered) if part]
+            spans = [f"{min(part):.0f} to {max(part):.0f}" for part in (seconds, *covered) if part]
             offline = [
                 shown(part)
                 for part in (scores(row, OFFLINE, "clone"), scores(row, OFFLINE, "real"), gaps(row, OFFLINE))

@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 class Chooser:
     """`fit` makes one model from the training episodes. All are scored on the same stretches of `held_out` [rows]."""
 
-    def __init__(self, fit: Fit, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+    def __init__(self, fit: Fit, data: Dataset, trainer: Trainer, training: np.ndarray, held_out: np.ndarray) -> None:
         self.fit, self.data, self.training, self.trainer = fit, data, training, trainer
         self.held_out, self.format = held_out if len(held_out) else training, FrameFormat(data.spec)
         self.stretches = stretches(data, self.held_out, min(STARTS, MOST_CELLS // self.format.size + 2), STEPS, 0)

@@ -68,7 +68,7 @@ class WorldModel:
         Args:
             data: The logs.
             config: A `WorldModelConfig` or the name of a preset. For `dynamics` of your own, its `config_type`.
-            dynamics: "ensemble", "latent", a subclass of `Dynamics`, its name, or module:Class. By default it is chosen.
+            dynamics: "ensemble", "latent", or a subclass of `Dynamics`, its name or module:Class. None chooses.
             seed: Fixes the result.
             device: By default a GPU if there is one.
             progress: Shows a bar.
@@ -102,7 +102,7 @@ class WorldModel:
                 fitted.fit(data, training, held_out, trainer)
                 return fitted.eval().to(device)
 
-            chooser = Chooser(fit, data, *sides(1), trainer)
+            chooser = Chooser(fit, data, trainer, *sides(1))
             fitted = chooser.choose(kind, settings)
             provenance = Provenance.of(fitted, data, *sides(fitted.history)).to(device)
             return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)), chooser.record)

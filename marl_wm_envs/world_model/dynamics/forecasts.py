@@ -127,7 +127,7 @@ class Forecasts(NamedTuple):
         return Score(float(np.exp(np.log(np.add(errors, BLURS[0])).mean()) - BLURS[0]), float(np.mean(likelihoods)))
 
     def coverage(self) -> dict[int, float]:
-        """By horizon: the share of logged features within the paths' band. A tie takes a random place among its equals."""
+        """By horizon: the share of logged features within the paths' band. A tie takes a random rank."""
         found = {}
         for horizon in (h for h in BAND_HORIZONS if h <= len(self.counted[0])):
             errors = self.errors[:, :, horizon - 1, : self.features][:, self.counted[:, horizon - 1, : self.features]]

@@ -74,7 +74,7 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
         yield Caution(
             "dynamics",
             f"The error after one step is {ratio:.0%} of a no-change predictor's. Either the task is largely random, "
-            "or the model needs more data, more updates, a longer history or a Layout.",
+            "or the model needs more data, more updates or a Layout.",
         )
     elif lost := [row["steps"] for row in rows if row["model"] > 0.9 * row["no_change"]]:
         yield Caution("horizon", f"After {lost[0]} steps the model is little better than predicting no change.")

@@ -1,6 +1,6 @@
 """The order in which a latent model is fitted: its linear parts, the distances that matter, and then its networks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,24 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
-from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
-from marl_wm_envs.world_model.dynamics.latent.block import Block, split_sensors
+from marl_wm_envs.world_model.dynamics.latent.block import Block
 from marl_wm_envs.world_model.dynamics.latent.distances import Distance, Distances
 from marl_wm_envs.world_model.dynamics.latent.identification import identify
 from marl_wm_envs.world_model.dynamics.latent.learning import learn, surprises
+from marl_wm_envs.world_model.dynamics.latent.logged import logged_outcomes
 from marl_wm_envs.world_model.dynamics.latent.outcome import Logged, Outcome
-from marl_wm_envs.world_model.dynamics.latent.readings import Readings
 from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.search import MOST_ROWS, Search
-from marl_wm_envs.world_model.dynamics.latent.system import System, Wiring
+from marl_wm_envs.world_model.dynamics.latent.system import System
 from marl_wm_envs.world_model.dynamics.latent.transition import Transition
+from marl_wm_envs.world_model.dynamics.latent.wiring import wired
 
 MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
 LINEAR_STEPS, FEWEST_LINEAR_STEPS = 12_000, 2000
@@ -35,11 +33,6 @@ FEWEST_EVENTS = 10
 # A reward that leans on the last one can drift. It may where the state leaves this share of its variance, and the last
 # reward cuts that to this share.
 POORLY_EXPLAINED, WORTH_RECALLING = 0.1, 0.7
-CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
-SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0)
-TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
-
-FramesOf = Callable[[Tensor], np.ndarray]
 
 
 class Sides(NamedTuple):
@@ -52,7 +45,7 @@ def fit_parts(
     model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
 ) -> tuple[System, Outcome, Recall | None]:
     config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
-    system, groups = _wired(model, data, Runs.cut(data, training, False, most))
+    system, groups = wired(model, data, Runs.cut(data, training, False, most))
     count = sum(map(len, groups))
     few = max(LINEAR_STEPS // max(count, 1 + 2 * system.has_gaps), FEWEST_LINEAR_STEPS)
     limits = (training, most), (held_out, most // 8), (training, few)
@@ -87,90 +80,23 @@ def fit_parts(
     wholes = [torch.cat([series.readings[:, :0], *parts], 1) for series, parts in zip(sides, states, strict=True)]
     if causes is None:
         causes = _causes(model, system, data, sides.training, wholes[0])
-    logged = [_logged(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False)]
+    logged = [logged_outcomes(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False)]
 
-    def outcome_of(steps: Logged, held: Logged, name: str) -> tuple[Outcome, float]:
+    def outcome_of(name: str, steps: Logged, held: Logged) -> tuple[Outcome, float]:
         distances = Distances.fit(causes, steps.inputs[_sample(len(steps.inputs))], partial(_frames, system), False)
         outcome = Outcome.fit(name, steps, held, distances, config, trainer)
         return outcome, outcome.unexplained(held)
 
-    outcome, error = outcome_of(*logged, name="rewards")
+    outcome, error = outcome_of("rewards", *logged)
     if error > POORLY_EXPLAINED:
         recall = Recall.fit(data, training)
         for index, (steps, (runs, *_)) in enumerate(zip(logged, sides, strict=False)):
             recalled = recall.logged(system, data, runs.steps[runs.before])
             logged[index] = steps._replace(inputs=torch.cat([steps.inputs, recalled], 1))
-        recalling, remaining = outcome_of(*logged, name="recalled-rewards")
+        recalling, remaining = outcome_of("recalled-rewards", *logged)
         if remaining < WORTH_RECALLING * error:
             return system, recalling, recall
     return system, outcome, None
-
-
-def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray) -> None:
-    """Drop a network that forecasts worse than its linear part, and scale the process noise until the bands hold."""
-    rows, lengths = band_stretches(
-        data, held_out, min(CALIBRATION_STARTS, CALIBRATION_CELLS // model.frame_size + 2), 0
-    )
-    if not len(rows):
-        return
-
-    def forecasts(buffers: Sequence[Tensor], value: float, seed: int = 0) -> Forecasts:
-        for buffer in buffers:
-            buffer.fill_(value)
-        return Forecasts.of(model, data, rows, lengths, BAND_PATHS, seed)
-
-    for part in system.transitions:
-        if part.surprises and not part.gated:
-            errors = {gain: forecasts([part.gain], gain).feature_error() for gain in (0.0, 1.0)}
-            part.gain.fill_(min(errors, key=errors.__getitem__))
-    spreads, misses = [part.spread for part in system.transitions], {}
-    for spread in SPREADS:
-        misses[spread] = max((abs(share - BAND) for share in forecasts(spreads, spread).coverage().values()), default=0)
-        if misses[spread] <= TOLERATED:
-            break
-    best = min(misses, key=misses.__getitem__)
-    for buffer in spreads:
-        buffer.fill_(best if misses[best] < misses[SPREADS[0]] - TOLERATED / 2 else SPREADS[0])
-
-
-def _wired(
-    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs
-) -> tuple[System, list[list[tuple[Tensor, int]]]]:
-    """A system with no parts yet, and for each part the sensors and the owner of each of its blocks."""
-    format, spec, at = model.format, model.spec, runs.frames
-    if beyond := [index for index in model.config.exogenous if index >= spec.state_size]:
-        raise ConfigError(f"exogenous names the feature {beyond[0]}, but the state has only {spec.state_size}")
-    frames, alive = format.pack(data.states[at], data.observations[at], data.masks[at]), data.alive[at]
-    shown = format.shown(torch.from_numpy(alive | alive[runs.previous])).numpy() & data.logged_frames[at, None]
-    features = format.observation_offsets[-1]
-    varies = [c for c in range(format.size) if shown[:, c].any() and np.ptp(frames[shown[:, c], c])]
-    columns, masks = np.array([c for c in varies if c < features], int), [c for c in varies if c >= features]
-    # An observation that copies an exogenous feature is exogenous too.
-    outside = np.zeros(len(columns), bool)
-    for index in model.config.exogenous:
-        outside |= ((frames[:, columns] == frames[:, [index]]) | ~shown[:, columns] | ~shown[:, [index]]).all(0)
-    parts = [list(split_sensors(columns[rows], format.owners)) for rows in (outside, ~outside) if rows.any()]
-    ordered = np.concatenate([columns[:0], *(block for part in parts for block, _ in part)])
-    readings = Readings.fit(frames, shown, runs.previous, ordered)
-
-    sources = np.arange(format.size)
-    moving = ~readings.static.numpy() | model.agents_join
-    sources[ordered[moving]] = format.size + np.flatnonzero(moving)
-    sources[masks] = format.size + len(ordered) + np.arange(len(masks))
-    steps = runs.steps[runs.before]
-    acting = data.alive[data.step_frames[steps]]
-    actions = format.encode_actions(torch.from_numpy(data.actions[steps]), torch.from_numpy(acting)).numpy()
-    wiring = Wiring(
-        readings=readings,
-        actions=Scaler.fit(actions, acting[..., None], spec.dtype),
-        masks=np.array(masks, int),
-        sources=sources,
-        changing=not acting.all(),
-        joining=model.agents_join,
-    )
-    places = {column: place for place, column in enumerate(ordered.tolist())}
-    groups = [[(torch.tensor([places[c] for c in block]), owner) for block, owner in part] for part in parts]
-    return System(format, wiring, bool(outside.any())), groups
 
 
 def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations: int) -> Block:
@@ -189,7 +115,7 @@ def _causes(
     runs, rows = series.runs, _sample(len(series.runs.after))
     changes = states[runs.after] - states[runs.before]
     system.register_buffer("change_std", changes.square().mean(0).sqrt().clamp(min=LEAST_CHANGE))
-    steps = _logged(model, system, data, series, states)
+    steps = logged_outcomes(model, system, data, series, states)
     search = Search(model.format, _frames(system, steps.inputs[rows]), steps.inputs[rows], _fold(runs, rows))
     rewards = torch.from_numpy(steps.rewards[rows]).double()
     found = search.distances(((rewards - rewards.mean(0)) / rewards.std(0, correction=0).clamp(min=1e-300)).float())
@@ -209,42 +135,6 @@ def _pushes(
     size = surprised.float() if not surprised.all() else scores.square().mean(1, keepdim=True).sqrt()
     search = Search(system.format, _frames_before(system, inputs[rows]), inputs[rows], _fold(runs, rows))
     return search.pushes(scores, [*search.distances(size), *causes])
-
-
-def _logged(model: Dynamics[WorldModelConfig], system: System, data: Dataset, series: Series, states: Tensor) -> Logged:
-    runs, format = series.runs, model.format
-    steps, now = runs.steps[runs.before], runs.frames[runs.before]
-    frame, later = (
-        torch.from_numpy(format.pack(data.states[at], data.observations[at], data.masks[at])) for at in (now, now + 1)
-    )
-    moments = states[runs.before], states[runs.after], series.inputs[runs.before]
-    inputs = system.whole_step(frame, torch.from_numpy(data.step_ages[steps]), *moments)
-
-    acting, alive, wiring = data.alive[now], data.alive[now + 1], system.wiring
-    real = format.shown(torch.from_numpy(alive)) & torch.from_numpy(data.logged_frames[now + 1, None])
-    flags = [wiring.readings.gaps(later), later[:, wiring.masks] > 0.5]
-    counted = [real[:, wiring.readings.column[wiring.readings.coded[wiring.readings.witnesses]]], real[:, wiring.masks]]
-    paid = acting[:, None]
-    if model.agents_leave or model.agents_join:
-        ended, cut = ~alive.any(1, keepdims=True), (data.truncated & ~data.terminated)[steps]
-        flags.insert(0, torch.from_numpy(np.hstack([ended, ~alive, cut])))
-        asked = [np.ones_like(ended), ~ended & (acting | model.agents_join), acting & ~alive]
-        counted.insert(0, torch.from_numpy(np.hstack(asked)))
-        paid = np.stack([acting & alive, acting & ~alive], 1)
-    found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid)
-    return _for_the_team(found) if _is_shared(data) else found
-
-
-def _is_shared(data: Dataset) -> bool:
-    acting = data.alive[data.step_frames]
-    return bool(((data.rewards == np.take_along_axis(data.rewards, acting.argmax(1)[:, None], 1)) | ~acting).all())
-
-
-def _for_the_team(steps: Logged) -> Logged:
-    """With one head, whose last step is the team's."""
-    goes_on = steps.paid[:, 0].any(1)
-    rewards = np.take_along_axis(steps.rewards, steps.paid.any(1).argmax(1)[:, None], 1)
-    return steps._replace(rewards=rewards, paid=np.stack([goes_on, ~goes_on], 1)[:, : steps.paid.shape[1], None])
 
 
 def _frames(system: System, inputs: Tensor) -> np.ndarray:

@@ -77,7 +77,7 @@ def _past(series: Series, values: Tensor, lags: int) -> Tensor:
 
 
 def _forecast_error(model: StateSpace, series: Series) -> float:
-    """The root mean square error of the readings, over forecasts of 1 to FORECAST_STEPS steps from the filter's states."""
+    """The root mean square error of the readings, in forecasts of up to FORECAST_STEPS steps from filtered states."""
     runs, states, squares, count = series.runs, filtered(model, series), 0.0, 1.0
     later = np.full(len(states), -1)
     later[runs.before] = runs.after
@@ -85,7 +85,8 @@ def _forecast_error(model: StateSpace, series: Series) -> float:
     at = np.flatnonzero(runs.ages >= min(MOST_LAGS, runs.ages.max() // 3))
     states = states[at]
     for _ in range(FORECAST_STEPS):
-        states, at = states[later[at] >= 0], at[later[at] >= 0]
+        going = np.flatnonzero(later[at] >= 0)
+        states, at = states[going], at[going]
         states, at = with_one(states, series.inputs[at]) @ model.transition, later[at]
         squares += float(((with_one(states) @ model.readout - series.readings[at]) * series.seen[at]).square().sum())
         count += float(series.seen[at].sum())
@@ -173,9 +174,8 @@ def _exact_transition(series: Series, states: Tensor) -> Tensor | None:
         trust = 1 / errors.clamp(min=max(LEAST_NOISE, float(errors.quantile(0.3)))) ** (1 if attempt < 10 else 2)
     if (fits := errors < LEAST_NOISE).double().mean() < LEAST_EXACT:
         return None
-    return solved(causes[fits].T @ causes[fits], causes[fits].T @ changes[fits]) + torch.eye(
-        *causes.shape[1:], len(changes.T)
-    )
+    moves = solved(causes[fits].T @ causes[fits], causes[fits].T @ changes[fits])
+    return moves + torch.eye(*moves.shape)
 
 
 def _aligned(model: StateSpace) -> StateSpace:

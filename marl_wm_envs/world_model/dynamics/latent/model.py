@@ -11,7 +11,8 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
 from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
-from marl_wm_envs.world_model.dynamics.latent.fitting import calibrate, fit_parts
+from marl_wm_envs.world_model.dynamics.latent.calibration import calibrate
+from marl_wm_envs.world_model.dynamics.latent.fitting import fit_parts
 from marl_wm_envs.world_model.dynamics.latent.outcome import Outcome
 from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs
@@ -140,7 +141,8 @@ class Latent(Dynamics[WorldModelConfig]):
     def description(self) -> str:
         blocks = [block for part in self.system.transitions for block in part.parts]
         noisy = sum(int((block.sensor_std > NOISY).sum()) for block in blocks)
-        return f"Latent, {self.system.size} states ({sum(block.hidden for block in blocks)} hidden), {noisy} noisy features"
+        hidden = sum(block.hidden for block in blocks)
+        return f"Latent, {self.system.size} states ({hidden} hidden), {noisy} noisy features"
 
     @property
     def sensor_noise(self) -> np.ndarray:
@@ -173,7 +175,7 @@ class Latent(Dynamics[WorldModelConfig]):
     def _outcome(
         self, state: ModelState, after: Tensor, inputs: Tensor, generator: torch.Generator | None
     ) -> SampledOutcome:
-        """The flags are the team's ending, who is absent and who was truncated, if any leave, and then what is shown."""
+        """The flags are the team's ending, who is absent and who was truncated, if any leave, then what is shown."""
         acting, agents, outcome = state.alive, self.spec.n_agents, self.outcome
         step = self.system.whole_step(state.frame, state.steps, state.memory[:, : after.shape[1]], after, inputs)
         outputs = outcome(step if self.recall is None else torch.cat([step, state.memory[:, after.shape[1] :]], 1))

@@ -1,7 +1,7 @@
 """An ensemble of small networks that corrects a linear fit, and is kept only as far as held-out steps confirm it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Correction(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] to [members, batch, outputs]."""
         hidden = self._coarse(inputs).clamp(*self.bounds).expand(len(self.last.weight), -1, -1)
-        for layer in self.hidden:
+        for layer in cast(Sequence[EnsembleLinear], self.hidden):
             hidden = nn.functional.silu(torch.baddbmm(layer.bias, hidden, layer.weight))
         linear = torch.addmm(self.fitted[-1], inputs[:, self.first_direct :], self.fitted[:-1])
         return torch.baddbmm(self.last.bias, hidden, self.last.weight) + linear

@@ -32,7 +32,7 @@ class Logged(NamedTuple):
 
 
 class Rewards(Tables):
-    """A reward has one law for a step that its agent outlives and, if any agent leaves, one for its last: its phases."""
+    """A reward has a law for each phase: the steps that its agent outlives and, if any agent leaves, its last."""
 
     values: Tensor  # [classes]; none if rewards are continuous
     mean: Tensor  # [phases, heads]
@@ -86,7 +86,7 @@ class Outcome(nn.Module):
         """The share of the rewards' variance that it misses, given who leaves."""
         last = torch.from_numpy(steps.paid[:, -1]) if self.shape[0] > 1 else None
         errors = self.pay(self(steps.inputs), last, None)[1].mean(0) - torch.from_numpy(steps.rewards)
-        return float((errors / self.rewards.std)[steps.paid.any(1)].square().mean())
+        return float((errors / self.rewards.std)[torch.from_numpy(steps.paid).any(1)].square().mean())
 
     def features(self, inputs: Tensor) -> Tensor:
         return torch.cat([inputs, self.distances(inputs)], 1) if self.distances.count else inputs
@@ -159,7 +159,7 @@ class Outcome(nn.Module):
 
 
 def _described(steps: Logged) -> Rewards:
-    acted = steps.paid.any(1)
+    acted = np.any(steps.paid, axis=1)
     own = [rewards[rows | ~rows.any()] for rewards, rows in zip(steps.rewards.T, acted.T, strict=True)]
     values = few_values(steps.rewards[acted])
     mean, std, low, high = np.transpose([(*scale_of(part)[:2], part.min(), part.max()) for part in own])

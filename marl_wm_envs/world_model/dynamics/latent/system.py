@@ -1,7 +1,7 @@
 """The whole hidden state: an exogenous part that reads nothing else, and a part that the actions move."""
 
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class Wiring(Tables):
 
 
 class System(nn.Module):
-    """Each part's inputs are the step's own, unless it is exogenous, and the earlier parts before and after the step."""
+    """The exogenous part has no inputs. The other's are the step's own, and the exogenous state before and after it."""
 
     change_std: Tensor  # [state]
 
@@ -51,7 +51,7 @@ class System(nn.Module):
 
     @property
     def transitions(self) -> list[Transition]:
-        return [part for part in self.parts if isinstance(part, Transition)]
+        return list(cast(Sequence[Transition], self.parts))
 
     @property
     def size(self) -> int:
@@ -79,7 +79,7 @@ class System(nn.Module):
         return Moved(joined(states), joined(means), *(torch.maximum(*pair) for pair in worst))
 
     def whole_step(self, frame: Tensor, steps: Tensor, before: Tensor, after: Tensor, inputs: Tensor) -> Tensor:
-        """[batch, columns] that an outcome reads. It starts with the state `after`. Box actions often cost their square."""
+        """[batch, columns] for an outcome, starting with the state `after`. Box actions often cost their square."""
         parts = [
             after,
             (after - before) / self.change_std,
@@ -104,7 +104,7 @@ class System(nn.Module):
         return torch.cat([*parts, shown[:, gaps:].to(before)] if len(wiring.masks) else parts, 1)[:, wiring.sources]
 
     def moved(self, frame: Tensor, change: Tensor) -> Tensor:
-        """`frame` [batch, columns] after a `change` [batch, state]. Categories and missing readings stay as they are."""
+        """`frame` [batch, columns] after a `change` [batch, state]. Categories and missing readings stay."""
         readings, frame = self.wiring.readings, frame.clone()
         scores, seen = readings(frame, torch.ones_like(frame).bool())
         scores = scores + self.scores(change) - self.scores(torch.zeros_like(change[:1]))

@@ -1,7 +1,7 @@
 """How a state moves and is read: linearly in each block, plus one network for all that is not linear."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ class Transition(nn.Module):
 
     @property
     def parts(self) -> list[Block]:
-        return [block for block in self.blocks if isinstance(block, Block)]
+        return list(cast(Sequence[Block], self.blocks))
 
     def refresh(self) -> None:
         """Call it after a block's model has changed."""
@@ -140,7 +140,7 @@ class Transition(nn.Module):
     def readings(self, state: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """[batch, its sensors], block by block and in standard scores. Only a `generator` adds the sensors' noise."""
         found = []
-        for single, own in zip(self.singles, _split(state, self.sizes), strict=True):
+        for single, own in zip(cast(Sequence[_Single], self.singles), _split(state, self.sizes), strict=True):
             scores = torch.addmm(single.levels, own, single.loadings)
             if generator is not None:
                 noise = torch.randn(scores.shape, generator=generator, device=scores.device)
@@ -183,7 +183,7 @@ class Transition(nn.Module):
     def drawn(
         self, series: Series, moments: np.ndarray, from_start: bool, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor]:
-        """The filter's means [moments of the series, state], and a state [moments, state] drawn for each of `moments`."""
+        """The filter's means at all moments of the series, and a state drawn for each of `moments`: [count, state]."""
         device = series.readings.device
         means, states = [], torch.zeros(len(moments), self.size, device=device, dtype=torch.float64)
         if generator is not None:

@@ -1,0 +1,43 @@
+"""The last check of a fitted latent model, by whole forecasts of held-out episodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
+from marl_wm_envs.world_model.dynamics.latent.system import System
+
+CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
+SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0)
+TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
+
+
+def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray) -> None:
+    """Drop a network that forecasts worse than its linear part, and scale the process noise until the bands hold."""
+    rows, lengths = band_stretches(
+        data, held_out, min(CALIBRATION_STARTS, CALIBRATION_CELLS // model.frame_size + 2), 0
+    )
+    if not len(rows):
+        return
+
+    def forecasts(buffers: Sequence[Tensor], value: float, seed: int = 0) -> Forecasts:
+        for buffer in buffers:
+            buffer.fill_(value)
+        return Forecasts.of(model, data, rows, lengths, BAND_PATHS, seed)
+
+    for part in system.transitions:
+        if part.surprises and not part.gated:
+            errors = {gain: forecasts([part.gain], gain).feature_error() for gain in (0.0, 1.0)}
+            part.gain.fill_(min(errors, key=errors.__getitem__))
+    spreads, misses = [part.spread for part in system.transitions], {}
+    for spread in SPREADS:
+        misses[spread] = max((abs(share - BAND) for share in forecasts(spreads, spread).coverage().values()), default=0)
+        if misses[spread] <= TOLERATED:
+            break
+    best = min(misses, key=misses.__getitem__)
+    for buffer in spreads:
+        buffer.fill_(best if misses[best] < misses[SPREADS[0]] - TOLERATED / 2 else SPREADS[0])
