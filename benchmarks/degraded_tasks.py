@@ -186,6 +186,7 @@ class OnSimulator(Task):
             np.zeros((episodes, *self.true_spec.observation_bounds.shape[1:])),
         )
         self.expert.reset(seed)
+        self.masks = np.tile(self.true_spec.full_masks, (episodes, 1, 1))
         super().reset(episodes, seed)
 
     def restart(self, rows: np.ndarray) -> None:
@@ -206,7 +207,7 @@ class OnSimulator(Task):
         return self.seen.copy()
 
     def scripted(self) -> np.ndarray:
-        return self.expert.act_batch(self.seen, np.tile(self.true_spec.full_masks, (self.episodes, 1, 1)))
+        return self.expert.act_batch(self.seen, self.masks)
 
     def slots(self, agent: int) -> list[Slot]:
         return list(self.true_spec.layout.observations[self.true_spec.agents[agent]])
@@ -231,10 +232,11 @@ class ForagingTask(OnSimulator):
     def reset(self, episodes: int, seed: int) -> None:
         super().reset(episodes, seed)
         self.expert = scripted_policy(FORAGING.partition("-sight")[0])
+        self.expert.reset(seed)
 
     def scripted(self) -> np.ndarray:
         things = np.array([env.state() for env in self.envs]).reshape(self.episodes, 3, 3)
-        return self.expert.act_batch(things[:, [[0, 1, 2], [0, 2, 1]]].reshape(self.seen.shape), np.zeros(0))
+        return self.expert.act_batch(things[:, [[0, 1, 2], [0, 2, 1]]].reshape(self.seen.shape), self.masks)
 
 
 class AntTask(OnSimulator):
