@@ -74,6 +74,10 @@ class Support(NamedTuple):
     def take(self, columns: Tensor | slice) -> "Support":
         return Support(*(part[columns] for part in self))
 
+    def penalties_after(self, first: Tensor) -> Tensor:
+        """[columns, batch, classes], given the value `first` [batch] of the first target."""
+        return torch.where(first[:, None] > 0.5, self.flagged_penalties, self.penalties)
+
     def classes(self, values: Tensor) -> Tensor:
         """The class of each of `values` [columns, batch]."""
         distance = (self.candidates - values[..., None]).abs()

@@ -103,7 +103,7 @@ class Ensemble(Dynamics[WorldModelConfig]):
             targets, (tokens, support) = self.transition.targets, self.transition(before)
             given = shown[targets.column]
             after[targets.column] = self.transition.head.sample(tokens, support, given, generator)
-            limited, member_means = self.transition.head(tokens, support).expectations()
+            limited, member_means = self.transition.head.marginal_means(tokens, support)
             expected[targets.column] = support.constraint + limited.mean(0)
             varies = given & (support.std > support.slack)
             disagreement = _disagreement(torch.where(varies, member_means / support.std, 0))

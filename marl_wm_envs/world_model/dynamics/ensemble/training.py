@@ -1,6 +1,7 @@
 """Fits one predictor by maximum likelihood, and calibrates it on held-out steps."""
 
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -44,15 +45,33 @@ class ExampleBatch(NamedTuple):
     def take(self, rows: Tensor) -> "ExampleBatch":
         return ExampleBatch(*(part[rows] for part in self))
 
-    def distribution(self, predictor: Predictor) -> ColumnDistribution:
-        return predictor.head(*predictor(self.inputs.T.contiguous()), self.values.T.contiguous(), self.given.T)
+    def predicted(self, predictor: Predictor, turn: Tensor | None) -> "Predicted":
+        """All columns, or for a wide head those that `turn` picks from its blocks."""
+        head, values = predictor.head, self.values.T.contiguous()
+        arguments = *predictor(self.inputs.T.contiguous()), values, self.given.T
+        if head.blocks is None or turn is None:
+            return Predicted(head(*arguments), slice(None), values, self.valid.T)
+        picked = head.blocks.picked(turn)
+        weights = self.valid.T[picked] * head.blocks.sizes[:, None]
+        return Predicted(head.of_turn(*arguments, turn), picked, values[picked], weights)
 
-    def losses(self, predictor: Predictor) -> tuple[Tensor, Tensor]:
+
+class Predicted(NamedTuple):
+    """Some columns of a batch."""
+
+    distribution: ColumnDistribution
+    columns: Tensor | slice
+    values: Tensor  # [columns, rows]
+    weights: Tensor  # [columns, rows]: how many columns each stands for, and zero where it is not valid
+
+    def losses(self) -> tuple[Tensor, Tensor]:
         """Each row's loss [rows], and the part of it that is due to classes."""
-        of_class, of_move = (
-            (loss.mean(0) * self.valid.T).sum(0) for loss in self.distribution(predictor).losses(self.values.T)
-        )
+        of_class, of_move = ((loss.mean(0) * self.weights).sum(0) for loss in self.distribution.losses(self.values))
         return of_class + MOVE_WEIGHT * of_move, of_class
+
+
+Checks = list[tuple[ExampleBatch, Tensor | None]]
+"""Held-out batches, each with its turn."""
 
 
 class PredictorUpdates:
@@ -86,7 +105,9 @@ class PredictorUpdates:
     def update(self, rows: Tensor, weights: Tensor) -> dict[str, Tensor]:
         batch = self.data.take(rows)
         conditioned = torch.rand(len(rows), 1, device=rows.device) >= self.marginal_share
-        losses, of_class = batch._replace(given=batch.given & conditioned).losses(self.predictor)
+        blocks = self.predictor.head.blocks
+        turn = None if blocks is None else torch.randint(2**30, blocks.sizes.shape, device=rows.device)
+        losses, of_class = batch._replace(given=batch.given & conditioned).predicted(self.predictor, turn).losses()
         self.optimiser.minimise(loss := (losses * weights).mean())
         latest = of_class.detach().float().nan_to_num().clamp(0, 9).sqrt()
         self.surprise[rows] = torch.maximum(latest, self.memory * self.surprise[rows])
@@ -121,7 +142,7 @@ class PredictorTrainer:
         held_rows = held_rows[torch.randperm(len(held_rows), device=device)[:MOST_HELD_OUT]]
         enough = max(FEWEST_UPDATES, MOST_EPOCHS * int(data.valid.any(1).sum()) // config.batch_size)
         updates = min(max(round(share * config.updates), min(config.updates, FEWEST_UPDATES)), enough)
-        checks = [held.take(rows) for rows in held_rows.split(CHUNK) if len(rows)]
+        checks = _checks(predictor, held, held_rows)
 
         fitting, best = PredictorUpdates(predictor, data, config, updates, marginal_share), BestWeights(predictor)
         update, drawn = self.trainer.capture(fitting.update), list[tuple[Tensor, Tensor]]()
@@ -145,32 +166,42 @@ class PredictorTrainer:
             _calibrate(predictor, checks)
 
 
-@torch.no_grad()
-def _held_out_loss(predictor: Predictor, checks: list[ExampleBatch]) -> float:
-    return float(
-        torch.cat([batch.losses(predictor)[0] for batch in checks]).clamp(max=10 * checks[0].values.shape[1]).mean()
-    )
+def _checks(predictor: Predictor, held: ExampleBatch, rows: Tensor) -> Checks:
+    """A wide head gets a batch for every turn, so that each of its columns is checked."""
+    if not len(rows):
+        return []
+    if (blocks := predictor.head.blocks) is None:
+        return [(held.take(chunk), None) for chunk in rows.split(CHUNK)]
+    batches = [held.take(chunk) for chunk in rows.tensor_split(-(-len(rows) // CHUNK))]
+    turns = torch.arange(max(blocks.longest, len(batches)), device=rows.device)
+    return list(zip(cycle(batches), turns.split(1)))
 
 
 @torch.no_grad()
-def _calibrate(predictor: Predictor, checks: list[ExampleBatch]) -> None:
+def _held_out_loss(predictor: Predictor, checks: Checks) -> float:
+    losses = torch.cat([batch.predicted(predictor, turn).losses()[0] for batch, turn in checks])
+    return float(losses.clamp(max=10 * len(predictor.targets.column)).mean())
+
+
+@torch.no_grad()
+def _calibrate(predictor: Predictor, checks: Checks) -> None:
     """Give each feature the temperature and the widening under which the held-out steps are likeliest."""
     targets = predictor.targets
     costs = {
         name: targets.slack.new_zeros(len(grid), len(targets.feature))
         for name, grid in (("temperature", TEMPERATURES), ("widening", WIDENINGS))
     }
-    for batch in checks:
-        distribution, values, valid = batch.distribution(predictor), batch.values.T, batch.valid.T
+    for batch, turn in checks:
+        distribution, columns, values, weights = batch.predicted(predictor, turn)
         pooled = distribution.logits.mean(0, keepdim=True)
         for row, temperature in enumerate(TEMPERATURES):
             of_class = ColumnDistribution(distribution.support, pooled / temperature, None).losses(values)[0][0]
-            costs["temperature"][row] += (of_class.clamp(max=12) * valid).sum(1)
+            costs["temperature"][row, columns] += (of_class.clamp(max=12) * weights).sum(1)
         for row, widening in enumerate(WIDENINGS):
             widened = distribution._replace(
                 support=distribution.support._replace(widening=widening * distribution.support.widening)
             )
-            costs["widening"][row] += (widened.losses(values)[1].mean(0).clamp(max=12) * valid).sum(1)
+            costs["widening"][row, columns] += (widened.losses(values)[1].mean(0).clamp(max=12) * weights).sum(1)
     for name, grid in (("temperature", TEMPERATURES), ("widening", WIDENINGS)):
         by_feature = torch.zeros_like(costs[name]).index_add_(1, targets.feature, costs[name])
         getattr(targets, name).copy_(by_feature.new_tensor(grid)[by_feature.argmin(0)[targets.feature]])
