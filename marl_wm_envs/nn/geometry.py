@@ -56,7 +56,7 @@ class Geometry(Tables):
         knots, unit, reach = np.zeros(0), 1.0, np.inf
         if axes:
             sample = torch.from_numpy(rows[:: max(1, len(rows) * len(entities) ** 2 // 500_000)].T)
-            _, distance, related = cls(rows.dtype, **tables, knots=knots, unit=unit, reach=reach)._offsets(sample)
+            _, distance, related = cls(rows.dtype, **tables, knots=knots, unit=unit, reach=reach).offsets(sample)
             if (found := distance[related].numpy()).any():
                 unit = float(scale_of(found).mean) or float(found.mean())
                 reach, found = max(fences(found)[1] / unit, LEAST_REACH), found / unit
@@ -68,7 +68,7 @@ class Geometry(Tables):
         axes = len(self.places.bias) // len(self.presence.bias)
         return 2 * axes + len(self.knots) + 4 if len(self.knots) else 0
 
-    def _offsets(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def offsets(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Offsets [entities, entities, axes, batch], then distances and validity [entities, entities, batch]."""
         present = self.presence(columns) != 0
         places = self.places(columns).unflatten(0, (len(present), -1))
@@ -82,7 +82,7 @@ class Geometry(Tables):
         """[columns, batch] to float32 [entities, entities, size, batch]."""
         if not self.size:
             return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1]).float()
-        offsets, distance, related = self._offsets(columns)
+        offsets, distance, related = self.offsets(columns)
         rivals = torch.where(self.same_kind[:, None, :, None] & related, distance, FAR)
         closest = (rivals <= rivals.amin(2, keepdim=True) + TIED).logical_and(rivals < FAR).any(0).float()[:, :, None]
         distance = distance[:, :, None]

@@ -25,6 +25,7 @@ from marl_wm_envs.world_model.dynamics.ensemble.outcome import (
 )
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
 from marl_wm_envs.world_model.dynamics.ensemble.readout import build_readout, read_readout, readout_examples
+from marl_wm_envs.world_model.dynamics.ensemble.rules import Rules
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.structure import Structure
 from marl_wm_envs.world_model.dynamics.ensemble.training import CHUNK, PredictorTrainer
@@ -69,16 +70,19 @@ class Ensemble(Dynamics[WorldModelConfig]):
         if self.readout:
             examples, checks = (readout_examples(columns, part) for part in (steps, held))
             fitter.train("observations", self.readout, examples, checks, READOUT_SHARE)
-        self.outcome, self.facts = build_outcome(columns, steps, rounding, size)
-        examples, checks = (outcome_examples(part, self.facts.blind) for part in (steps, held))
+        self.outcome, self.rules, self.facts = build_outcome(columns, steps, held, rounding, size)
+        examples, checks = (outcome_examples(part, self.facts.blind, self.rules) for part in (steps, held))
         share = OUTCOME_SHARE if self.facts.causes is None else SIMPLE_OUTCOME_SHARE
-        fitter.train("rewards", self.outcome, examples, checks, share)
+        flagged = None if self.rules is None else examples.inputs[:, columns.size :].any(1)
+        fitter.train("rewards", self.outcome, examples, checks, share, rare=flagged)
 
     def header(self) -> dict[str, Any]:
-        return self.facts._asdict()
+        return self.facts._asdict() | ({} if self.rules is None else {"rules": self.rules.header()})
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        size, self.facts = self.config.encoder_size, OutcomeFacts(**header)
+        facts = dict(header)
+        self.rules = Rules.read(facts.pop("rules"), tensors, "rules") if "rules" in facts else None
+        size, self.facts = self.config.encoder_size, OutcomeFacts(**facts)
         self.structure = Structure.read(tensors, "structure")
         self.transition = Predictor.read_ensemble(tensors, "transition", size)
         self.readout = read_readout(tensors, "readout", size)
@@ -174,6 +178,7 @@ class Ensemble(Dynamics[WorldModelConfig]):
 
     def _outcome(self, step: Tensor, acting: Tensor, generator: torch.Generator | None) -> SampledOutcome:
         """What the whole `step` [columns, batch] pays those `acting` [batch, agents], and who goes on after it."""
+        step = step if self.rules is None else torch.cat([step, self.rules(step)])
         wanted, (tokens, support), n_agents = self.outcome.targets.column, self.outcome(step), acting.shape[1]
         always = torch.ones_like(acting.T)
         given = torch.cat([always[:1], always[:1], acting.T, always, ~always])[wanted]

@@ -14,14 +14,19 @@ from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
-from marl_wm_envs.world_model.dynamics.ensemble.relevance import find_causes
+from marl_wm_envs.world_model.dynamics.ensemble.relevance import Causes, find_causes
+from marl_wm_envs.world_model.dynamics.ensemble.rule_search import find_rules, flags
+from marl_wm_envs.world_model.dynamics.ensemble.rules import Rules
 from marl_wm_envs.world_model.dynamics.ensemble.step_columns import StepColumns
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples, Target, Targets
 
 # The outputs are the team's ending, its reward, each agent's reward, whether each is alive, and then whether each
 # that has left was only truncated.
 ENDED, TEAM_REWARD, FIRST_AGENT = range(3)
-ACTIONS, LAST_STEP, ALIVE = "actions", "last step", "alive"
+ACTIONS, LAST_STEP, ALIVE, RULES = "actions", "last step", "alive", "rules"
+
+Groups = dict[Hashable, dict[int, dict[Hashable, int]]]
+"""The columns that each token may read, in groups that are kept or dropped whole."""
 
 
 class OutcomeFacts(NamedTuple):
@@ -34,29 +39,34 @@ class OutcomeFacts(NamedTuple):
     terminates: bool = True  # false if every agent that left was truncated
 
 
-def outcome_examples(steps: Transitions, blind: bool) -> Examples:
+def outcome_examples(steps: Transitions, blind: bool, rules: Rules | None) -> Examples:
+    """The flags of the `rules` follow the step's own columns."""
+    inputs = steps.inputs if rules is None else np.column_stack([steps.inputs, flags(rules, steps.inputs)])
     team = steps.rewards[np.arange(len(steps.rewards)), steps.acting.argmax(1)]
     left, always = steps.acting & ~steps.alive_after, np.ones_like(steps.acting)
     outputs = np.column_stack([steps.ended, team, steps.rewards, steps.alive_after, steps.truncated & left])
     given, valid = (np.column_stack([always[:, [0, 0]], steps.acting, always, last]) for last in (~always, left))
-    return Examples(steps.inputs, outputs, valid & (steps.logged | blind)[:, None], given)
+    return Examples(inputs, outputs, valid & (steps.logged | blind)[:, None], given)
 
 
 def build_outcome(
-    columns: StepColumns, steps: Transitions, rounding: np.ndarray, size: EncoderSize
-) -> tuple[Predictor, OutcomeFacts]:
+    columns: StepColumns, steps: Transitions, held: Transitions, rounding: np.ndarray, size: EncoderSize
+) -> tuple[Predictor, Rules | None, OutcomeFacts]:
     spec, entities, blind = columns.format.spec, columns.entities, _must_be_blind(steps)
-    examples = outcome_examples(steps, blind)
+    examples = outcome_examples(steps, blind, None)
     usable = examples.valid[:, ENDED]
     shared = bool(((steps.rewards == examples.outputs[:, TEAM_REWARD, None]) | ~steps.acting).all())
     agents_change = bool((steps.alive_after != steps.acting)[~steps.ended].any())
 
     inputs = _inputs_by_group(columns, blind)
-    groups = {
-        group: [column for token in tokens.values() for column in token.values()] for group, tokens in inputs.items()
-    }
     outcomes = examples.outputs[usable, : None if agents_change else FIRST_AGENT + spec.n_agents]
-    causes = find_causes(steps.inputs[usable], groups, outcomes, rounding)
+    causes, rules = find_causes(steps.inputs[usable], _joined(inputs), outcomes, rounding), None
+    if _needs_rules(columns, inputs, causes) and (rules := find_rules(columns, steps, held, rounding, blind)):
+        examples, rounding = outcome_examples(steps, blind, rules), np.pad(rounding, (0, len(rules.rules)))
+        inputs[RULES] = dict.fromkeys(range(spec.n_agents), dict(enumerate(range(columns.size, len(rounding)))))
+        causes = find_causes(examples.inputs[usable], _joined(inputs), outcomes, rounding)
+        rules = rules if causes is None or RULES in causes.groups else None
+    groups = _joined(inputs)
     kept = list(groups) if causes is None else causes.groups
     tokens = [
         Token(entity.kind, {(g, name): c for g in kept for name, c in inputs[g].get(index, {}).items()})
@@ -85,7 +95,7 @@ def build_outcome(
     reads = EntityInputs.fit(
         tokens,
         placed(entities, frame, np.isin(frame, read)),
-        steps.inputs[sampled(usable)],
+        examples.inputs[sampled(usable)],
         alike,
         aims,
         rounding=rounding,
@@ -99,7 +109,23 @@ def build_outcome(
     facts = OutcomeFacts(shared, blind, terminates=bool((steps.acting & ~steps.alive_after & ~steps.truncated).any()))
     if causes is not None:
         facts = facts._replace(certain=causes.certain, causes=[str(group) for group in kept])
-    return Predictor.ensemble(EntityEncoder(reads, size), described, size), facts
+    return Predictor.ensemble(EntityEncoder(reads, size), described, size), rules, facts
+
+
+def _joined(inputs: Groups) -> dict[Hashable, list[int]]:
+    """Each group's columns, of all tokens."""
+    return {
+        group: list(dict.fromkeys(column for token in tokens.values() for column in token.values()))
+        for group, tokens in inputs.items()
+    }
+
+
+def _needs_rules(columns: StepColumns, inputs: Groups, causes: Causes | None) -> bool:
+    """Positions that fix the logged outcomes say nothing of the same event in another place."""
+    if causes is None:
+        return True
+    positions = {columns.frames[0, column] for entity in columns.entities for column in entity.position}
+    return any(not positions.isdisjoint(token.values()) for g in causes.groups for token in inputs[g].values())
 
 
 def _must_be_blind(steps: Transitions) -> bool:
@@ -112,10 +138,9 @@ def _must_be_blind(steps: Transitions) -> bool:
     return bool(((last < usual.min()) | (last > usual.max())).mean() > 0.02)
 
 
-def _inputs_by_group(columns: StepColumns, blind: bool) -> dict[Hashable, dict[int, dict[Hashable, int]]]:
-    """The columns that each token may read, in groups that are kept or dropped whole."""
+def _inputs_by_group(columns: StepColumns, blind: bool) -> Groups:
     frames = [*columns.frames, *(() if blind else (columns.after, columns.change))]
-    groups: dict[Hashable, dict[int, dict[Hashable, int]]] = defaultdict(dict)
+    groups: Groups = defaultdict(dict)
     for index, entity in enumerate(columns.entities):
         groups[ACTIONS][index] = columns.action_inputs(index)
         if index < len(columns.alive):

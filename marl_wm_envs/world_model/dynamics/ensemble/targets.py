@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl_wm_envs.core.scaling import FAR, fences, few_values, nearest, sentinel, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, usual_constraint
+from marl_wm_envs.world_model.dynamics.ensemble.constraints import MOST_REGRESSORS, LinearConstraint, usual_constraint
 
 # The classes of a continuous column.
 CONSTRAINED, UNCHANGED, SENTINEL, MOVED = range(4)
@@ -141,9 +141,7 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         # Rows on the sentinel, such as an absent entity's, would hide the constraint of the others.
         rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
         rows = rows[:: max(1, len(rows) // 4000)]
-        constraints.append(
-            usual_constraint(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback
-        )
+        constraints.append(_usual_constraint(target, examples, rows, slack) or fallback)
     constrained, span = pooled([constraint(inputs) for constraint in constraints]), float(np.ptp(usual))
     constraint_limits = usual.min() - FAR * span, usual.max() + FAR * span
     if not (astray := (constrained < constraint_limits[0]) | (constrained > constraint_limits[1])).any():
@@ -188,6 +186,15 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         shared | {"previous": last, "constraint": constraint}
         for last, constraint in zip(previous, constraints, strict=True)
     ]
+
+
+def _usual_constraint(target: Target, examples: Examples, rows: np.ndarray, slack: float) -> LinearConstraint | None:
+    """From the `rows` of the examples. Only the regressors are copied, since a step may have thousands of columns."""
+    if not 0 < len(columns := list(target.regressors)) <= MOST_REGRESSORS:
+        return None
+    inputs, values = examples.inputs[np.ix_(rows, columns)], examples.outputs[rows, target.column]
+    found = usual_constraint(inputs, values, range(len(columns)), slack)
+    return found and found._replace(terms={int(columns[index]): weight for index, weight in found.terms.items()})
 
 
 def _without_code(seen: np.ndarray, special: float | None) -> np.ndarray:

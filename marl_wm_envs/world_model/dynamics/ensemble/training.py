@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ CHUNK = 512
 DRAWN_AHEAD = LOG_EVERY // 2  # so that no checkpoint falls between a draw and its use
 # Whether a thing happens matters more than the last digit of how far it moves.
 MOVE_WEIGHT = 0.3
+RARE_DRAWS = 0.2  # of rows that are known to be rare, for each other draw
 TEMPERATURES = (1.0, 0.4, 0.55, 0.7, 0.85, 1.2, 1.5, 2.0, 3.0)
 WIDENINGS = (1.0, 0.7, 0.85, 1.2, 1.5, 2.0, 3.0)
 
@@ -78,7 +80,13 @@ class PredictorUpdates:
     """The updates of one predictor. In a share of the rows no column is conditioned on another, for the marginals."""
 
     def __init__(
-        self, predictor: Predictor, data: ExampleBatch, config: WorldModelConfig, updates: int, marginal_share: float
+        self,
+        predictor: Predictor,
+        data: ExampleBatch,
+        config: WorldModelConfig,
+        updates: int,
+        marginal_share: float,
+        rare: np.ndarray | None = None,
     ) -> None:
         self.predictor, self.data, self.batch_size, self.marginal_share = (
             predictor,
@@ -88,6 +96,7 @@ class PredictorUpdates:
         )
         self.optimiser = Optimiser(predictor, config.learning_rate, updates, config.weight_decay)
         self.usable = data.valid.any(1)
+        self.rare = None if rare is None else torch.from_numpy(rare).to(self.usable.device) & self.usable
         self.surprise = self.usable.float()
         self.memory = self.surprise.new_zeros(())  # the share of its surprise that a row keeps when it is drawn
 
@@ -97,6 +106,8 @@ class PredictorUpdates:
         Rare events decide a task. Rows are drawn by their last surprise and weighted back, so chances stay unbiased.
         """
         chances = (self.surprise + 0.5 * self.surprise.mean() + 1e-6) * self.usable
+        if self.rare is not None:
+            chances = chances + self.rare * (RARE_DRAWS * chances.sum() / self.rare.sum())
         cumulative = chances.double().cumsum(0)
         picks = torch.rand(DRAWN_AHEAD, self.batch_size, device=chances.device, dtype=torch.float64) * cumulative[-1]
         drawn = torch.searchsorted(cumulative, picks, right=True)
@@ -134,8 +145,9 @@ class PredictorTrainer:
         held_out: Examples,
         share: float = 1.0,
         marginal_share: float = 0.0,
+        rare: np.ndarray | None = None,
     ) -> None:
-        """Take `share` of the configured updates."""
+        """Take `share` of the configured updates. Rows that are `rare` [rows] are in every batch."""
         config, device = self.config, self.device
         data, held = ExampleBatch.of(examples, predictor.to(device)), ExampleBatch.of(held_out, predictor)
         held_rows = held.valid.any(1).nonzero()[:, 0]
@@ -144,7 +156,7 @@ class PredictorTrainer:
         updates = min(max(round(share * config.updates), min(config.updates, FEWEST_UPDATES)), enough)
         checks = _checks(predictor, held, held_rows)
 
-        fitting, best = PredictorUpdates(predictor, data, config, updates, marginal_share), BestWeights(predictor)
+        fitting, best = PredictorUpdates(predictor, data, config, updates, marginal_share, rare), BestWeights(predictor)
         update, drawn = self.trainer.capture(fitting.update), list[tuple[Tensor, Tensor]]()
 
         def step(index: int) -> dict[str, Any]:
