@@ -67,7 +67,7 @@ def main(
     workers: int = 2,
     out: Path = Path(__file__).parent / "results",
 ) -> None:
-    """Prints the table, and keeps the figures behind it in `out`/rare.json. A policy's cell is imagined / real return."""
+    """Prints the table, and keeps the figures behind it in `out`/rare.json. Returns are imagined / real."""
     results = complete(out / "rare.json", [(task, ROW, seed) for seed in seeds for task in tasks], measure, workers)
     header = ["Task", "Seed", "Logs' success", *POLICIES, "Largest gap", "Endings' recall", "Endings' precision"]
     print(f"| {' | '.join(header)} |\n" + "| --- " * len(header) + "|")

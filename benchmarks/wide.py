@@ -1,4 +1,4 @@
-"""What fitting costs on wide logs: no Layout, no state, and continuous features. Each figure has a process to itself."""
+"""What fitting costs on wide logs: no Layout, no state, and continuous features. Each row has its own process."""
 
 import resource
 import sys

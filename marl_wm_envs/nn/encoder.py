@@ -97,14 +97,18 @@ class EntityEncoder(nn.Module):
         if self.names is not None:
             tokens = tokens + self.names
         own, other = self.pair(tokens).chunk(2, -1)
-        pairs = own[:, :, None] + other[:, None]
-        if self.relation is not None:
-            pairs += self.relation(self._relations(columns))
-        tokens = tokens + self.gather(pairs.relu_().sum(2) / self.n_entities**0.5)
+        tokens = tokens + self.gather(self.sum_over_pairs(own, other, columns) / self.n_entities**0.5)
         # Only what the blocks add is rounded: the tokens themselves, their inputs and all heads stay in float32.
         with halved_precision(tokens.device, tokens.shape[-1]):
             tokens = self.blocks(tokens)
         return torch.cat([tokens, tokens.sum(1, keepdim=True) / self.n_entities**0.5], 1)
+
+    def sum_over_pairs(self, own: Tensor, other: Tensor, columns: Tensor) -> Tensor:
+        """Each entity's hidden units, summed over its partners. All are [members, entities, batch, pair width]."""
+        pairs = own[:, :, None] + other[:, None]
+        if self.relation is not None:
+            pairs += self.relation(self._relations(columns))
+        return pairs.relu_().sum(2)
 
     def _relations(self, columns: Tensor) -> Tensor:
         """[1, entities, entities, batch, relations]"""

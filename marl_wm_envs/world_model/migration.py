@@ -10,6 +10,7 @@ from torch import Tensor
 from marl_wm_envs.core.registry import import_path
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.nn.geometry import with_unlimited_reach
+from marl_wm_envs.world_model.dynamics.ensemble.head import WIDE
 from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
 from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.support import Support
@@ -28,7 +29,7 @@ RENAMED = {
 
 
 def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Format 1 marked zeros, followed every constraint, and did not keep the range of its logs."""
+    """Format 1 marked zeros, followed every constraint, scaled no wide head, and kept no range of its logs."""
     found = {
         re.sub(r"\w+", lambda word: RENAMED.get(word[0], word[0]), name): tensor
         for name, tensor in with_unlimited_reach(tensors).items()
@@ -41,4 +42,7 @@ def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dic
             prefix = name.removesuffix("mean")
             added[f"{prefix}marked"] = torch.zeros_like(means)
             added[f"{prefix}constraint_limits"] = means.new_tensor([-torch.inf, torch.inf]).repeat(len(means), 1)
+    for name in ("transition", "outcome"):
+        if len(found.get(f"{name}.head.targets.column", ())) > WIDE:
+            added[f"{name}.head.blocks.scale"] = torch.tensor(1.0)
     return header | {"class": import_path(Ensemble), "agents_leave": True, "dynamics": header["outcome"]}, found | added

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from marl_wm_envs.nn.layers import KindLinear
 
-USUAL_BLOCKS = 96
+USUAL_BLOCKS = 64
 
 
 class Blocks(nn.Module):
@@ -19,6 +19,7 @@ class Blocks(nn.Module):
     sizes: Tensor  # [blocks]
     token: Tensor  # [blocks]
     first_of_token: Tensor  # [blocks], a block
+    scale: Tensor  # of what later columns read of a column. Unscaled, the sum of thousands would drown their tokens.
 
     def __init__(self, tokens: Sequence[int]) -> None:
         """`tokens` has each column's token."""
@@ -35,13 +36,14 @@ class Blocks(nn.Module):
         }
         for name, table in tables.items():
             self.register_buffer(name, torch.tensor(table), persistent=False)
+        self.register_buffer("scale", torch.tensor(len(tokens) ** -0.5))
 
     def picked(self, turn: Tensor) -> Tensor:
         """The columns [blocks] of a `turn` [blocks or 1]."""
         return self.columns[:, 0] + turn % self.sizes
 
     def sums(self, layer: KindLinear, inputs: Tensor, kinds: Tensor, turn: Tensor) -> list[Tensor]:
-        """The layer's outputs summed over each block, and over its columns before the picked one.
+        """The layer's scaled outputs summed over each block, and over its columns before the picked one.
 
         `inputs` are [columns, batch, inputs], and both results [members, blocks, batch, outputs]. The sums are part of
         one matrix product, so no column's own output is ever stored.
@@ -53,6 +55,6 @@ class Blocks(nn.Module):
         weights = weights.unflatten(0, self.columns.shape).flatten(3)
         sums = []
         for count in (self.sizes, turn % self.sizes):
-            counted = weights * (places < count[:, None])[..., None, None]
+            counted = weights * (self.scale * (places < count[:, None]))[..., None, None]
             sums.append(rows.bmm(counted.flatten(1, 2)).unflatten(2, (len(layer.weight), -1)).permute(2, 0, 1, 3))
         return sums

@@ -41,20 +41,25 @@ def exact_constraints(
 
     # A Cholesky factorisation that skips each column which adds nothing to those before it.
     basis: list[int] = []
-    factor, constraints = np.zeros((0, 0)), {}
-    for column in range(rows.shape[1]):
-        shared = scipy.linalg.solve_triangular(factor, covariance[basis, column], lower=True, check_finite=False)
+    factor, dependent = np.zeros((min(regressors, len(std)), len(std))), []
+    for column in range(len(std)):
+        shared = factor[: len(basis), column]
         residual = np.sqrt(max(covariance[column, column] - shared @ shared, 0))
         if residual > max(slack[column] / 4, RESOLVED * std[column]):
             if column < regressors:
-                factor = np.block([[factor, np.zeros((len(basis), 1))], [shared, residual]])
+                later = covariance[column, column + 1 :] - shared @ factor[: len(basis), column + 1 :]
+                factor[len(basis), column:] = np.append(residual, later / residual)
                 basis.append(column)
         elif column >= first_target and (len(rows) > ROWS_PER_REGRESSOR * len(basis) or std[column] == 0):
-            weights = scipy.linalg.cho_solve((factor, True), covariance[basis, column], check_finite=False)
-            kept = np.array(basis, int)[abs(weights) * std[basis] > slack[column]]
-            constraint = _tidy_constraint(rows, rows[:, column], kept, slack[column])
-            if abs(constraint(rows) - rows[:, column]).max() <= 10 * slack[column]:
-                constraints[column] = constraint
+            dependent.append(column)
+
+    factor, constraints = factor[: len(basis)], {}
+    solved = scipy.linalg.solve_triangular(factor[:, basis], factor[:, dependent], check_finite=False)
+    for column, weights in zip(dependent, solved.T, strict=True):
+        kept = np.array(basis, int)[abs(weights) * std[basis] > slack[column]]
+        constraint = _tidy_constraint(rows, rows[:, column], kept, slack[column])
+        if abs(constraint(rows) - rows[:, column]).max() <= 10 * slack[column]:
+            constraints[column] = constraint
     return constraints
 
 

@@ -51,7 +51,7 @@ class ColumnHead(nn.Module):
         feature, token = self.targets.feature, self.targets.token
         hidden = self.read(tokens.index_select(1, token), feature)
         if values is not None and given is not None and len(values) > 1:
-            embedded = self.embed(support.describe(values, given)[None], feature)
+            embedded = self._embedded(support, values, given, feature)
             hidden = self._conditioned(hidden, tokens, embedded, token, self.first_of_token)
         penalties = support.penalties if values is None else support.penalties_after(values[0])
         return self._distribution(hidden, feature, support, penalties, self.has_continuous)
@@ -104,11 +104,16 @@ class ColumnHead(nn.Module):
             penalties = chosen.penalties_after(values[0])
             drawn = self._distribution(hidden, feature, chosen, penalties, continuous).sample(generator, certain)
             values[columns] = drawn
-            embedded = self.embed(chosen.describe(drawn, given[columns])[None], feature)
+            embedded = self._embedded(chosen, drawn, given[columns], feature)
             context.index_add_(1, token, embedded)
             if links is not None:
                 sent += keys * embedded
         return values
+
+    def _embedded(self, support: Support, values: Tensor, given: Tensor, feature: Tensor) -> Tensor:
+        """What later columns read of `values` [columns, batch], as [members, columns, batch, width]."""
+        embedded = self.embed(support.describe(values, given)[None], feature)
+        return embedded if self.blocks is None else embedded * self.blocks.scale
 
     def _conditioned(self, hidden: Tensor, tokens: Tensor, embedded: Tensor, token: Tensor, first: Tensor) -> Tensor:
         """`hidden` [members, parts, batch, width] plus what each part reads of the earlier ones, which are `embedded`.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl_wm_envs.core.scaling import in_same_units
-from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
+from marl_wm_envs.nn.encoder import EncoderSize, EntityInputs
 from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor, placed
@@ -63,7 +63,7 @@ def build_outcome(
     causes, rules = find_causes(steps.inputs[usable], _joined(inputs), outcomes, rounding), None
     if _needs_rules(columns, inputs, causes) and (rules := find_rules(columns, steps, held, rounding, blind)):
         examples, rounding = outcome_examples(steps, blind, rules), np.pad(rounding, (0, len(rules.rules)))
-        inputs[RULES] = dict.fromkeys(range(spec.n_agents), dict(enumerate(range(columns.size, len(rounding)))))
+        inputs[RULES] = {agent: dict(enumerate(range(columns.size, len(rounding)))) for agent in range(spec.n_agents)}
         causes = find_causes(examples.inputs[usable], _joined(inputs), outcomes, rounding)
         rules = rules if causes is None or RULES in causes.groups else None
     groups = _joined(inputs)
@@ -109,7 +109,7 @@ def build_outcome(
     facts = OutcomeFacts(shared, blind, terminates=bool((steps.acting & ~steps.alive_after & ~steps.truncated).any()))
     if causes is not None:
         facts = facts._replace(certain=causes.certain, causes=[str(group) for group in kept])
-    return Predictor.ensemble(EntityEncoder(reads, size), described, size), rules, facts
+    return Predictor.ensemble(reads, described, size), rules, facts
 
 
 def _joined(inputs: Groups) -> dict[Hashable, list[int]]:

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from marl_wm_envs.core.entities import Entity
-from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder
+from marl_wm_envs.nn.encoder import EncoderSize, EntityInputs
+from marl_wm_envs.world_model.dynamics.ensemble.crowd import CrowdEncoder
 from marl_wm_envs.world_model.dynamics.ensemble.distribution import Support
 from marl_wm_envs.world_model.dynamics.ensemble.head import ColumnHead
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Targets
@@ -20,15 +21,15 @@ class Predictor(nn.Module):
         self.head = ColumnHead(targets, members, width, across)
 
     @classmethod
-    def ensemble(cls, encoder: EntityEncoder, targets: Targets, size: EncoderSize) -> "Predictor":
-        return cls(encoder, targets, size.members, size.width, across=True)
+    def ensemble(cls, reads: EntityInputs, targets: Targets, size: EncoderSize) -> "Predictor":
+        return cls(CrowdEncoder(reads, size), targets, size.members, size.width, across=True)
 
     @classmethod
     def read_ensemble(cls, tensors: Mapping[str, Tensor], prefix: str, size: EncoderSize) -> "Predictor | None":
         if f"{prefix}.head.targets.column" not in tensors:
             return None
-        encoder = EntityEncoder.read(tensors, f"{prefix}.encoder", size)
-        return cls.ensemble(encoder, Targets.read(tensors, f"{prefix}.head.targets"), size)
+        reads = EntityInputs.read(tensors, f"{prefix}.encoder.inputs")
+        return cls.ensemble(reads, Targets.read(tensors, f"{prefix}.head.targets"), size)
 
     @property
     def targets(self) -> Targets:

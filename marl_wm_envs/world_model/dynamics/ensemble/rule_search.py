@@ -105,7 +105,7 @@ def _passes(summaries: Summaries, cuts: list[Cut]) -> np.ndarray:
 
 
 def _grow(summaries: Summaries, event: np.ndarray, left: np.ndarray) -> list[Cut]:
-    """One rule for the rows that are `left`. A cut must gain more likelihood than it takes to name it among all cuts."""
+    """One rule for the rows that are `left`. A cut must gain more likelihood than it costs to choose it."""
     totals = int((event & left).sum()), int((~event & left).sum())
     cost = np.log(2 * len(summaries.conditions) * totals[0])
 

@@ -1,4 +1,4 @@
-"""The numbers on which a rule may set a limit. They are order statistics, so entities of one kind are interchangeable."""
+"""The numbers on which a rule may set a limit. As order statistics, they treat entities of one kind alike."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator

@@ -18,6 +18,8 @@ EVIDENCE = 200
 # A feature that the network alone moves in this share of the steps has nothing else to hold it back.
 ALWAYS_MOVED = 0.95
 TAIL = 0.001
+# Where more tokens share a feature, all are searched for a linear constraint only if one of the first few has one.
+MANY_TOKENS, FIRST_FEW = 12, 3
 
 
 class Examples(NamedTuple):
@@ -83,8 +85,13 @@ class Targets(Tables):
         features: dict[Hashable, int] = {}
         for feature, members in by_feature.items():
             apart = not alike and all(examples.valid[:, targets[index].column].any() for index in members)
-            for group in [[index] for index in members] if apart else [members]:
-                described = _describe([targets[index] for index in group], examples, targets[0].column)
+            hopeful = len(members) <= MANY_TOKENS
+            for place, group in enumerate([[index] for index in members] if apart else [members]):
+                chosen = [
+                    targets[i] if hopeful or place < FIRST_FEW else targets[i]._replace(regressors=()) for i in group
+                ]
+                described = _describe(chosen, examples, targets[0].column)
+                hopeful |= any(row["constraint"] is not row["previous"] for row in described)
                 for index, row in zip(group, described, strict=True):
                     rows[index] = row | {"feature": features.setdefault((feature, row["continuous"]), len(features))}
         classes = max(len(row["values"]) for row in rows)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from marl_wm_envs.nn.encoder import EncoderSize, EntityEncoder, EntityInputs
+from marl_wm_envs.nn.encoder import EncoderSize, EntityInputs
 from marl_wm_envs.nn.features import Token
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions, sampled
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
@@ -43,4 +43,4 @@ def build_transition(
         tokens, columns.entities, sample, spec.layout is not None, columns.aim_sums(), rounding=rounding
     )
     described = Targets.fit(targets, steps.next_frames, structure.reach.numpy(), alike=not reads.named)
-    return Predictor.ensemble(EntityEncoder(reads, size), described, size)
+    return Predictor.ensemble(reads, described, size)
