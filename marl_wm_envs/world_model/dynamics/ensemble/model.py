@@ -73,7 +73,7 @@ class Ensemble(Dynamics[WorldModelConfig]):
         self.outcome, self.rules, self.facts = build_outcome(columns, steps, held, rounding, size)
         examples, checks = (outcome_examples(part, self.facts.blind, self.rules) for part in (steps, held))
         share = OUTCOME_SHARE if self.facts.causes is None else SIMPLE_OUTCOME_SHARE
-        flagged = None if self.rules is None else examples.inputs[:, columns.size :].any(1)
+        flagged = None if self.rules is None else examples.inputs[:, columns.size :].max(1) > 0
         fitter.train("rewards", self.outcome, examples, checks, share, rare=flagged)
 
     def header(self) -> dict[str, Any]:

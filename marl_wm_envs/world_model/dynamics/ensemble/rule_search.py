@@ -149,4 +149,4 @@ def _best_cut(
 def _log_likelihood(hits: np.ndarray, alarms: np.ndarray, totals: tuple[int, int]) -> np.ndarray:
     """Of `totals` events and other rows, if the event has one chance where a rule holds and another where it fails."""
     sides = (hits, alarms), (totals[0] - hits, totals[1] - alarms)
-    return sum(xlogy(a, a) + xlogy(b, b) - xlogy(a + b, a + b) for a, b in sides)
+    return np.sum([xlogy(a, a) + xlogy(b, b) - xlogy(a + b, a + b) for a, b in sides], 0)

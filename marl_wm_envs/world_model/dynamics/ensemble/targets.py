@@ -197,7 +197,7 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
 
 def _usual_constraint(target: Target, examples: Examples, rows: np.ndarray, slack: float) -> LinearConstraint | None:
     """From the `rows` of the examples. Only the regressors are copied, since a step may have thousands of columns."""
-    if not 0 < len(columns := list(target.regressors)) <= MOST_REGRESSORS:
+    if not 0 < len(columns := np.array(target.regressors)) <= MOST_REGRESSORS:
         return None
     inputs, values = examples.inputs[np.ix_(rows, columns)], examples.outputs[rows, target.column]
     found = usual_constraint(inputs, values, range(len(columns)), slack)

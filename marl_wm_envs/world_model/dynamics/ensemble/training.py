@@ -50,12 +50,12 @@ class ExampleBatch(NamedTuple):
     def predicted(self, predictor: Predictor, turn: Tensor | None) -> "Predicted":
         """All columns, or for a wide head those that `turn` picks from its blocks."""
         head, values = predictor.head, self.values.T.contiguous()
-        arguments = *predictor(self.inputs.T.contiguous()), values, self.given.T
+        tokens, support = predictor(self.inputs.T.contiguous())
         if head.blocks is None or turn is None:
-            return Predicted(head(*arguments), slice(None), values, self.valid.T)
+            return Predicted(head(tokens, support, values, self.given.T), slice(None), values, self.valid.T)
         picked = head.blocks.picked(turn)
         weights = self.valid.T[picked] * head.blocks.sizes[:, None]
-        return Predicted(head.of_turn(*arguments, turn), picked, values[picked], weights)
+        return Predicted(head.of_turn(tokens, support, values, self.given.T, turn), picked, values[picked], weights)
 
 
 class Predicted(NamedTuple):
