@@ -171,3 +171,20 @@ def test_rules_can_be_fused(monkeypatch):
     fused, steps = Fused(lambda rows: rules(rows.T).T), torch.from_numpy(summarised()[0].inputs)
     assert torch.equal(fused(steps), rules(steps.T).T)
     assert fused._filled and all(filled.native.trace.passed for filled in fused._filled.values())
+
+
+def test_a_feature_that_follows_from_the_actions_does_so_for_an_opening_that_was_never_logged():
+    """The state says whether the episode has begun, and whether the last action was 2. Only first actions are 0."""
+    actions = np.random.default_rng(0).integers(1, 3, size=(40, 5))
+    actions[:, 0] = 0
+    after = np.stack([np.ones_like(actions), actions == 2], -1).astype(np.float32)
+    before = np.pad(after[:, :-1], ((0, 0), (1, 0), (0, 0)))
+    data = Dataset.from_arrays(
+        observations=before.reshape(-1, 1, 2),
+        next_observations=after.reshape(-1, 1, 2),
+        actions=actions.reshape(-1, 1),
+        rewards=np.zeros(200),
+        episode_ids=np.arange(200) // 5,
+    )
+    played = WorldModel.fit(data, WorldModelConfig(updates=1), dynamics="ensemble", device="cpu").rollout(None, None, 3)
+    assert np.array_equal(played.states[:, 1:, 1], played.actions[..., 0] == 2)

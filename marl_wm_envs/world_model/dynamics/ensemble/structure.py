@@ -48,17 +48,12 @@ class Structure(Tables):
         }
         is_derived = np.isin(np.arange(size), list(derived))
 
-        causes = np.concatenate([columns.frames[:, :state_size].ravel(), columns.actions.ravel(), columns.alive])
-        open_columns = np.flatnonzero(in_state & ~static & ~is_derived)
-        rows = np.column_stack([steps.inputs[:, causes], after[:, open_columns]])[steps.logged]
-        usable = np.pad(valid[:, open_columns], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
-        slacks = np.concatenate([tolerance(rows[:, : len(causes)]), slack[open_columns]]) if len(rows) else slack
-        stepped = {
-            int(open_columns[index - len(causes)]): LinearConstraint(
-                {causes[c]: w for c, w in constraint.terms.items()}, constraint.bias
-            )
-            for index, constraint in _constraints(rows, usable, slacks, len(causes), len(causes)).items()
-        }
+        actions = np.concatenate([columns.actions.ravel(), columns.alive])
+        causes = np.concatenate([columns.frames[:, :state_size].ravel(), actions])
+        stepped = _step_constraints(steps, causes, np.flatnonzero(in_state & ~static & ~is_derived), slack)
+        # The state can stand in for an action that the logs took only in one situation. Other play would break that.
+        for column, constraint in _step_constraints(steps, actions, np.array(list(stepped), int), slack).items():
+            stepped[column] = min(constraint, stepped[column], key=lambda found: len(found.terms))
 
         bounds, (low, high) = columns.format.bounds(), np.transpose([(values.min(), values.max()) for values in seen])
         structure = cls(
@@ -95,6 +90,23 @@ class Structure(Tables):
 
     def _tidy(self, frame: Tensor, limits: Tensor) -> Tensor:
         return torch.where(self.whole[:, None], frame.round(), frame).clamp(*limits[..., None])
+
+
+def _step_constraints(
+    steps: Transitions, causes: np.ndarray, wanted: np.ndarray, slack: np.ndarray
+) -> dict[int, LinearConstraint]:
+    """For those of the next frame's columns `wanted` that follow from the step columns `causes`."""
+    if not len(wanted) or not steps.logged.any():
+        return {}
+    rows = np.column_stack([steps.inputs[:, causes], steps.after[:, wanted]])[steps.logged]
+    usable = np.pad(steps.valid[:, wanted], ((0, 0), (len(causes), 0)), constant_values=True)[steps.logged]
+    slacks = np.concatenate([tolerance(rows[:, : len(causes)]), slack[wanted]])
+    return {
+        int(wanted[index - len(causes)]): LinearConstraint(
+            {causes[c]: w for c, w in constraint.terms.items()}, constraint.bias
+        )
+        for index, constraint in _constraints(rows, usable, slacks, len(causes), len(causes)).items()
+    }
 
 
 def _constraints(
