@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl_wm_envs.core.scaling import FAR, fences, few_values, nearest, sentinel, tolerance
 from marl_wm_envs.nn.tables import SparseLinear, Tables
-from marl_wm_envs.world_model.dynamics.ensemble.constraints import LinearConstraint, usual_constraint
+from marl_wm_envs.world_model.dynamics.ensemble.constraints import MOST_REGRESSORS, LinearConstraint, usual_constraint
 
 # The classes of a continuous column.
 CONSTRAINED, UNCHANGED, SENTINEL, MOVED = range(4)
@@ -18,6 +18,8 @@ EVIDENCE = 200
 # A feature that the network alone moves in this share of the steps has nothing else to hold it back.
 ALWAYS_MOVED = 0.95
 TAIL = 0.001
+# Where more tokens share a feature, all are searched for a linear constraint only if one of the first few has one.
+MANY_TOKENS, FIRST_FEW = 12, 3
 
 
 class Examples(NamedTuple):
@@ -83,8 +85,13 @@ class Targets(Tables):
         features: dict[Hashable, int] = {}
         for feature, members in by_feature.items():
             apart = not alike and all(examples.valid[:, targets[index].column].any() for index in members)
-            for group in [[index] for index in members] if apart else [members]:
-                described = _describe([targets[index] for index in group], examples, targets[0].column)
+            hopeful = len(members) <= MANY_TOKENS
+            for place, group in enumerate([[index] for index in members] if apart else [members]):
+                chosen = [
+                    targets[i] if hopeful or place < FIRST_FEW else targets[i]._replace(regressors=()) for i in group
+                ]
+                described = _describe(chosen, examples, targets[0].column)
+                hopeful |= any(row["constraint"] is not row["previous"] for row in described)
                 for index, row in zip(group, described, strict=True):
                     rows[index] = row | {"feature": features.setdefault((feature, row["continuous"]), len(features))}
         classes = max(len(row["values"]) for row in rows)
@@ -141,9 +148,7 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         # Rows on the sentinel, such as an absent entity's, would hide the constraint of the others.
         rows = np.flatnonzero(valid[:, target.column] & (outputs[:, target.column] != special))
         rows = rows[:: max(1, len(rows) // 4000)]
-        constraints.append(
-            usual_constraint(inputs[rows], outputs[rows, target.column], target.regressors, slack) or fallback
-        )
+        constraints.append(_usual_constraint(target, examples, rows, slack) or fallback)
     constrained, span = pooled([constraint(inputs) for constraint in constraints]), float(np.ptp(usual))
     constraint_limits = usual.min() - FAR * span, usual.max() + FAR * span
     if not (astray := (constrained < constraint_limits[0]) | (constrained > constraint_limits[1])).any():
@@ -188,6 +193,15 @@ def _describe(targets: Sequence[Target], examples: Examples, first_column: int) 
         shared | {"previous": last, "constraint": constraint}
         for last, constraint in zip(previous, constraints, strict=True)
     ]
+
+
+def _usual_constraint(target: Target, examples: Examples, rows: np.ndarray, slack: float) -> LinearConstraint | None:
+    """From the `rows` of the examples. Only the regressors are copied, since a step may have thousands of columns."""
+    if not 0 < len(columns := np.array(target.regressors)) <= MOST_REGRESSORS:
+        return None
+    inputs, values = examples.inputs[np.ix_(rows, columns)], examples.outputs[rows, target.column]
+    found = usual_constraint(inputs, values, range(len(columns)), slack)
+    return found and found._replace(terms={int(columns[index]): weight for index, weight in found.terms.items()})
 
 
 def _without_code(seen: np.ndarray, special: float | None) -> np.ndarray:
