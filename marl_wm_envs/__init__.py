@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from marl_wm_envs.training.loop import Loop
     from marl_wm_envs.training.trainer import Trainer
     from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
+    from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
-    from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.registry import register_dynamics
     from marl_wm_envs.world_model.dynamics.sequences import Sequences
     from marl_wm_envs.world_model.env import WorldModelEnv
@@ -120,7 +120,7 @@ _NEEDS_TORCH = {
     "Trainer": "training.trainer",
     "VectorWorldModelEnv": "world_model.vector_env",
     "WorldModel": "world_model.model",
-    "WorldModelConfig": "world_model.dynamics.ensemble.config",
+    "WorldModelConfig": "world_model.dynamics.bundled_config",
     "WorldModelEnv": "world_model.env",
     "register_dynamics": "world_model.dynamics.registry",
     "report": "world_model.trust.report",

@@ -13,7 +13,7 @@ def behaviour(path):
     if path.name == "data.h5":
         return [float(np.arange(array.size) @ array.ravel()) for _, array in sorted(data.arrays().items())]
     rows = data.step_frames[:40]
-    if path.name == "model.safetensors":
+    if path.name.endswith("model.safetensors"):
         moments = data.states[rows], data.observations[rows], data.masks[rows], data.alive[rows]
         return WorldModel.load(path, "cpu").uncertainty(*moments, data.actions[:40]).tolist()
     policy = load_agent(path, "cpu").policy(greedy=True)

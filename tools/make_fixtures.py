@@ -1,4 +1,4 @@
-"""Stores a small dataset, model, gate and each kind of agent, and what they do. Run it once for each format version."""
+"""Stores a small dataset, a gate, each kind of model and agent, and what they do. Run it once for each format version."""
 
 import json
 import sys
@@ -17,6 +17,9 @@ def main(version: str) -> None:
     (data := record(make(task), scripted_policy(task, 0.3), 12)).save(folder / "data.h5")
     model = WorldModel.fit(data, WorldModelConfig(members=2, feedforward=8, pair_width=8, **narrow), device="cpu")
     model.save(folder / "model.safetensors")
+    WorldModel.fit(data, WorldModelConfig(members=2, updates=60), dynamics="latent", device="cpu").save(
+        folder / "latent-model.safetensors"
+    )
     (gate := PlateauGate()).update([0, 1])
     gate.save(folder / "gate.json")
     later = record(make("grid-cn/3"), scripted_policy("grid-cn/3"), 4)

@@ -12,8 +12,8 @@ from marl_wm_envs.core.scaling import ENOUGH_ROWS, few_values
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
 from marl_wm_envs.world_model.dynamics.forecasts import Forecasts, Score, stretches
 from marl_wm_envs.world_model.dynamics.latent.model import Latent

@@ -81,23 +81,25 @@ class Stepper:
 
     def _uncertainty(self, state: ModelState, actions: Tensor) -> Tensor:
         """[batch]: that of a step with no chance in it."""
-        return self.provenance.uncertainty(*self._predict(state, actions, None))
+        encoded = self.dynamics.format.encode_actions(actions, state.alive)
+        return self.provenance.uncertainty(*self._predict(state, encoded, None))
 
     def _predict(
-        self, state: ModelState, actions: Tensor, generator: torch.Generator | None
+        self, state: ModelState, encoded: Tensor, generator: torch.Generator | None
     ) -> tuple[Prediction, Tensor]:
         """With how far the episode has then strayed, [batch]."""
-        encoded = self.dynamics.format.encode_actions(actions, state.alive)
         excess = self.provenance.support.excess(self.dynamics.format, state.frame, state.alive, encoded)
         found = self.dynamics.predict_encoded(state, encoded, generator)
         return found, self.provenance.strayed(state, excess, found)
 
     def _step(self, state: ModelState, actions: Tensor, generator: torch.Generator) -> tuple[Step, Tensor]:
         """The step with no time limit, and the lowest rewards [batch, agents] that a member expects."""
-        found, strayed = self._predict(state, actions, generator)
+        encoded = self.dynamics.format.encode_actions(actions, state.alive)
+        found, strayed = self._predict(state, encoded, generator)
+        unmet = self.provenance.preconditions.unmet(self.dynamics.format, state.frame, encoded)
         assert found.truncated is not None
         after = ModelState(found.frame, found.alive, state.steps + 1, found.memory, strayed)
-        lowest = rewards = self.provenance.supported(found.rewards, strayed) * state.alive
+        lowest = rewards = self.provenance.supported(found.rewards, strayed, unmet) * state.alive
         terminated, cut = state.alive & ~found.alive & ~found.truncated, (found.truncated & found.alive).any(1)
         if found.member_rewards is not None:
             relative = (found.member_rewards - found.member_rewards[0]) * state.alive

@@ -104,7 +104,7 @@ class WorldModel:
 
             chooser = Chooser(fit, data, trainer, *sides(1))
             fitted = chooser.choose(kind, settings)
-            provenance = Provenance.of(fitted, data, *sides(fitted.history)).to(device)
+            provenance = Provenance.of(fitted, data, trainer, *sides(fitted.history)).to(device)
             return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)), chooser.record)
 
     @classmethod

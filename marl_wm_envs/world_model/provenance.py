@@ -9,8 +9,10 @@ from torch import Tensor
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.tables import Tables
+from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
 from marl_wm_envs.world_model.frames import FrameFormat, ModelState
+from marl_wm_envs.world_model.preconditions import Preconditions
 from marl_wm_envs.world_model.support import Support
 
 MOST_STARTS = 10_000
@@ -34,9 +36,12 @@ class Provenance(Tables):
     reward_std: Tensor
     mean_rewards: Tensor  # [agents]
     support: Support
+    preconditions: Preconditions
 
     @classmethod
-    def of(cls, dynamics: Dynamics, data: Dataset, training: np.ndarray, held_out: np.ndarray) -> Self:
+    def of(
+        cls, dynamics: Dynamics, data: Dataset, trainer: Trainer, training: np.ndarray, held_out: np.ndarray
+    ) -> Self:
         """`training` and `held_out` [rows] are the steps of the logs that the model was fitted and calibrated on."""
         rng, frames = np.random.default_rng(0), data.step_frames[np.union1d(training, held_out)]
         first = np.intersect1d(data.first_frames, frames)
@@ -62,7 +67,8 @@ class Provenance(Tables):
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_std=data.team_rewards[training].std(),
             mean_rewards=(data.rewards[training] * acting).sum(0, float) / np.maximum(acting.sum(0), 1),
-            support=Support.fit(FrameFormat(data.spec), data, np.union1d(training, held_out)),
+            support=Support.fit(format := FrameFormat(data.spec), data, np.union1d(training, held_out)),
+            preconditions=Preconditions.fit(format, data, training, dynamics.config.updates, trainer),
         )
 
     def uncertainty(self, prediction: Prediction, strayed: Tensor | float = 0.0) -> Tensor:
@@ -75,9 +81,10 @@ class Provenance(Tables):
         excess = excess if prediction.excess is None else torch.maximum(excess, prediction.excess)
         return torch.maximum(excess, KEPT * state.strayed + ADDED * excess)
 
-    def supported(self, rewards: Tensor, strayed: Tensor) -> Tensor:
+    def supported(self, rewards: Tensor, strayed: Tensor, unmet: Tensor | None) -> Tensor:
         """`rewards` [batch, agents] without the gain over the logs' mean that nothing in them supports."""
         share = ((strayed - FADES) / (FADED - FADES)).clamp(0, 1)
+        share = share if unmet is None else torch.maximum(share, unmet)
         return rewards - share[:, None] * (rewards - self.mean_rewards).relu()
 
 

@@ -13,7 +13,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import ROUNDING, Dynamics, GivenOutcomes, Prediction
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.ensemble.logged_steps import Transitions
 from marl_wm_envs.world_model.dynamics.ensemble.outcome import (
     ENDED,

@@ -13,7 +13,7 @@ from marl_wm_envs.training.best import BestWeights, is_checked
 from marl_wm_envs.training.loop import LOG_EVERY, Loop
 from marl_wm_envs.training.state import Attributes
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.ensemble.distribution import ColumnDistribution
 from marl_wm_envs.world_model.dynamics.ensemble.predictor import Predictor
 from marl_wm_envs.world_model.dynamics.ensemble.targets import Examples

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.dynamics.base import Dynamics
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
 from marl_wm_envs.world_model.dynamics.latent.system import System
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.block import Block
 from marl_wm_envs.world_model.dynamics.latent.distances import Distance, Distances
 from marl_wm_envs.world_model.dynamics.latent.identification import identify

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.block import NEGLIGIBLE, Block
 from marl_wm_envs.world_model.dynamics.latent.kalman import residuals, smooth, with_noise
 from marl_wm_envs.world_model.dynamics.latent.network import Sides

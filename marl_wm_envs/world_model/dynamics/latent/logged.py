@@ -6,7 +6,7 @@ from torch import Tensor
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.dynamics.base import Dynamics
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.outcome import Logged
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 from marl_wm_envs.world_model.dynamics.latent.system import System

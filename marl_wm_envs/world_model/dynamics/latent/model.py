@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.calibration import calibrate
 from marl_wm_envs.world_model.dynamics.latent.fitting import fit_parts
 from marl_wm_envs.world_model.dynamics.latent.outcome import Outcome

@@ -12,7 +12,7 @@ from marl_wm_envs.training.best import BestWeights, is_checked
 from marl_wm_envs.training.loop import Loop
 from marl_wm_envs.training.state import Attributes
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.regression import MOST_FEATURES, most_related
 
 ROUNDS, FEWEST_EPOCHS, LEAST_GAIN = 5, 2, 0.01  # the gain is in nats for each step

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from marl_wm_envs.core.scaling import few_values, nearest, scale_of
 from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.distances import Distances
 from marl_wm_envs.world_model.dynamics.latent.network import LOG_STDS, Correction, gaussian_loss
 from marl_wm_envs.world_model.dynamics.latent.regression import ridge

@@ -8,7 +8,7 @@ from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.world_model.dynamics.base import Dynamics
-from marl_wm_envs.world_model.dynamics.ensemble.config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.block import split_sensors
 from marl_wm_envs.world_model.dynamics.latent.readings import Readings
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs

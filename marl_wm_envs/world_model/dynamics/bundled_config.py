@@ -1,4 +1,4 @@
-"""The size of a world model, and how long it is fitted."""
+"""The settings that the bundled models share, and the size of the Transformers."""
 
 from dataclasses import dataclass, replace
 from typing import Any
