@@ -1,4 +1,4 @@
-"""Stores a small dataset, a gate, each kind of model and agent, and what they do. Run it once for each format version."""
+"""Stores a small dataset, a gate, each kind of model and agent, and what they do. Run it once for each format."""
 
 import json
 import sys
