@@ -60,7 +60,8 @@ class Tape(TorchDispatchMode):
     @torch.no_grad()
     def replay(self, old_inputs, inputs, outputs):
         """As a graph does: the same kernels with the same numbers, and no Python between them."""
-        fresh = {id(old): new for old, new in zip(tree_leaves(old_inputs), tree_leaves(inputs), strict=True)}
+        pairs = zip(tree_leaves(old_inputs), tree_leaves(inputs), strict=True)
+        fresh = {id(old): torch.empty_like(old).copy_(new) if torch.is_tensor(new) else new for old, new in pairs}
 
         def current(tree):
             return tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), tree)
@@ -184,8 +185,12 @@ def comad(task):
     return agent.learn(logs(task, 30), old_models=[barely_fitted(task)])._networks().state_dict()
 
 
-def imagine(task):
-    envs = VectorWorldModelEnv(barely_fitted(task), 3, horizon=2, pessimism=1.0, max_uncertainty=0.9)
+def latent(task):
+    return imagine(task, WorldModel.fit(logs(task, 30), tiny(updates=50, members=2), dynamics="latent", device="cpu"))
+
+
+def imagine(task, model=None):
+    envs = VectorWorldModelEnv(model or barely_fitted(task), 3, horizon=2, pessimism=1.0, max_uncertainty=0.9)
     policy, (observations, info), seen = RandomPolicy(envs.task_spec), envs.reset(seed=0), []
     policy.reset(0)
     for _ in range(6):
@@ -195,7 +200,13 @@ def imagine(task):
 
 
 @pytest.mark.parametrize(
-    ("work", "task"), [*product([fit, cql, bc, comad, imagine], TASKS), (recurrent_cql, "mixed"), (solar, "navigation")]
+    ("work", "task"),
+    [
+        *product([fit, cql, bc, comad, imagine], TASKS),
+        (latent, "mixed"),
+        (recurrent_cql, "mixed"),
+        (solar, "navigation"),
+    ],
 )
 def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monkeypatch):
     plain = work(task)
