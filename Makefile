@@ -39,6 +39,10 @@ gpu-check:
 benchmarks: install
 	$(BIN)/python benchmarks/demo.py
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/degraded.py
+	$(BIN)/python benchmarks/rare.py
+	$(BIN)/python benchmarks/wide.py
+	$(BIN)/python benchmarks/heaters.py
 	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/speed.py

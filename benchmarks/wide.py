@@ -65,7 +65,9 @@ def measure(dynamics: str, agents: int, features: int, episodes: int) -> list[fl
 
 
 def main(
-    dynamics: tuple[str, ...] = ("ensemble",), shapes: tuple[tuple[int, int], ...] = SHAPES, episodes: int = 200
+    dynamics: tuple[str, ...] = ("ensemble", "latent"),
+    shapes: tuple[tuple[int, int], ...] = SHAPES,
+    episodes: int = 200,
 ) -> None:
     """Prints the table. `shapes` are pairs of agents and features, and an episode has 50 steps.
 

@@ -22,7 +22,7 @@ CHUNK = 512
 # In standard deviations of the logs. Members that agree this well on all held-out steps set no stricter standard.
 LEAST_DISAGREEMENT = 0.01
 # Errors made outside the logs compound, and outlast the step: the shares of `strayed` that stay and that a step adds.
-KEPT, ADDED = 0.9, 0.2
+KEPT, ADDED, MOST_KEPT = 0.9, 0.2, 10.0
 # In standard deviations outside the logs: where a reward above their mean starts to fade, and where it is gone.
 FADES, FADED = 0.5, 1.5
 
@@ -79,7 +79,7 @@ class Provenance(Tables):
     def strayed(self, state: ModelState, excess: Tensor, prediction: Prediction) -> Tensor:
         """[batch]: `state.strayed` after a step that lies outside the `support` by `excess` [batch]."""
         excess = excess if prediction.excess is None else torch.maximum(excess, prediction.excess)
-        return torch.maximum(excess, KEPT * state.strayed + ADDED * excess)
+        return torch.maximum(excess, KEPT * state.strayed.clamp(max=MOST_KEPT) + ADDED * excess)
 
     def supported(self, rewards: Tensor, strayed: Tensor, unmet: Tensor | None) -> Tensor:
         """`rewards` [batch, agents] without the gain over the logs' mean that nothing in them supports."""

@@ -11,7 +11,7 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.frames import FrameFormat
 
-LARGEST_EXCESS = 10.0
+LARGEST_EXCESS = 100.0
 MOST_ROWS, ROWS_PER_FEATURE = 20_000, 20
 # In standard deviations of an action: the unit of a departure from a controller that never varied.
 LEAST_DEPARTURE = 0.2

@@ -7,8 +7,8 @@ parameters that those events are enough to choose it.
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import xlogy
 
 from marl_wm_envs.core.scaling import fences, few_values
 from marl_wm_envs.nn.geometry import Geometry
@@ -148,5 +148,6 @@ def _best_cut(
 
 def _log_likelihood(hits: np.ndarray, alarms: np.ndarray, totals: tuple[int, int]) -> np.ndarray:
     """Of `totals` events and other rows, if the event has one chance where a rule holds and another where it fails."""
+    xlogy = scipy.special.xlogy
     sides = (hits, alarms), (totals[0] - hits, totals[1] - alarms)
     return np.sum([xlogy(a, a) + xlogy(b, b) - xlogy(a + b, a + b) for a, b in sides], 0)
