@@ -308,3 +308,16 @@ def test_torchs_defaults_change_nothing():
     finally:
         torch.set_default_dtype(torch.float32)
     assert found == pytest.approx(usual, abs=1e-3)
+
+
+def test_curvature_is_not_taken_for_noise_or_a_hidden_state():
+    """A pendulum whose angle and speed are both read exactly."""
+    rng = np.random.default_rng(0)
+    pushes, states = rng.uniform(-1, 1, (60, 30)), rng.uniform(-3, 3, (60, 31, 2))
+    for t in range(30):
+        states[:, t + 1, 1] = 0.95 * states[:, t, 1] - 0.5 * np.sin(states[:, t, 0]) + 0.1 * pushes[:, t]
+        states[:, t + 1, 0] = states[:, t, 0] + 0.1 * states[:, t + 1, 1]
+    model = fit(logged(states[:, :, None], pushes[..., None, None], -abs(states[:, 1:, :1])))
+    assert model.dynamics.description == "Latent, 2 states (0 hidden), 0 noisy features"
+    speeds = model.rollout([1.5, 0.0], Holding(model.spec, 0), 1, 100).states[:, 1, 1]
+    assert speeds.mean() == pytest.approx(-0.5 * np.sin(1.5), abs=0.05)

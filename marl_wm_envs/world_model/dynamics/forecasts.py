@@ -109,7 +109,10 @@ class Forecasts(NamedTuple):
         return cls(errors.astype(np.float32, copy=False), counted, size)
 
     def feature_error(self) -> float:
-        return _error_of_mean(self._counted(slice(self.features)))
+        """A geometric mean over the horizons, so that far ones, at which any model is lost, do not decide alone."""
+        pairs = zip(np.moveaxis(self.errors, 2, 0), self.counted.swapaxes(0, 1), strict=True)
+        found = [_error_of_mean(e[..., : self.features][:, c[:, : self.features]].clip(-5, 5)) for e, c in pairs]
+        return float(np.exp(np.log(np.add(found, TIED)).mean()))
 
     def _counted(self, columns: slice) -> np.ndarray:
         """[paths, entries]. A missing reading may be written as -999, and is then one miss among others."""

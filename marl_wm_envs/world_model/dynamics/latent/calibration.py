@@ -12,7 +12,7 @@ from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Foreca
 from marl_wm_envs.world_model.dynamics.latent.system import System
 
 CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
-SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0)
+SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0, 0.4, 0.25)
 TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
 
 

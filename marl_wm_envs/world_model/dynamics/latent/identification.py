@@ -20,6 +20,7 @@ from marl_wm_envs.world_model.dynamics.latent.kalman import (
     start_of,
     with_one,
 )
+from marl_wm_envs.world_model.dynamics.latent.regression import ridge
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 
 MOST_LAGS, MOST_REGRESSORS, ROWS_PER_REGRESSOR = 12, 256, 8
@@ -31,6 +32,7 @@ LEAST_GAIN = 0.01  # in nats for each reading, for which a larger state is prefe
 LEAST_EXACT = 0.4  # of the steps
 AUTOREGRESSIVE_LAGS, MOST_AUTOREGRESSIVE, FORECAST_STEPS = (2, 3, 5, 8, 12), 64, 10
 LEAST_LEAD = 0.03  # of the forecast error, by which one of those must beat the state-space model
+WAVES, CURVED_LEAD = 256, 0.9  # random Fourier features, and the share of the squared error that they must get under
 TRIAL_SHARE = 0.15  # of the iterations of EM
 
 
@@ -54,9 +56,31 @@ def identify(series: Series, held: Series, iterations: int) -> Identified:
         if best is None or likelihood > highest + LEAST_GAIN * count:
             best, highest = model, likelihood
     assert best is not None
+    if _is_only_nonlinear(best, series, held):
+        return Identified(_aligned(_fitted_to(series, direct, readings)))
     rivals = [_improved(best, series, iterations)[0], *_autoregressions(series, readings, direct)]
     errors = [np.sqrt(_forecast_error(model, series) * _forecast_error(model, held)) for model in rivals]
     return Identified(_aligned(rivals[np.argmin(errors) if min(errors) < (1 - LEAST_LEAD) * errors[0] else 0]))
+
+
+def _is_only_nonlinear(model: StateSpace, series: Series, held: Series) -> bool:
+    """Whether a curved function of the present readings predicts held-out ones better than `model` does from the past.
+
+    A linear model passes curvature off as noise and hidden states, which would then hinder the network.
+    """
+    generator, width = torch.Generator().manual_seed(0), series.readings.shape[1] + series.inputs.shape[1]
+    waves = torch.randn(width + 1, WAVES, generator=generator).double() / width**0.5
+    sides = []
+    for part in (series, held):
+        (before, after), readings = _known_steps(part), _filled(part)
+        causes = torch.cat([readings, part.inputs], 1)[before]
+        sides += [torch.cat([causes, (with_one(causes) @ waves + torch.arange(WAVES)).sin()], 1), readings[after]]
+    if len(sides[0]) < WAVES or not len(after):
+        return False
+    curved = with_one(sides[2]) @ ridge(*sides).double()
+    linear = with_one(with_one(filtered(model, held), held.inputs)[before] @ model.transition) @ model.readout
+    errors = [((guess - sides[3]) * held.seen[after]).square().mean(0) + LEAST_NOISE**2 for guess in (curved, linear)]
+    return bool((errors[0] / errors[1]).log().mean() < np.log(CURVED_LEAD))
 
 
 def _autoregressions(series: Series, readings: Tensor, direct: Tensor) -> Iterator[StateSpace]:

@@ -15,7 +15,7 @@ from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.regression import MOST_FEATURES, most_related
 
-ROUNDS, FEWEST_EPOCHS, LEAST_GAIN = 5, 2, 0.01  # the gain is in nats for each step
+ROUNDS, FEWEST_UPDATES, FEWEST_EPOCHS, LEAST_GAIN = 5, 100, 2, 0.01  # the gain is in nats for each step
 BATCHES_PER_UPDATE = 2  # a row costs far less here than in a Transformer
 MOST_HELD_OUT = 4096
 LOGISTIC_RIDGES, LOGISTIC_STEPS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6), 20
@@ -102,7 +102,7 @@ class Correction(nn.Module):
             examples, held_out = examples_of()
             gain = self._round(f"{name}-{number + 1}", loss, examples, held_out, config, updates, trainer)
             done += updates
-            if gain < LEAST_GAIN and done * size > FEWEST_EPOCHS * len(examples[0]):
+            if gain < LEAST_GAIN and done > max(FEWEST_UPDATES, FEWEST_EPOCHS * len(examples[0]) / size):
                 return
 
     def _round(
@@ -166,8 +166,10 @@ def gaussian_loss(mean: Tensor, log_std: Tensor, values: Tensor, unsure: Tensor 
 
     The mean is fitted by an error that counts in proportion to 1 / std, not to its square, so that hard steps such as
     contacts are not given up as noise (Seitzer et al.). The tails are linear, so that one surprise cannot decide.
+    That is its gradient. Its value is Student's, whose tails keep one odd held-out episode from stopping the fit.
     """
     log_std = log_std.clamp(*LOG_STDS)
     squares = ((values - mean).square() + unsure) * (-2 * log_std).exp()
     loss = torch.where(squares > 25, 5 * squares.clamp(min=25).sqrt() - 12.5, squares / 2) + log_std
-    return loss.detach() + (loss - loss.detach()) * log_std.detach().exp().clamp(min=0.05)
+    value = 3 * (squares / 5).log1p() + log_std
+    return value.detach() + (loss - loss.detach()) * log_std.detach().exp().clamp(min=0.05)
