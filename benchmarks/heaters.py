@@ -60,7 +60,7 @@ def errors(table: np.ndarray, seed: int) -> list[float]:
     return [float(np.sqrt(np.square((f - temperatures[rows + AHEAD]) / temperatures.std(0)).mean())) for f in forecasts]
 
 
-def main(seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+def main(seeds: tuple[int, ...] = (3, 4, 5)) -> None:
     """Needs tables/heaters.txt in the folder that MARL_WM_TEST_DATA names. Each seed holds out another stretch."""
     torch.set_num_threads(1)
     table = np.loadtxt(Path(os.environ["MARL_WM_TEST_DATA"], "tables", "heaters.txt"), delimiter=",", skiprows=1)

@@ -33,6 +33,7 @@ Fit = Callable[[type[Dynamics], DynamicsConfig, Trainer], Dynamics]
 class Candidate(NamedTuple):
     dynamics: Dynamics
     score: Score
+    feature_error: float
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -80,9 +81,12 @@ class Chooser:
             self.reasons.append("The latent model forecast held-out episodes far better than a trial of Transformers.")
             return latent.dynamics
         ensemble = self._scored(Ensemble, self._with_history(config, trial), self.trainer)
-        best = min((ensemble, latent), key=lambda candidate: candidate.score.loss)
-        self.reasons.append("Both kinds were fitted in full, and this one forecast held-out episodes better.")
-        return best.dynamics
+        # Likelihood alone may not decide: it pays for repeating a rounded reading, which forecasts nothing.
+        if ensemble.score.loss < latent.score.loss and ensemble.feature_error < latent.feature_error:
+            self.reasons.append("Both kinds were fitted in full, and the Transformers forecast better.")
+            return ensemble.dynamics
+        self.reasons.append("Both kinds were fitted in full, and the Transformers forecast no better.")
+        return latent.dynamics
 
     def _with_history(self, config: WorldModelConfig, short: Candidate | None = None) -> WorldModelConfig:
         if config.history is not None:
@@ -103,10 +107,9 @@ class Chooser:
 
     def _scored(self, kind: type[Dynamics], config: WorldModelConfig, trainer: Trainer) -> Candidate:
         dynamics = self.fit(kind, config, trainer)
-        score = (
-            Forecasts.of(dynamics, self.data, *self.stretches, PATHS).score() if len(self.stretches[0]) else Score(0, 0)
-        )
-        self.candidates.append(Candidate(dynamics, score))
+        found = Forecasts.of(dynamics, self.data, *self.stretches, PATHS) if len(self.stretches[0]) else None
+        scores = (Score(0, 0), 0.0) if found is None else (found.score(), found.feature_error())
+        self.candidates.append(Candidate(dynamics, *scores))
         return self.candidates[-1]
 
     def _features(self, frames: np.ndarray) -> np.ndarray:
