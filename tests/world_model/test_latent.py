@@ -321,3 +321,19 @@ def test_curvature_is_not_taken_for_noise_or_a_hidden_state():
     assert model.dynamics.description == "Latent, 2 states (0 hidden), 0 noisy features"
     speeds = model.rollout([1.5, 0.0], Holding(model.spec, 0), 1, 100).states[:, 1, 1]
     assert speeds.mean() == pytest.approx(-0.5 * np.sin(1.5), abs=0.05)
+
+
+def test_endings_keep_their_rate_when_final_readings_are_missing():
+    rng = np.random.default_rng(0)
+    lengths = rng.geometric(0.2, 600)
+    ids, last = np.repeat(np.arange(600), lengths), np.cumsum(lengths) - 1
+    walk, ended = rng.normal(0, 0.1, len(ids)).cumsum(), np.isin(np.arange(len(ids)), last)
+    data = Dataset.from_arrays(
+        observations=walk[:, None, None],
+        actions=rng.uniform(-1, 1, (len(ids), 1, 1)),
+        rewards=walk,
+        terminated=ended,
+        episode_ids=ids,
+        action_space=PUSH,
+    )
+    assert fit(data, updates=800).rollout(None, None, 40, 1000).lengths.mean() == pytest.approx(5, abs=0.8)

@@ -7,7 +7,7 @@ from torch import Tensor
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
-from marl_wm_envs.world_model.dynamics.latent.outcome import Logged
+from marl_wm_envs.world_model.dynamics.latent.outcome import Blinding, Logged
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 from marl_wm_envs.world_model.dynamics.latent.system import System
 
@@ -27,14 +27,16 @@ def logged_outcomes(
     real = format.shown(torch.from_numpy(alive)) & torch.from_numpy(data.logged_frames[now + 1, None])
     flags = [wiring.readings.gaps(later), later[:, wiring.masks] > 0.5]
     counted = [real[:, wiring.readings.column[wiring.readings.coded[wiring.readings.witnesses]]], real[:, wiring.masks]]
-    paid = acting[:, None]
+    paid, blind = acting[:, None], [True] * flags[0].shape[1] + [False] * flags[1].shape[1]
     if model.agents_leave or model.agents_join:
         ended, cut = ~alive.any(1, keepdims=True), (data.truncated & ~data.terminated)[steps]
         flags.insert(0, torch.from_numpy(np.hstack([ended, ~alive, cut])))
         asked = [np.ones_like(ended), ~ended & (acting | model.agents_join), acting & ~alive]
         counted.insert(0, torch.from_numpy(np.hstack(asked)))
+        blind = [bool((ended[:, 0] & ~data.logged_frames[now + 1]).any())] + [False] * 2 * acting.shape[1] + blind
         paid = np.stack([acting & alive, acting & ~alive], 1)
-    found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid)
+    blinding = Blinding(flags=np.array(blind, bool), change_std=system.change_std)
+    found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid, blinding)
     return _for_the_team(found) if _is_shared(data) else found
 
 

@@ -29,6 +29,35 @@ class Logged(NamedTuple):
     counted: Tensor  # [steps, flags]
     rewards: np.ndarray  # [steps, heads]
     paid: np.ndarray  # [steps, phases, heads]: true in the step's own phase, for those who acted
+    blinding: "Blinding"
+
+    def with_blinded_rows(self) -> "Logged":
+        """Each step once more without its change of state, for the flags that must not read that."""
+        if not (blind := self.blinding.flags).any():
+            return self
+        return self._replace(
+            inputs=torch.cat([self.inputs, self.blinding(self.inputs)]),
+            flags=self.flags.repeat(2, 1),
+            counted=torch.cat([self.counted & ~blind, self.counted & blind]),
+            rewards=np.tile(self.rewards, (2, 1)),
+            paid=np.concatenate([self.paid, np.zeros_like(self.paid)]),
+        )
+
+
+class Blinding(Tables):
+    """A logged state changes less where a reading is missing, and an imagined one does not.
+
+    So a flag that comes with a missing reading is predicted without the change, which would give it away.
+    """
+
+    flags: Tensor  # [flags]
+    change_std: Tensor  # [state]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """`inputs` [batch, columns] of a step, as if the state had stayed as it was before it."""
+        size = len(self.change_std)
+        after, change = inputs[:, :size], inputs[:, size : 2 * size]
+        return torch.cat([after - change * self.change_std, 0 * change, inputs[:, 2 * size :]], 1)
 
 
 class Rewards(Tables):
@@ -44,8 +73,9 @@ class Rewards(Tables):
 class Outcome(nn.Module):
     """The outputs are the logits of the flags, and then each reward's logits, or its mean and log deviation."""
 
-    def __init__(self, rewards: Rewards, distances: Distances, flags: int, members: int) -> None:
+    def __init__(self, rewards: Rewards, distances: Distances, blinding: Blinding, members: int) -> None:
         super().__init__()
+        self.blinding, self.is_blinded, flags = blinding, bool(blinding.flags.any()), len(blinding.flags)
         self.rewards, self.distances, self.flags, self.classes = rewards, distances, flags, len(rewards.values)
         self.shape = *rewards.mean.shape, self.classes or 2
         plain, ramps, outputs = len(distances.projection), distances.size, flags + int(np.prod(self.shape))
@@ -53,15 +83,15 @@ class Outcome(nn.Module):
 
     @classmethod
     def read(cls, tensors: Mapping[str, Tensor], prefix: str, members: int) -> Self:
-        rewards = Rewards.read(tensors, f"{prefix}.rewards")
-        flags = tensors[f"{prefix}.network.fitted"].shape[1] - rewards.mean.numel() * (len(rewards.values) or 2)
-        return cls(rewards, Distances.read(tensors, f"{prefix}.distances"), flags, members)
+        rewards, blinding = Rewards.read(tensors, f"{prefix}.rewards"), Blinding.read(tensors, f"{prefix}.blinding")
+        return cls(rewards, Distances.read(tensors, f"{prefix}.distances"), blinding, members)
 
     @classmethod
     def fit(
         cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer
     ) -> Self:
-        self = cls(_described(steps), distances, steps.flags.shape[1], config.members)
+        self = cls(_described(steps), distances, steps.blinding, config.members)
+        steps, held = steps.with_blinded_rows(), held.with_blinded_rows()
         inputs, checked = (self.features(part.inputs) for part in (steps, held))
         fitted = self.network.fitted
         laws = fitted[:, self.flags :].unflatten(1, self.shape)
@@ -93,7 +123,11 @@ class Outcome(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] to [members, batch, outputs]."""
-        return self.network(self.features(inputs))
+        outputs = self.network(self.features(inputs))
+        if not self.is_blinded:
+            return outputs
+        blind = nn.functional.pad(self.blinding.flags, (0, outputs.shape[2] - self.flags))
+        return torch.where(blind, self.network(self.features(self.blinding(inputs))), outputs)
 
     def loss(self, outputs: Tensor, values: Tensor, counted: Tensor, paid: Tensor) -> Tensor:
         """`values` [batch, flags + phases * heads] are the flags, and each reward's class or score."""
