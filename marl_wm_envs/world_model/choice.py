@@ -114,8 +114,7 @@ class Chooser:
 
     def _features(self, frames: np.ndarray) -> np.ndarray:
         """[frames, features]"""
-        data, size = self.data, self.format.observation_offsets[-1]
-        return self.format.pack(data.states[frames], data.observations[frames], data.masks[frames])[:, :size]
+        return self.format.logged(self.data, frames)[:, : self.format.observation_offsets[-1]]
 
     def _starts(self, rows: np.ndarray) -> np.ndarray:
         """Enough of the steps `rows` whose next frame is logged."""

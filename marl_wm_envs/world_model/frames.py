@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from marl_wm_envs.core.spaces import flat_bounds
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.actions import ActionEncoder
 
 
@@ -86,6 +87,10 @@ class FrameFormat(nn.Module):
         """[rows, ...] arrays to frames [rows, columns]."""
         parts = [self.spec.join(observations), masks[:, self.spec.full_masks]]
         return np.concatenate(parts if self.spec.state_is_observations else [states, *parts], 1, dtype=self.spec.dtype)
+
+    def logged(self, data: Dataset, frames: np.ndarray) -> np.ndarray:
+        """Those `frames` [rows] of the logs, as [rows, columns]."""
+        return self.pack(data.states[frames], data.observations[frames], data.masks[frames])
 
     def unpack(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`observations` and `masks` of one frame [columns], for which NumPy is several times faster."""

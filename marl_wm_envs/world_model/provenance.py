@@ -52,9 +52,7 @@ class Provenance(Tables):
         usual = float(torch.cat(outcomes).quantile(0.999)) if outcomes else 0.0
         disagreement = torch.cat([_disagreement(found, usual) for found in predictions])
         typical = rng.permutation(frames)[:TYPICAL_FRAMES]
-        starts, frames = (
-            dynamics.format.pack(data.states[at], data.observations[at], data.masks[at]) for at in (first, typical)
-        )
+        starts, frames = (dynamics.format.logged(data, at) for at in (first, typical))
         logged = (torch.from_numpy(part).to(dynamics.format.limits.device) for part in (starts, data.alive[first]))
         start_frames, start_alive = (part.cpu() for part in dynamics.varied_starts(*logged))
         acting = data.alive[data.step_frames[training]]

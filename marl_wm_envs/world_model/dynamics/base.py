@@ -228,7 +228,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         def moment(lag: np.ndarray) -> list[Tensor]:
             at = now - lag
             arrays = (
-                self.format.pack(data.states[at], data.observations[at], data.masks[at]),
+                self.format.logged(data, at),
                 data.alive[at],
                 ages - lag,
             )
@@ -284,7 +284,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         """An absent agent's zeros do not count."""
         now, dtype = data.step_frames[rows], self.spec.dtype
         moments, acting = np.concatenate([now, (now + 1)[data.logged_frames[now + 1]]]), data.alive[now]
-        frames = self.format.pack(data.states[moments], data.observations[moments], data.masks[moments])
+        frames = self.format.logged(data, moments)
         shown = self.format.shown(torch.from_numpy(data.alive[moments])).numpy()
         actions = self.format.encode_actions(torch.from_numpy(data.actions[rows]), torch.from_numpy(acting)).numpy()
         self.frame_scale = Scaler.fit(frames, shown, dtype)

@@ -93,7 +93,7 @@ class Forecasts(NamedTuple):
 
         def logged(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             later, acting = data.step_frames[steps] + 1, data.alive[data.step_frames[steps]]
-            frames = format.pack(data.states[later], data.observations[later], data.masks[later])[:, :size]
+            frames = format.logged(data, later)[:, :size]
             shown = (acting[:, format.owners] | (format.owners < 0))[:, :size] & data.logged_frames[later, None]
             return np.hstack([frames, data.rewards[steps], data.alive[later]]), np.hstack([shown, acting, acting])
 
@@ -140,9 +140,20 @@ class Forecasts(NamedTuple):
         return found
 
 
+def squared_error_of_mean(errors: np.ndarray) -> np.ndarray:
+    """An unbiased estimate [...] of the squared error of a model's mean, from those of its samples [draws, ...].
+
+    The mean of a few samples still has some of their noise, which is taken off. Single estimates may be negative.
+
+    >>> float(squared_error_of_mean(np.array([1.0, 3.0])))
+    3.0
+    """
+    return np.square(errors.mean(0)) - (errors.var(0, ddof=1) / len(errors) if len(errors) > 1 else 0)
+
+
 def _error_of_mean(errors: np.ndarray) -> float:
     """The root mean square of the mean of `errors` [paths, entries], less what is due to there being few paths."""
-    squares = np.square(errors.mean(0)) - errors.var(0, ddof=1) / len(errors)
+    squares = squared_error_of_mean(errors)
     return float(np.sqrt(max(squares.mean(), 0))) if squares.size else 0.0
 
 

@@ -41,7 +41,7 @@ class LoggedSequences:
         self._sampler = SequenceSampler(torch.tensor(ages, device=device), length)
         used, places = np.unique([now, now + 1], return_inverse=True)
         arrays = {
-            "frames": format.pack(data.states[used], data.observations[used], data.masks[used]),
+            "frames": format.logged(data, used),
             "alive": data.alive[used],
             "now": places.reshape(2, -1)[0],
             "actions": data.actions[rows],

@@ -8,6 +8,7 @@ import torch
 
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.dynamics.base import ROUNDING
+from marl_wm_envs.world_model.dynamics.forecasts import squared_error_of_mean
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.provenance import predict_logged
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
@@ -47,17 +48,6 @@ class Draws(NamedTuple):
             for found in predict_logged(imagination.dynamics, data, np.tile(rows, draws), seed)
         ]
         return cls(*(torch.cat(parts).unflatten(0, (draws, -1)).cpu().numpy() for parts in zip(*chunks, strict=True)))
-
-
-def squared_error_of_mean(errors: np.ndarray) -> np.ndarray:
-    """An unbiased estimate [...] of the squared error of a model's mean, from those of its samples [draws, ...].
-
-    The mean of a few samples still has some of their noise, which is taken off. Single estimates may be negative.
-
-    >>> float(squared_error_of_mean(np.array([1.0, 3.0])))
-    3.0
-    """
-    return np.square(errors.mean(0)) - (errors.var(0, ddof=1) / len(errors) if len(errors) > 1 else 0)
 
 
 def r_squared(sampled: np.ndarray, logged: np.ndarray, acting: np.ndarray, std: np.ndarray) -> float | None:

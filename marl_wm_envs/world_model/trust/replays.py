@@ -9,11 +9,12 @@ from marl_wm_envs.world_model.dynamics.forecasts import (
     band_stretches,
     replay,
     run_lengths,
+    squared_error_of_mean,
     stretches,
 )
 from marl_wm_envs.world_model.imagination import Imagination
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
-from marl_wm_envs.world_model.trust.held_out import Measures, squared_error_of_mean
+from marl_wm_envs.world_model.trust.held_out import Measures
 
 HORIZONS = (1, 2, 3, 5, 10, 15, 20)
 REPLAYS, PATHS, BAND_STARTS = 384, 3, 32

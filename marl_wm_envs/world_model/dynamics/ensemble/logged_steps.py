@@ -37,7 +37,7 @@ class Transitions(NamedTuple):
             rows = np.arange(start, min(start + CHUNK, len(now)))
             state, later = dynamics.logged_states(data, steps[rows]).to(torch.device("cpu")), now[rows] + 1
             actions = format.encode_actions(torch.from_numpy(data.actions[steps[rows]]), state.alive)
-            after = torch.from_numpy(format.pack(data.states[later], data.observations[later], data.masks[later]))
+            after = torch.from_numpy(format.logged(data, later))
             after = after.T * columns.shown(torch.from_numpy(acting[rows] | data.alive[later]))
             inputs[rows] = columns.whole(columns.before(state, actions), after).T.numpy()
         after_columns = inputs[:, columns.after[0] : columns.change[0]]

@@ -24,10 +24,10 @@ def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, 
     if not len(rows):
         return
 
-    def forecasts(buffers: Sequence[Tensor], value: float, seed: int = 0) -> Forecasts:
+    def forecasts(buffers: Sequence[Tensor], value: float) -> Forecasts:
         for buffer in buffers:
             buffer.fill_(value)
-        return Forecasts.of(model, data, rows, lengths, BAND_PATHS, seed)
+        return Forecasts.of(model, data, rows, lengths, BAND_PATHS)
 
     for part in system.transitions:
         if part.surprises and not part.gated:

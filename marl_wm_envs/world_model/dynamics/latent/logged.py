@@ -17,9 +17,7 @@ def logged_outcomes(
 ) -> Logged:
     runs, format = series.runs, model.format
     steps, now = runs.steps[runs.before], runs.frames[runs.before]
-    frame, later = (
-        torch.from_numpy(format.pack(data.states[at], data.observations[at], data.masks[at])) for at in (now, now + 1)
-    )
+    frame, later = (torch.from_numpy(format.logged(data, at)) for at in (now, now + 1))
     moments = states[runs.before], states[runs.after], series.inputs[runs.before]
     inputs = system.whole_step(frame, torch.from_numpy(data.step_ages[steps]), *moments)
 

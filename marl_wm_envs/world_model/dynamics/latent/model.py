@@ -67,7 +67,7 @@ class Latent(Dynamics[WorldModelConfig]):
     @torch.no_grad()
     def logged_states(self, data: Dataset, rows: np.ndarray, generator: torch.Generator | None = None) -> ModelState:
         now, ages, device = data.step_frames[rows], data.step_ages[rows], self.format.limits.device
-        arrays = self.format.pack(data.states[now], data.observations[now], data.masks[now]), data.alive[now], ages
+        arrays = self.format.logged(data, now), data.alive[now], ages
         frame, alive, steps = (torch.from_numpy(array).to(device) for array in arrays)
         memory = self._believed(data, rows, 0, generator)
         if self.recall is not None:

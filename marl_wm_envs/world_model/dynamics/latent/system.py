@@ -117,7 +117,7 @@ class System(nn.Module):
         format, at, device = self.format, runs.frames, self.format.limits.device
         alive = data.alive[at]
         arrays = (
-            format.pack(data.states[at], data.observations[at], data.masks[at]),
+            format.logged(data, at),
             alive,
             alive | alive[runs.previous],
             data.logged_frames[at, None],

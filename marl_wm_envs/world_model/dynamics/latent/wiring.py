@@ -22,7 +22,7 @@ def wired(
     format, spec, at = model.format, model.spec, runs.frames
     if beyond := [index for index in model.config.exogenous if index >= spec.state_size]:
         raise ConfigError(f"exogenous names the feature {beyond[0]}, but the state has only {spec.state_size}")
-    frames, alive = format.pack(data.states[at], data.observations[at], data.masks[at]), data.alive[at]
+    frames, alive = format.logged(data, at), data.alive[at]
     shown = format.shown(torch.from_numpy(alive | alive[runs.previous])).numpy() & data.logged_frames[at, None]
     features = format.observation_offsets[-1]
     varies = [c for c in range(format.size) if shown[:, c].any() and np.ptp(frames[shown[:, c], c])]
