@@ -115,22 +115,28 @@ class RolloutConfig(NetworkConfig):
     gamma: float | None = None
     """Discount. By default 1 - 2 / horizon, kept between 0.9 and 0.99."""
     imagined_share: float = 0.5
-    """With a model: the share of each batch that comes from its rollouts."""
+    """With a model: the share of each batch's steps that comes from its rollouts."""
     rollout_every: int = 250
     """With a model: updates between two rounds of rollouts."""
     rollout_episodes: int = 1000
     """With a model: rollouts in each round."""
-    rollout_horizon: int = 5
-    """With a model: the most steps in a rollout."""
+    rollout_horizon: int | None = None
+    """With a model: the most steps in a rollout. By default 5, or 12 for an agent that learns from sequences."""
     pessimism: float | None = None
     """With a model: None for its plain rewards, or the weight of the uncertainty penalty on its pessimistic ones."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(**{name: getattr(self, name) for name in ("rollout_every", "rollout_episodes", "rollout_horizon")})
+        check_counts(rollout_every=self.rollout_every, rollout_episodes=self.rollout_episodes)
+        check_counts(rollout_horizon=self.rollout_steps())
         check_range(0, 1, imagined_share=self.imagined_share)
         check_range(0, 0.9999, gamma=0 if self.gamma is None else self.gamma)
         check_range(0, pessimism=0 if self.pessimism is None else self.pessimism)
+
+    def rollout_steps(self) -> int:
+        """The most steps in a rollout. A sequence costs the same however few of its steps are imagined."""
+        usual = 5 if self.batch_shape()[1] is None else 12
+        return usual if self.rollout_horizon is None else self.rollout_horizon
 
     def discount(self, horizon: int) -> float:
         """The discount for a task with episodes of at most `horizon` steps.

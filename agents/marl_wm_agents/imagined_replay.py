@@ -88,7 +88,11 @@ class ImaginedReplay(Replay):
         self.value_bounds.copy_(self.raw_bounds + self.raw_bounds.new_tensor([-room, room]))
 
     def sample(self, size: int, length: int | None = None) -> Batch:
-        count = min(size - 1, round(self.config.imagined_share * size))
+        share = self.config.imagined_share
+        if share and length is not None:  # an imagined sequence has fewer steps that count than a logged one
+            logged, imagined = min(length, _mean_length(self.steps)), _mean_length(self.rollouts)
+            share = share * logged / (share * logged + (1 - share) * imagined)
+        count = min(size - 1, round(share * size))
         indices, valid = self.draw(size - count, length)
         batch = self.take(self.steps, indices, valid)
         # Logged steps are shaped too, or a critic would fit two different rewards.
@@ -114,7 +118,7 @@ class ImaginedReplay(Replay):
             self.origins = torch.randint(len(self.steps.starts), (config.rollout_episodes,), device=self.device)
             steps = np.flatnonzero(steps_with_outcome(self.data))[self.origins.cpu().numpy()]
             starts = {"steps": steps, "memory": self._memory_before(policy, steps)}
-        sizes: dict[str, Any] = {"episodes": config.rollout_episodes, "horizon": config.rollout_horizon}
+        sizes: dict[str, Any] = {"episodes": config.rollout_episodes, "horizon": config.rollout_steps()}
         seed = int(torch.randint(2**31, ()))
         imagined = self.model.branch(self.data, policy, **sizes, seed=seed, pessimism=config.pessimism, **starts)
         self.rollouts = self.load(imagined)
@@ -131,7 +135,7 @@ class ImaginedReplay(Replay):
     def _warm_up_steps(self, origins: Tensor) -> Tensor:
         """How many logged steps precede each rollout in its sequence. They only warm up the agent's memory."""
         length = self.sequences(self.config.sequence_length).length  # type: ignore[attr-defined]
-        return self.steps.ages[origins].clamp(max=max(length - self.config.rollout_horizon, length // 2))
+        return self.steps.ages[origins].clamp(max=max(length - self.config.rollout_steps(), length // 2))
 
     def _memory_before(self, policy: BatchPolicy, steps: np.ndarray) -> Memory:
         data, counts, memory = self.data, self._warm_up_steps(self.origins).cpu().numpy(), None
@@ -174,6 +178,10 @@ class ImaginedReplay(Replay):
         """[steps that can be drawn, features], in the units of a batch's rewards."""
         bonuses = self.features.bonuses(data)[steps_with_outcome(data)] / float(self.returns.std)
         return self.raw_bounds.new_tensor(bonuses)
+
+
+def _mean_length(steps: Steps) -> float:
+    return len(steps.ages) / max(len(steps.frames.alive) - len(steps.ages), 1)
 
 
 def _seed() -> int:

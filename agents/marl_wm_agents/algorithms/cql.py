@@ -12,6 +12,7 @@ from marl_wm_agents.config import MemoryConfig, RolloutConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
 from marl_wm_agents.networks import ActionDistribution, Actors, Critic, Optimiser, Scaling, soft_update, target_copy
 from marl_wm_agents.networks.candidates import draw, list_candidates
+from marl_wm_agents.networks.critic import previous_actions
 from marl_wm_agents.networks.inputs import thinned
 from marl_wm_agents.replay import Batch
 from marl_wm_envs.core.errors import check_counts, check_range
@@ -87,7 +88,7 @@ class CQL(Agent[CQLConfig]):
     def update(self, batch: Batch) -> dict[str, Tensor]:
         config, critic, targets = self.config, self.critic, self.targets(batch)
         policy = by_agent(self.actors(batch.now.observations, batch.now.masks)[0])
-        tokens, _ = critic.encode(batch.now.states, batch.now.observations)
+        tokens, _ = critic.encode(batch.now.states, batch.now.observations, None, previous_actions(batch.actions))
         now, actions, _, _, valid, logged, _ = batch.flat()
         candidates = list_candidates(self.codec, policy, now, actions, config.action_samples)
         effects = critic.effects(tokens, now.alive, candidates.actions)
@@ -124,9 +125,9 @@ class CQL(Agent[CQLConfig]):
         now, after, actor_memory, critic_memory = batch.now, batch.next, None, None
         if self.config.recurrent:
             actor_memory = self.actors(now.observations[:, 0], now.masks[:, 0])[1]
-            critic_memory = self.target.encode(now.states[:, 0], now.observations[:, 0])[1]
+            critic_memory = self.target.encode(now.states[:, 0], now.observations[:, 0], None, 0 * batch.actions[:, 0])[1]
         policy = by_agent(self.actors(after.observations, after.masks, actor_memory)[0])
-        tokens, _ = self.target.encode(after.states, after.observations, critic_memory)
+        tokens, _ = self.target.encode(after.states, after.observations, critic_memory, batch.actions)
         batch = batch.flat()
         candidates = list_candidates(self.codec, policy, batch.next, batch.actions, POLICY_SAMPLES)
         effects = self.target.effects(tokens, batch.next.alive, candidates.actions)

@@ -44,6 +44,11 @@ def agent_kinds(spec: TaskSpec) -> np.ndarray:
     return np.unique([roles.index(role) for role in roles], return_inverse=True)[1]
 
 
+def previous_actions(actions: Tensor) -> Tensor | None:
+    """Sequences [batch, time, agents, width], one step later and starting with zeros. Single steps have none."""
+    return nn.functional.pad(actions[:, :-1], (0, 0, 0, 0, 1, 0)) if actions.ndim == 4 else None
+
+
 class Critic(nn.Module):
     """Q(s, a) of each of several `members`, in the units of a batch's rewards. It has a GRU if `config.recurrent`."""
 
@@ -68,18 +73,26 @@ class Critic(nn.Module):
         self.nonlinear = EnsembleLinear(members, width, 1, gain=0.1)
         self.linear = EnsembleLinear(members, width, 1, gain=0.1)
         self.recurrence = Recurrence(width) if getattr(config, "recurrent", False) else None
+        if self.recurrence is not None:
+            self.recalled = KindLinear(members, int(self.kinds.max()) + 1, action_width, width)
 
     def encode(
-        self, states: Tensor, observations: Tensor, memory: Tensor | None = None
+        self, states: Tensor, observations: Tensor, memory: Tensor | None = None, causes: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Raw `states` [batch, features] and `observations`, with or without time as a second axis, to tokens.
 
-        Those are [members, entities + 1, rows, width], where a row is one step. The memory is as for `Actors`.
+        Those are [members, entities + 1, rows, width], where a row is one step. The memory is as for `Actors`. It also
+        keeps the encoded actions `causes` [..., agents, width] that led to each step, since an action whose effect shows
+        only later could not be valued otherwise.
         """
         seen = observations.flatten(-2).flatten(0, -2).T.index_select(0, self.observed)
         tokens = self.encoder(torch.cat([states.flatten(0, -2).T, seen]))
         if self.recurrence is None:
             return tokens, None
+        if causes is not None:
+            own = self.recalled(causes.flatten(0, -3).transpose(0, 1)[None], self.kinds)
+            team = own.sum(1, keepdim=True) / len(self.kinds) ** 0.5
+            tokens = tokens + torch.cat([own, 0 * tokens[:, len(self.kinds) : -1], team], 1)
         by_step = tokens.unflatten(2, (len(states), -1)).permute(2, 3, 0, 1, 4)  # each entity has its own memory
         remembered, memory = self.recurrence(scaled := normalised(by_step), memory)
         return (by_step + remembered - scaled).permute(2, 3, 0, 1, 4).flatten(2, 3), memory
@@ -87,7 +100,8 @@ class Critic(nn.Module):
     def forward(self, states: Tensor, observations: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """Each member's value [members, ...] of the encoded joint `actions` [..., agents, width]."""
         candidates = actions.flatten(0, -3).transpose(0, 1)[:, :, None]
-        found = self.effects(self.encode(states, observations)[0], alive.flatten(0, -2), candidates)
+        tokens, _ = self.encode(states, observations, None, previous_actions(actions))
+        found = self.effects(tokens, alive.flatten(0, -2), candidates)
         return self._read_out(found.base + found.effects.sum(1)).reshape(-1, *alive.shape[:-1])
 
     def effects(self, tokens: Tensor, alive: Tensor, candidates: Tensor) -> ActionEffects:

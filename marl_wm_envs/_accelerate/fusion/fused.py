@@ -36,9 +36,9 @@ class _Traced(NamedTuple):
 
     trace: Trace | None
     structure: Hashable
-    constants: dict[int, int]  # their checksums, by their place in `Weights.tensors`
+    constants: dict[int, Hashable]  # their checksums, by their place in `Weights.tensors`
 
-    def fits(self, weights: Weights, built: Kernels) -> bool:
+    def fits(self, weights: Weights, built: Kernels | None) -> bool:
         return self.structure == weights.structure() and all(
             Snapshot([weights.tensors[index]], built).checksum == known for index, known in self.constants.items()
         )
@@ -115,9 +115,7 @@ class Fused(Generic[Result]):
         """None if torch is to take this call, and the next is to try again."""
         if os.environ.get(SWITCH) == "0":
             return None
-        if (built := kernels.build(many_rows=True)) is None:
-            self._warn("found no working C compiler, or no temporary folder for it")
-            return None
+        built = kernels.build(many_rows=True)
         with _TRACING:
             weights = Weights(self.function, opaque=(Fused,))
             if not all(tensor.is_cpu for tensor in weights.tensors):
@@ -135,7 +133,7 @@ class Fused(Generic[Result]):
             self._traces[form], self._filled[form] = traced, filled
             return filled
 
-    def _trace(self, inputs: tuple[Any, ...], last: tuple[Any, ...], weights: Weights, built: Kernels) -> _Traced:
+    def _trace(self, inputs: tuple[Any, ...], last: tuple[Any, ...], weights: Weights, built: Kernels | None) -> _Traced:
         structure, checksums = weights.structure(), [Snapshot([tensor], built).checksum for tensor in weights.tensors]
         try:
             with own_settings():

@@ -1,6 +1,7 @@
 """Tells whether tensors still hold the same numbers. Their `_version` misses a change through `.data` or NumPy."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,9 +20,12 @@ STORAGE = 16, 8  # of the StorageImpl: its memory
 class Snapshot:
     """Checksums of tensors on the CPU, in levels. Each is read only if the one that points to it is as it was."""
 
-    def __init__(self, tensors: Sequence[Tensor], kernels: Kernels) -> None:
-        def level(spans: list[tuple[int, int]]) -> tuple[Callable[[], int], int]:
-            read = partial(kernels.checksum, np.array(spans, np.uint64).tobytes(), len(spans))
+    def __init__(self, tensors: Sequence[Tensor], kernels: Kernels | None) -> None:
+        def level(spans: list[tuple[int, int]]) -> tuple[Callable[[], Hashable], Hashable]:
+            if kernels is None:  # Python copies and compares bytes much faster than it hashes them
+                read = partial(b"".join, [(ctypes.c_char * length).from_address(start) for start, length in spans])
+            else:
+                read = partial(kernels.checksum, np.array(spans, np.uint64).tobytes(), len(spans))
             return read, read()
 
         self._places = [level([(id(tensor) + OBJECT[0], OBJECT[1]) for tensor in tensors])]
@@ -38,7 +42,7 @@ class Snapshot:
         return self.moved() or self._numbers() != self.checksum
 
 
-def sees_changes(kernels: Kernels) -> bool:
+def sees_changes(kernels: Kernels | None) -> bool:
     """Whether this release of torch keeps those fields there."""
     changes = (
         lambda x: setattr(x, "data", x.clone()),

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from marl_wm_envs._accelerate.fusion import kernels
 from marl_wm_envs._accelerate.fusion.graph import Graph
+from marl_wm_envs._accelerate.fusion.interpreter import Interpreter
 from marl_wm_envs._accelerate.fusion.listing import Plan
 from marl_wm_envs._accelerate.fusion.program import Code, Program
 from marl_wm_envs._accelerate.fusion.tracing import PlainAttention, Tracer
@@ -60,19 +61,20 @@ class Trace:
         self.passed, self.failed = set[Hashable](), False  # what `check` has found
         self._codes: dict[bool, Code] = {}
 
-    def code(self, many_rows: bool) -> Code:
+    def program(self, many_rows: bool, pool: np.ndarray) -> Program | Interpreter:
+        """With the values of `pool` in it."""
+        if (general := kernels.build(many_rows=True)) is None:
+            return Interpreter(self.plan, pool)
         if many_rows not in self._codes:
-            built = kernels.build(many_rows=many_rows) or kernels.build(many_rows=True)
-            assert built is not None
-            self._codes[many_rows] = Code.of(self.plan, built)
-        return self._codes[many_rows]
+            self._codes[many_rows] = Code.of(self.plan, kernels.build(many_rows=many_rows) or general)
+        return Program(self.plan, self._codes[many_rows], pool)
 
 
 class NativeFunction:
     """A trace with the values that the parameters among `tensors` have now."""
 
     def __init__(self, trace: Trace, tensors: Sequence[Tensor]) -> None:
-        self.trace, self._pool, self._programs = trace, trace.pool.copy(), dict[bool, Program]()
+        self.trace, self._pool, self._programs = trace, trace.pool.copy(), dict[bool, Program | Interpreter]()
         for index, start in trace.pool_starts.items():
             self._pool[start : start + tensors[index].numel()] = tensors[index].detach().numpy().ravel()
 
@@ -89,7 +91,7 @@ class NativeFunction:
         """From the inputs and then the noise, the tensors of the result. All are [rows, ...]."""
         rows, trace = len(arrays[0]), self.trace
         if (many_rows := rows >= MANY_ROWS) not in self._programs:
-            self._programs[many_rows] = Program(trace.plan, trace.code(many_rows), self._pool)
+            self._programs[many_rows] = trace.program(many_rows, self._pool)
         joined = np.empty((rows, len(trace.plan.inputs)), np.float32)
         np.concatenate([array.reshape(rows, -1) for array in arrays], 1, out=joined)
         outputs = self._programs[many_rows](joined)

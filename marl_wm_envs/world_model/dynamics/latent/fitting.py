@@ -14,6 +14,7 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.block import Block
 from marl_wm_envs.world_model.dynamics.latent.distances import Distance, Distances
+from marl_wm_envs.world_model.dynamics.latent.hints import hints_matter, logged_hints
 from marl_wm_envs.world_model.dynamics.latent.identification import identify
 from marl_wm_envs.world_model.dynamics.latent.learning import learn, surprises
 from marl_wm_envs.world_model.dynamics.latent.logged import logged_outcomes
@@ -26,7 +27,7 @@ from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 from marl_wm_envs.world_model.dynamics.latent.wiring import wired
 
 MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
-LINEAR_STEPS, FEWEST_LINEAR_STEPS = 12_000, 2000
+LINEAR_STEPS, FEWEST_LINEAR_STEPS, MOST_TESTED = 12_000, 2000, 20_000
 UPDATES_PER_ITERATION, MOST_ITERATIONS = 50, 80
 LEAST_CHANGE = 0.05  # in standard scores
 FEWEST_EVENTS = 10
@@ -45,11 +46,14 @@ def fit_parts(
     model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
 ) -> tuple[System, Outcome, Recall | None]:
     config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
-    system, groups = wired(model, data, Runs.cut(data, training, False, most))
+    system, groups = wired(model, data, runs := Runs.cut(data, training, False, most), False)
+    hints = logged_hints(model.format, data, config.updates, trainer)
+    if hints is not None and hints_matter(system.series(data, Runs.cut(data, training, False, MOST_TESTED)), hints):
+        system, groups = wired(model, data, runs, True)
     count = sum(map(len, groups))
     few = max(LINEAR_STEPS // max(count, 1 + 2 * system.has_gaps), FEWEST_LINEAR_STEPS)
     limits = (training, most), (held_out, most // 8), (training, few)
-    sides = Sides(*(system.series(data, Runs.cut(data, rows, system.has_gaps, size)) for rows, size in limits))
+    sides = Sides(*(system.series(data, Runs.cut(data, rows, system.has_gaps, size), hints) for rows, size in limits))
     iterations = min(config.updates // UPDATES_PER_ITERATION, MOST_ITERATIONS // (1 if count < 3 else 4))
 
     states, causes = [list[Tensor]() for _ in sides], None
@@ -69,6 +73,8 @@ def fit_parts(
             Distances.fit(pushes, inputs[_sample(len(inputs))], frames_of, True) if pushes else _no_distances(inputs)
         )
         system.parts[-1] = transition = Transition(blocks, distances, config.members)
+        if index or not system.has_exogenous:
+            transition.network.muted = system.hint_columns(transition.size)
         del inputs, targets, smoothed
         name = "exogenous" if system.has_exogenous and not index else "dynamics"
         learn(name, transition, own.training, own.held_out, config, trainer)
@@ -103,7 +109,7 @@ def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations
     """One that an agent owns is moved linearly by that agent's actions alone. The network adds the rest."""
     inputs, (agents, width) = torch.arange(sides.training.inputs.shape[1]), system.wiring.actions.mean.shape
     if owner >= 0:
-        inputs = inputs[(inputs // width == owner) | (inputs >= agents * width)]
+        inputs = inputs[(inputs // width % agents == owner) | (inputs >= agents * width + system.hints)]
     training, held_out, linear = (series.part(sensors, inputs) for series in sides)
     return Block.fit(sensors, inputs, identify(linear, held_out, iterations), training)
 

@@ -88,10 +88,10 @@ def _autoregressions(series: Series, readings: Tensor, direct: Tensor) -> Iterat
     width = direct.shape[1] + series.inputs.shape[1]
     for lags in AUTOREGRESSIVE_LAGS:
         if lags * width <= min(MOST_AUTOREGRESSIVE, len(series.runs.after) // ROWS_PER_REGRESSOR):
-            yield _fitted_to(series, _past(series, direct, lags), readings)
+            yield _fitted_to(series, recent_past(series, direct, lags), readings)
 
 
-def _past(series: Series, values: Tensor, lags: int) -> Tensor:
+def recent_past(series: Series, values: Tensor, lags: int) -> Tensor:
     """[moments, columns]: the latest `lags` of `values` [moments, width], and the inputs between them."""
     runs, at, parts = series.runs, np.arange(len(values)), [values]
     for lag in range(1, lags):
@@ -139,7 +139,7 @@ def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[St
         return
     for _ in range(lags):
         later.insert(0, runs.previous[later[0]])
-    past, now = _past(series, direct, lags), later[0]
+    past, now = recent_past(series, direct, lags), later[0]
     future, planned = torch.cat([direct[at] for at in later[1:]], 1), torch.cat([inputs[at] for at in later[:-1]], 1)
 
     for hidden in _variates(past[now], future, with_one(planned, direct[now]), MOST_HIDDEN):
@@ -147,7 +147,7 @@ def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[St
     one_step = (plain.readout[:-1].T @ plain.process_noise * plain.readout[:-1].T).sum(1)
     for directions in _variates(past[now], future, with_one(planned), direct.shape[1] + MOST_HIDDEN):
         states = past @ directions
-        fresh = _errors(with_one(states), readings).square().mean(0) > UNEXPLAINED
+        fresh = errors_of(with_one(states), readings).square().mean(0) > UNEXPLAINED
         model = _fitted_to(series, torch.cat([states, readings[:, fresh]], 1), readings)
         # EM is slow to leave a noise of zero.
         yield model.changed(sensor_noise=torch.maximum(model.sensor_noise, 0.1 * one_step * ~fresh))
@@ -155,7 +155,7 @@ def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[St
 
 def _variates(past: Tensor, future: Tensor, given: Tensor, most: int) -> Iterator[Tensor]:
     """Ever more directions [past's columns, count] that tell of the `future` beyond what is `given`."""
-    past, future = _errors(given, past), _errors(given, future)
+    past, future = errors_of(given, past), errors_of(given, future)
     of_past, of_future = whitening(past, LEAST_NOISE), whitening(future, LEAST_NOISE)
     directions, correlations, _ = torch.linalg.svd(of_past.T @ (past.T @ future / len(past)) @ of_future, False)
     # Unrelated columns correlate up to this edge by chance alone.
@@ -239,7 +239,8 @@ def whitening(rows: Tensor, least: float) -> Tensor:
     return directions[:, kept] / variances[kept].sqrt()
 
 
-def _errors(design: Tensor, targets: Tensor) -> Tensor:
+def errors_of(design: Tensor, targets: Tensor) -> Tensor:
+    """What least squares on `design` [rows, regressors] leaves of `targets` [rows, columns]."""
     return targets - design @ solved(design.T @ design, design.T @ targets)
 
 

@@ -30,6 +30,7 @@ class Logged(NamedTuple):
     rewards: np.ndarray  # [steps, heads]
     paid: np.ndarray  # [steps, phases, heads]: true in the step's own phase, for those who acted
     blinding: "Blinding"
+    hints: slice  # of the inputs
 
     def with_blinded_rows(self) -> "Logged":
         """Each step once more without its change of state, for the flags that must not read that."""
@@ -91,6 +92,7 @@ class Outcome(nn.Module):
         cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer
     ) -> Self:
         self = cls(_described(steps), distances, steps.blinding, config.members)
+        self.network.muted = steps.hints
         steps, held = steps.with_blinded_rows(), held.with_blinded_rows()
         inputs, checked = (self.features(part.inputs) for part in (steps, held))
         fitted = self.network.fitted

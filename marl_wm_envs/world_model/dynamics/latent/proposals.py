@@ -19,6 +19,7 @@ SCREENED_ROWS = 2000
 MOST_DIFFERENCES, PAIRED, PROPOSED = 1000, 20, 5
 MOST_DECLARED = 200
 UNLIKE = 3.0  # columns whose standard deviations differ by more are taken to be in different units
+MOST_BENT, BENT = 4000, 12  # the axes that are screened for a curved effect, and those that are proposed
 NEAR = (0.45, 0.2)  # in mean distances: the radii of the ramps that screen for contacts
 
 
@@ -45,6 +46,28 @@ def declared(format: FrameFormat) -> list[Term]:
         pairs[start.kind, end.kind].append((offset(start, end),))
     by_kinds = [tuple(distances) for distances in (*nearest.values(), *pairs.values())]
     return list(dict.fromkeys([*by_kinds, *((distance,) for term in by_kinds for distance in term)]))[:MOST_DECLARED]
+
+
+def bent_axes(format: FrameFormat, frames: np.ndarray, residuals: Tensor) -> list[Distance]:
+    """The axes along which `residuals` [rows, outputs] bend most, as they do at a wall or a limit.
+
+    An axis is a feature of `frames` [rows, columns], or the sum or difference of two that one agent sees in like units.
+    A sum is the place of something whose offset is logged.
+    """
+    frames, residuals = frames[:SCREENED_ROWS, : format.observation_offsets[-1]], residuals[:SCREENED_ROWS]
+    std, owners = frames.std(0), format.owners[: frames.shape[1]]
+    alike = (owners[:, None] == owners) & (std[:, None] < UNLIKE * std) & (std < UNLIKE * std[:, None])
+    pairs = np.random.default_rng(0).permutation(np.argwhere(np.triu(alike, 1)))[: MOST_BENT // 2].tolist()
+    axes = [Axis(((column, 1.0),)) for column in np.flatnonzero(std).tolist()]
+    axes += [Axis(((first, 1.0), (second, sign))) for first, second in pairs for sign in (1.0, -1.0)]
+    if not axes:
+        return []
+    values = np.stack([axis(frames) for axis in axes])
+    scores = torch.from_numpy((values - values.mean(1, keepdims=True)) / (values.std(1, keepdims=True) + 1e-300))
+    powers = torch.linalg.qr(scores.float().clamp(-3, 3)[..., None] ** torch.arange(4))[0][..., 2:]
+    explained = (powers.mT @ (residuals / residuals.norm(dim=0).clamp(min=1e-12))).square().sum(1).amax(1)
+    best = explained.argsort(descending=True, stable=True)[:BENT].tolist()
+    return [((axes[index]._replace(origin=float(values[index].mean())),),) for index in best]
 
 
 def views_of(format: FrameFormat, frames: np.ndarray) -> list["View"]:

@@ -15,12 +15,12 @@ from marl_wm_envs.world_model.dynamics.latent.distances import (
     Distance,
     lengths_of,
 )
-from marl_wm_envs.world_model.dynamics.latent.proposals import Term, declared, views_of
+from marl_wm_envs.world_model.dynamics.latent.proposals import Term, bent_axes, declared, views_of
 from marl_wm_envs.world_model.dynamics.latent.regression import Selection, most_related
 from marl_wm_envs.world_model.frames import FrameFormat
 
 FEWEST_ROWS, MOST_ROWS = 200, 6000
-MOST_DISTANCES, MOST_LINEAR, ROUNDS = 24, 64, 6
+MOST_DISTANCES, MOST_PUSHES, MOST_LINEAR, ROUNDS = 24, 16, 64, 6
 # Shares of the cross-validated error: what a term must remove to be taken, to be kept, and to have its axes moved.
 TAKEN, KEPT, MOVED = 0.03, 0.01, 0.1
 NEGLIGIBLE = 1e-3  # of the variance
@@ -39,7 +39,7 @@ class Search:
     """
 
     def __init__(self, format: FrameFormat, frames: np.ndarray, linear: Tensor, fold: Tensor) -> None:
-        self.frames, self.linear, self.fold = np.asfortranarray(frames), linear, fold
+        self.format, self.frames, self.linear, self.fold = format, np.asfortranarray(frames), linear, fold
         self.possible = min(int(fold.sum()), int((~fold).sum())) >= FEWEST_ROWS // 2
         self.declared, self.views = declared(format), views_of(format, frames) if self.possible else []
         self._ramps = lru_cache(256)(self._computed_ramps)
@@ -62,10 +62,11 @@ class Search:
         return selection.chosen
 
     def pushes(self, targets: Tensor, suspects: Iterable[Distance]) -> list[Distance]:
-        """The single offsets along which `targets` [rows, outputs] are pushed, out of `suspects` and the Layout's."""
+        """The single offsets along which `targets` [rows, outputs] are pushed: `suspects`, a Layout's, or axes."""
         if not self.possible:
             return []
         known = [*suspects, *(distance for term in self.declared for distance in term)]
+        known += bent_axes(self.format, self.frames, targets)
         blocks, lengths = {}, list[np.ndarray]()
         for offset in dict.fromkeys(offset for distance in known for offset in distance):
             vectors = np.stack([axis(self.frames) for axis in offset], 1)
@@ -78,7 +79,7 @@ class Search:
             blocks[offset,] = (factors[..., None] * self._ramps((offset,)).relu()[:, None]).flatten(1)
         selection = Selection(self.linear[:, :0], targets, self.fold)
         for name in sorted(blocks, key=lambda name: -selection.gain_with(blocks[name]))[: 2 * MOST_DISTANCES]:
-            is_full = len(selection.chosen) >= MOST_DISTANCES // 2
+            is_full = len(selection.chosen) >= MOST_PUSHES
             if not is_full and selection.gain_with(blocks[name]) > TAKEN:
                 selection.add(name, blocks[name])
         return selection.chosen

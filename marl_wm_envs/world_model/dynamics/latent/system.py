@@ -25,6 +25,7 @@ class Wiring(Tables):
     sources: Tensor  # [frame columns]: each one's place in [the frame before, the sensors, the masks that vary]
     changing: Tensor  # whether agents leave or join
     joining: Tensor
+    hinted: Tensor  # whether the actions are followed by as many hints, which are zero except in fitting
 
 
 class System(nn.Module):
@@ -37,6 +38,7 @@ class System(nn.Module):
         self.format, self.wiring, self.parts = format, wiring, nn.ModuleList()
         self.changing, self.joining = bool(wiring.changing), bool(wiring.joining)
         self.has_gaps, self.has_exogenous = self.changing or len(wiring.readings.coded) > 0, exogenous
+        self.hints = wiring.actions.mean.numel() * bool(wiring.hinted)
         self.has_boxes = not all(format.spec.action_counts)
 
     @classmethod
@@ -57,14 +59,19 @@ class System(nn.Module):
     def size(self) -> int:
         return sum(part.size for part in self.transitions)
 
+    def hint_columns(self, first: int) -> slice:
+        """Among columns in which the inputs start at `first`."""
+        return slice(first + self.hints, first + 2 * self.hints)
+
     @property
     def needs_past(self) -> bool:
         return self.has_gaps or not all(block.is_direct for part in self.transitions for block in part.parts)
 
     def inputs(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
-        """[batch, inputs]: the encoded `actions`, who is `alive` if that changes, and the gaps in `frame`."""
+        """[batch, inputs]: the encoded `actions`, any hints, who is `alive` if that changes, and the gaps in `frame`."""
         scores = self.wiring.actions(actions)
         parts = [(scores * alive[..., None]).flatten(1), alive.float()] if self.changing else [scores.flatten(1)]
+        parts[0] = nn.functional.pad(parts[0], (0, self.hints)) if self.hints else parts[0]
         return joined([*parts, self.wiring.readings.gaps(frame).float()] if len(self.wiring.readings.coded) else parts)
 
     def forward(self, state: Tensor, inputs: Tensor, generator: torch.Generator | None) -> Moved:
@@ -113,7 +120,8 @@ class System(nn.Module):
         frame[:, readings.column] = torch.where(seen, values, frame[:, readings.column])
         return frame
 
-    def series(self, data: Dataset, runs: Runs) -> Series:
+    def series(self, data: Dataset, runs: Runs, hints: Tensor | None = None) -> Series:
+        """With the `hints` [steps of the logs, columns], if it is for fitting."""
         format, at, device = self.format, runs.frames, self.format.limits.device
         alive = data.alive[at]
         arrays = (
@@ -126,7 +134,10 @@ class System(nn.Module):
         frame, acting, present, logged, actions = (torch.from_numpy(array).to(device) for array in arrays)
         scores, seen = self.wiring.readings(frame, format.shown(present) & logged)
         runs = runs._replace(has_gaps=bool((logged & ~seen).any()))
-        return Series(runs, scores, seen, self.inputs(frame, acting, format.encode_actions(actions, acting)))
+        inputs = self.inputs(frame, acting, format.encode_actions(actions, acting))
+        if hints is not None and self.hints:
+            inputs[:, self.hints : 2 * self.hints] = hints[runs.steps]
+        return Series(runs, scores, seen, inputs)
 
     def series_of(self, series: Series, earlier: list[Tensor]) -> Series:
         """As the next part sees it, given the states [moments, their size] of the `earlier` ones."""

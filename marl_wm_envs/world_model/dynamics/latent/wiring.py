@@ -16,7 +16,7 @@ from marl_wm_envs.world_model.dynamics.latent.system import System, Wiring
 
 
 def wired(
-    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs
+    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs, hinted: bool
 ) -> tuple[System, list[list[tuple[Tensor, int]]]]:
     """A system with no parts yet, and for each part the sensors and the owner of each of its blocks."""
     format, spec, at = model.format, model.spec, runs.frames
@@ -49,6 +49,7 @@ def wired(
         sources=sources,
         changing=not acting.all(),
         joining=model.agents_join,
+        hinted=hinted,
     )
     places = {column: place for place, column in enumerate(ordered.tolist())}
     groups = [[(torch.tensor([places[c] for c in block]), owner) for block, owner in part] for part in parts]
