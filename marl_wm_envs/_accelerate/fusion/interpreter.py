@@ -1,7 +1,7 @@
 """Runs a Plan on NumPy, for a machine with no C compiler. Each call is bound to its arrays ahead, so it costs little."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from marl_wm_envs._accelerate.fusion.graph import Node, Op, Slots
 from marl_wm_envs._accelerate.fusion.listing import Plan
 
-LANES = (1, 8, 64, 256)  # rows that are computed at once
+LANES = (1, 8, 32, 128)  # rows that are computed at once
 
 
 def _where(condition: np.ndarray, first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:
@@ -39,11 +39,32 @@ FUNCTIONS: dict[Op, Callable[..., Any]] = {
 }
 
 
+def _stacked(nodes: list[Node]) -> Iterator[Node]:
+    """With a first axis on each matrix product, along which those that follow each other alike are one call."""
+    groups: list[list[Node]] = []
+    for node in nodes:
+        first = groups[-1][0] if groups else node
+        is_alike = node.op == first.op == Op.LINEAR and _shapes(node) == _shapes(first)
+        # Slots are numbered in the order of their making, so this one reads no result of the group.
+        if groups and is_alike and node.operands[0].max() < first.out.min():
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    for group in groups:
+        out, *operands = map(np.stack, zip(*((node.out, *node.operands) for node in group), strict=True))
+        yield Node(Op.LINEAR, out, tuple(operands)) if group[0].op == Op.LINEAR else group[0]
+
+
+def _shapes(node: Node) -> list[tuple[int, ...]]:
+    return [slots.shape for slots in node.operands]
+
+
 class Interpreter:
     """A plan with the values of one pool in it. Threads may share it."""
 
     def __init__(self, plan: Plan, pool: np.ndarray) -> None:
-        self._plan, self._pool, self._idle = plan, pool, defaultdict[int, list["_Bound"]](list)
+        self._plan = plan = plan._replace(nodes=list(_stacked(plan.nodes)))
+        self._pool, self._idle = pool, defaultdict[int, list["_Bound"]](list)
         shared = np.flatnonzero((last_use := plan.last_uses(plan.nodes))[-np.arange(plan.pool_size)] >= 0)
         self._shared, self._cell_of = pool[shared, None], plan.table(0)
         self._cell_of[-shared] = np.arange(len(shared))
@@ -101,14 +122,16 @@ class _Bound:
         operands = [self._operand(slots, spare) for slots, spare in zip(node.reads, self._gathered, strict=False)]
         if node.op != Op.LINEAR:
             call = partial(FUNCTIONS[node.op], *operands, out=out)
-        elif out.shape[2] == 1:
+        elif out.shape[-1] == 1:
             call = partial(np.matmul, operands[0][..., 0], self._pool[-node.operands[1]], out[..., 0])
         else:
-            call = partial(np.matmul, self._pool[-node.operands[1]].T.copy(), operands[0], out)
+            call = partial(np.matmul, self._pool[-node.operands[1]].mT[:, None].copy(), operands[0], out)
         self._calls.append(call)
 
     def _operand(self, slots: Slots, spare: np.ndarray) -> np.ndarray:
         """[*slots.shape, lanes]: a view if their cells are evenly spaced, and otherwise gathered into `spare`."""
+        if (slots <= 0).all():
+            return self._pool[-slots][..., None]
         cells, (row, lane) = self._cell_of[slots].astype(np.intp), self._cells.strides
         steps = [int(np.diff(cells, axis=axis).flat[0]) if size > 1 else 0 for axis, size in enumerate(cells.shape)]
         if all((np.diff(cells, axis=axis) == step).all() for axis, step in enumerate(steps)):
