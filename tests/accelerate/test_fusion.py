@@ -4,7 +4,6 @@ import ctypes
 import os
 import pickle
 import tempfile
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from platform import machine
@@ -215,21 +214,29 @@ def test_copies_of_an_environment_play_alike():
 
 
 @pytest.mark.parametrize("command", ["no-such-compiler", "false", "true", "cc 'unclosed", "cc -Drun=other"])
-def test_without_a_compiler_torch_does_the_work_and_a_warning_says_so(command, compiler, monkeypatch):
-    x = torch.randn(1200, 3)
+def test_without_a_compiler_numpy_does_the_work(command, compiler):
     compiler(command)
-    with pytest.warns(UserWarning, match="no working C compiler"):
-        assert torch.equal(Fused(torch.exp)(x), x.exp())
-    monkeypatch.setenv("MARL_WM_FUSION", "0")
-    with warnings.catch_warnings(action="error"):
-        assert torch.equal(Fused(torch.exp)(x), x.exp())
+    assert kernels.build(many_rows=True) is None
+    assert_same(torch.exp, torch.randn(1200, 3))
 
 
-def test_without_a_temporary_folder_torch_does_the_work(compiler, monkeypatch, tmp_path):
+def test_without_a_temporary_folder_numpy_does_the_work(compiler, monkeypatch, tmp_path):
     compiler("cc")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
-    with pytest.warns(UserWarning, match="no temporary folder"):
-        assert Fused(torch.square)(torch.tensor([3.0])).item() == 9
+    assert_same(torch.square, torch.randn(5, 3))
+
+
+def test_numpy_runs_steps_and_layers_on_any_thread_and_follows_the_weights(compiler):
+    compiler("false")
+    check_step("navigation")
+    test_layers_of_any_size()
+    test_torchs_own_layers()
+    test_nan_gets_through_whatever_might_hide_it()
+    test_threads_share_the_rows_and_callers_share_the_code()
+    function = Fused(layer := torch.nn.Linear(1, 1, bias=False))
+    for weight in (2.0, 5.0):
+        layer.weight.data.fill_(weight)
+        assert function(torch.tensor([[3.0]])).item() == 3 * weight and is_fused(function)
 
 
 def test_a_compiler_that_rejects_march_native_and_a_library_that_cannot_be_deleted(compiler, monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from own_agent import Recall
 from fitted import barely_fitted, logs
 from marl_wm_agents import BC, CQL, MAPPO, SOLAR, BCConfig, CQLConfig, MAPPOConfig, SOLARConfig, load_agent
 from marl_wm_agents.networks import Recurrence
-from marl_wm_envs import evaluate, record
+from marl_wm_envs import Dataset, evaluate, record
 from marl_wm_envs.training.sequences import SequenceSampler
 
 pytestmark = pytest.mark.usefixtures("unfused")
@@ -62,6 +62,15 @@ def test_it_learns_what_no_policy_without_memory_can(learn, tmp_path):
     assert evaluate(Recall(), load_agent(tmp_path / "agent").policy(greedy=True), 50).mean > 0.9  # against 1 in 9
 
 
+def test_cql_with_memory_credits_an_action_that_pays_later_and_shows_in_no_observation():
+    actions = np.random.default_rng(0).integers(2, size=(200, 5, 1))
+    clock = np.broadcast_to(np.arange(5.0)[:, None, None], (200, 5, 1, 1))
+    rewards = np.pad(actions[:, :-1], ((0, 0), (1, 0), (0, 0))).astype(float)
+    data = Dataset.from_arrays(observations=clock, actions=actions, rewards=rewards, terminated=clock[..., 0] == 4)
+    policy = CQL(CQLConfig(**QUICK, action_samples=2, target_rate=0.1)).learn(data, 150).policy()
+    assert policy.act_batch(clock[:, 0], np.ones((200, 1, 2), bool)).mean() > 0.9
+
+
 def test_a_rollout_in_a_sequence_follows_on_from_the_logged_steps_that_warm_up_the_memory(brief_potentials):
     config, batches = SOLARConfig(**QUICK, rollout_episodes=20, rollout_horizon=2, gate="open", gate_episodes=2), []
     agent = SOLAR(config)
@@ -70,7 +79,8 @@ def test_a_rollout_in_a_sequence_follows_on_from_the_logged_steps_that_warm_up_t
     )
     (batch,) = batches
     imagined, follows = ~batch.logged.all(1), batch.valid[:, 1:]
-    assert imagined.sum() == 8 and (batch.valid[imagined].sum(1) == 2).all() and batch.logged[imagined].any()
+    assert imagined.sum() > 8 and (batch.valid[imagined].sum(1) == 2).all() and batch.logged[imagined].any()
+    assert (batch.valid & ~batch.logged).sum() / batch.valid.sum() == pytest.approx(0.5, abs=0.15)
     assert not (batch.valid & batch.logged)[imagined].any()
     assert torch.equal(batch.now.observations[:, 1:][follows], batch.next.observations[:, :-1][follows])
 

@@ -8,40 +8,11 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from latent_logs import PUSH, Holding, fit, logged
 from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig, WorldModelEnv, report
-from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.world_model.dynamics.latent.kalman import Gaussian, StateSpace, smooth
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.starts import start_moves
-
-PUSH = spaces.Box(-1, 1, (1,))
-
-
-class Holding(BatchPolicy):
-    def __init__(self, spec, action):
-        super().__init__(spec)
-        self.action = action
-
-    def act_batch(self, observations, masks):
-        return np.full((len(observations), *self.spec.action_shape), self.action, self.spec.action_dtype)
-
-
-def logged(seen, actions, rewards, space=PUSH, **more):
-    """From [episodes, steps + 1, agents, features] and [episodes, steps, agents, ...]."""
-    return Dataset.from_arrays(
-        observations=seen[:, :-1],
-        next_observations=seen[:, 1:],
-        actions=actions,
-        rewards=rewards,
-        action_space=space,
-        **more,
-    )
-
-
-def fit(data, **settings):
-    return WorldModel.fit(
-        data, WorldModelConfig(**{"updates": 400, "members": 2} | settings), dynamics="latent", device="cpu"
-    )
 
 
 def carts(noise, episodes=150, steps=20):

@@ -125,7 +125,7 @@ class CQL(Agent[CQLConfig]):
         now, after, actor_memory, critic_memory = batch.now, batch.next, None, None
         if self.config.recurrent:
             actor_memory = self.actors(now.observations[:, 0], now.masks[:, 0])[1]
-            critic_memory = self.target.encode(now.states[:, 0], now.observations[:, 0], None, 0 * batch.actions[:, 0])[1]
+            critic_memory = self.target.encode(now.states[:, 0], now.observations[:, 0])[1]
         policy = by_agent(self.actors(after.observations, after.masks, actor_memory)[0])
         tokens, _ = self.target.encode(after.states, after.observations, critic_memory, batch.actions)
         batch = batch.flat()

@@ -74,7 +74,7 @@ class Critic(nn.Module):
         self.linear = EnsembleLinear(members, width, 1, gain=0.1)
         self.recurrence = Recurrence(width) if getattr(config, "recurrent", False) else None
         if self.recurrence is not None:
-            self.recalled = KindLinear(members, int(self.kinds.max()) + 1, action_width, width)
+            self.recalled = nn.Parameter(torch.randn(*self.action.weight.shape[:3], width) / action_width**0.5)
 
     def encode(
         self, states: Tensor, observations: Tensor, memory: Tensor | None = None, causes: Tensor | None = None
@@ -82,15 +82,15 @@ class Critic(nn.Module):
         """Raw `states` [batch, features] and `observations`, with or without time as a second axis, to tokens.
 
         Those are [members, entities + 1, rows, width], where a row is one step. The memory is as for `Actors`. It also
-        keeps the encoded actions `causes` [..., agents, width] that led to each step, since an action whose effect shows
-        only later could not be valued otherwise.
+        keeps the encoded actions `causes` [..., agents, width] that led to each step, since an action whose effect
+        shows only later could not be valued otherwise.
         """
         seen = observations.flatten(-2).flatten(0, -2).T.index_select(0, self.observed)
         tokens = self.encoder(torch.cat([states.flatten(0, -2).T, seen]))
         if self.recurrence is None:
             return tokens, None
-        if causes is not None:
-            own = self.recalled(causes.flatten(0, -3).transpose(0, 1)[None], self.kinds)
+        if causes is not None:  # zeros add nothing
+            own = causes.flatten(0, -3).transpose(0, 1) @ self.recalled.index_select(1, self.kinds)
             team = own.sum(1, keepdim=True) / len(self.kinds) ** 0.5
             tokens = tokens + torch.cat([own, 0 * tokens[:, len(self.kinds) : -1], team], 1)
         by_step = tokens.unflatten(2, (len(states), -1)).permute(2, 3, 0, 1, 4)  # each entity has its own memory

@@ -133,7 +133,9 @@ class Fused(Generic[Result]):
             self._traces[form], self._filled[form] = traced, filled
             return filled
 
-    def _trace(self, inputs: tuple[Any, ...], last: tuple[Any, ...], weights: Weights, built: Kernels | None) -> _Traced:
+    def _trace(
+        self, inputs: tuple[Any, ...], last: tuple[Any, ...], weights: Weights, built: Kernels | None
+    ) -> _Traced:
         structure, checksums = weights.structure(), [Snapshot([tensor], built).checksum for tensor in weights.tensors]
         try:
             with own_settings():

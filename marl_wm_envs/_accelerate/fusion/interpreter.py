@@ -1,4 +1,4 @@
-"""Runs a Plan on NumPy, for a machine with no C compiler. Each call is bound to its arrays ahead, so it costs little."""
+"""Runs a Plan on NumPy, for a machine with no C compiler. Calls cost little, as their arrays are bound ahead."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -60,12 +60,18 @@ def fit_parts(
     for index, group in enumerate(groups):
         own = Sides(*(system.series_of(series, earlier) for series, earlier in zip(sides, states, strict=True)))
         blocks = [_block(system, sensors, owner, own, iterations) for sensors, owner in group]
+        is_acted_on = index > 0 or not system.has_exogenous
+        if is_acted_on and system.hints and not system.has_gaps and all(block.is_direct for block in blocks):
+            # Nothing is hidden that a logger could have seen, so the hints only stood in for a curved effect.
+            for series in (*sides, *own):
+                series.inputs[:, system.hint_columns(0)] = 0
+            blocks = [_block(system, sensors, owner, own, iterations) for sensors, owner in group]
         smoothed, *targets = surprises(blocks, own.training)
         inputs = torch.cat([smoothed, own.training.inputs], 1)[own.training.runs.before]
         # For now it only reads its sensors out, so that distances can be measured.
         system.parts.append(Transition(blocks, _no_distances(inputs), config.members))
         pushes, frames_of = list[Distance](), partial(_frames_before, system)
-        if index or not system.has_exogenous:
+        if is_acted_on:
             whole = torch.cat([*states[0], smoothed], 1)
             causes = _causes(model, system, data, sides.training, whole)
             pushes = _pushes(system, inputs, targets, sides.training.runs, causes)
@@ -73,10 +79,10 @@ def fit_parts(
             Distances.fit(pushes, inputs[_sample(len(inputs))], frames_of, True) if pushes else _no_distances(inputs)
         )
         system.parts[-1] = transition = Transition(blocks, distances, config.members)
-        if index or not system.has_exogenous:
+        if is_acted_on:
             transition.network.muted = system.hint_columns(transition.size)
         del inputs, targets, smoothed
-        name = "exogenous" if system.has_exogenous and not index else "dynamics"
+        name = "dynamics" if is_acted_on else "exogenous"
         learn(name, transition, own.training, own.held_out, config, trainer)
         for earlier, series in zip(states, own, strict=True):
             filtered, offsets = transition.states(series)

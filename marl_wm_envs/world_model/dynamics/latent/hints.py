@@ -54,11 +54,13 @@ def exploration_limit(chances: Tensor, taken: Tensor) -> float | None:
     rates = torch.stack([taken[rows].mean() for rows in bins])
     floor = rates[: FLAT - 1].mean()
     flat = int((rates <= LEEWAY * floor + (floor / len(bins[0])).sqrt()).cumprod(0).sum())
-    return float(chances[bins[flat - 1]].max()) if flat >= FLAT and FLOORS[0] < floor / rates.mean() < FLOORS[1] else None
+    return (
+        float(chances[bins[flat - 1]].max()) if flat >= FLAT and FLOORS[0] < floor / rates.mean() < FLOORS[1] else None
+    )
 
 
 def hints_matter(series: Series, hints: Tensor) -> bool:
-    """Whether `hints` [steps, columns] tell of any next reading beyond the actions and the recent past, by an F-test."""
+    """Whether `hints` [steps, columns] tell of a next reading beyond the actions and the past, by an F-test."""
     runs, readings = series.runs, series.readings.double()
     lags = min(LAGS, MOST_REGRESSORS // (readings.shape[1] + series.inputs.shape[1]))
     given = with_one(recent_past(series, readings, lags), series.inputs)[runs.before]
@@ -73,7 +75,7 @@ def hints_matter(series: Series, hints: Tensor) -> bool:
 
 
 def _cloned(data: Dataset, taken: Tensor, legal: Tensor, updates: int, trainer: Trainer) -> Tensor:
-    """[steps, agents, width]: the chance of each action, by a clone that was fitted on the other half of the episodes."""
+    """[steps, agents, width]: the chance of each action, by a clone of the other half of the episodes."""
     steps, ages = np.arange(data.n_transitions), data.step_ages
     frames = [data.observations[data.step_frames - np.minimum(lag, ages)] for lag in range(LAGS)]
     seen = np.concatenate([frames[0], *(later - earlier for later, earlier in pairwise(frames))], 2)
@@ -82,7 +84,9 @@ def _cloned(data: Dataset, taken: Tensor, legal: Tensor, updates: int, trainer: 
     inputs = torch.cat([scores, taken[steps - 1] * torch.from_numpy(ages > 0)[:, None, None], names], 2)
     side = torch.from_numpy(data.step_episodes % 2 if data.n_episodes > 1 else 2 * steps // len(steps))
     halves = [(side == half).nonzero()[:, 0] for half in (0, 1)]
-    network = nn.Sequential(EnsembleLinear(2, inputs.shape[2], WIDTH), nn.SiLU(), EnsembleLinear(2, WIDTH, taken.shape[2]))
+    network = nn.Sequential(
+        EnsembleLinear(2, inputs.shape[2], WIDTH), nn.SiLU(), EnsembleLinear(2, WIDTH, taken.shape[2])
+    )
     optimiser = Optimiser(network, LEARNING_RATE, updates, WEIGHT_DECAY)
 
     def log_chances(rows: Tensor) -> Tensor:

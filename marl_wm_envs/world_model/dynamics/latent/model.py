@@ -142,7 +142,8 @@ class Latent(Dynamics[WorldModelConfig]):
         blocks = [block for part in self.system.transitions for block in part.parts]
         noisy = sum(int((block.sensor_std > NOISY).sum()) for block in blocks)
         hidden = sum(block.hidden for block in blocks)
-        return f"Latent, {self.system.size} states ({hidden} hidden), {noisy} noisy features"
+        hints = ", effects taken from exploratory actions" if self.system.hints and self.system.needs_past else ""
+        return f"Latent, {self.system.size} states ({hidden} hidden), {noisy} noisy features{hints}"
 
     @property
     def sensor_noise(self) -> np.ndarray:

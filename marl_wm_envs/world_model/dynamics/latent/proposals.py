@@ -98,9 +98,11 @@ class View:
         # A column that straddles zero is usually an offset already.
         self.origins = np.append(np.where(abs(mean) < 2 * std, 0, mean), np.zeros(len(kept)))
         self.axes = [(f,) for f in range(self.plain)] + list(zip(first[kept], second[kept], strict=True))
-        along = np.concatenate([values, values[first[kept]] - values[second[kept]]]) - self.origins[:, None, None]
-        self.sizes = np.sqrt(np.square(along).mean((1, 2))) + 1e-300
-        self.squares = torch.from_numpy(np.square(along / self.sizes[:, None, None])).float()
+        self.sizes, self.squares = np.zeros(len(self.axes)), torch.zeros(len(self.axes), *values.shape[1:])
+        for index, (axis, origin) in enumerate(zip(self.axes, self.origins, strict=True)):  # all at once take gigabytes
+            along = values[axis[0]] - (values[axis[1]] if axis[1:] else origin)
+            self.sizes[index] = np.sqrt(np.square(along).mean()) + 1e-300
+            self.squares[index] = torch.from_numpy(np.square(along / self.sizes[index]))
 
     def proposals(self, residuals: Tensor) -> Iterator[Term]:
         """The distances that correlate best with `residuals` [rows, 1 or agents], in each view and at their nearest."""

@@ -68,7 +68,7 @@ class System(nn.Module):
         return self.has_gaps or not all(block.is_direct for part in self.transitions for block in part.parts)
 
     def inputs(self, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
-        """[batch, inputs]: the encoded `actions`, any hints, who is `alive` if that changes, and the gaps in `frame`."""
+        """[batch, inputs]: the encoded `actions`, any hints, who is `alive` if that changes, and `frame`'s gaps."""
         scores = self.wiring.actions(actions)
         parts = [(scores * alive[..., None]).flatten(1), alive.float()] if self.changing else [scores.flatten(1)]
         parts[0] = nn.functional.pad(parts[0], (0, self.hints)) if self.hints else parts[0]
