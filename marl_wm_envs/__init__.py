@@ -40,6 +40,7 @@ from marl_wm_envs.training.run import Run
 if TYPE_CHECKING:
     from marl_wm_envs.training.loop import Loop
     from marl_wm_envs.training.trainer import Trainer
+    from marl_wm_envs.world_model.comparison.compare import compare
     from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
     from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
     from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
@@ -95,6 +96,7 @@ __all__ = [
     "average_performance",
     "backward_transfer",
     "behaviour_policy",
+    "compare",
     "evaluate",
     "forward_transfer",
     "make",
@@ -122,6 +124,7 @@ _NEEDS_TORCH = {
     "WorldModel": "world_model.model",
     "WorldModelConfig": "world_model.dynamics.bundled_config",
     "WorldModelEnv": "world_model.env",
+    "compare": "world_model.comparison.compare",
     "register_dynamics": "world_model.dynamics.registry",
     "report": "world_model.trust.report",
 }

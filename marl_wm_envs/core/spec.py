@@ -1,6 +1,6 @@
 """All that anyone needs to know about a task without its simulator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from gymnasium import spaces
 from marl_wm_envs.core import spaces as flat
 from marl_wm_envs.core.errors import ConfigError, DataError, SpaceError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
+from marl_wm_envs.core.table import Column, TableFormat
 
 MAX_AGENTS = 128
 MAX_EPISODE_STEPS = 100_000
@@ -21,7 +22,7 @@ class TaskSpec:
     """A task's agents, spaces, horizon, Layout and origin. It travels inside every dataset and checkpoint.
 
     `state_is_observations` says that the state is the agents' observations joined. `double_precision` says that it
-    has values which float32 cannot tell apart, such as timestamps.
+    has values which float32 cannot tell apart, such as timestamps. `table` has the columns of logs from a table.
     """
 
     agents: Sequence[str]
@@ -35,6 +36,7 @@ class TaskSpec:
     simulator_version: str | None = None
     state_is_observations: bool = False
     double_precision: bool = False
+    table: TableFormat | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "agents", tuple(self.agents))
@@ -143,6 +145,77 @@ class TaskSpec:
         """[..., agents, widest observation] to [..., all features], without the padding."""
         return np.concatenate([observations[..., i, :size] for i, size in enumerate(self.observation_sizes)], axis=-1)
 
+    @cached_property
+    def feature_names(self) -> dict[str, tuple[str, ...]]:
+        """For each agent, a name for each feature of its flattened observation."""
+        named = zip(self.agents, self._columns.observations, strict=True)
+        return {agent: tuple(name for column in own for name in column.features) for agent, own in named}
+
+    @cached_property
+    def exogenous(self) -> tuple[int, ...]:
+        """The features of the state that came from a table's exogenous columns, or from its clock."""
+        return tuple(i for c, place in (self.table.joined_places() if self.table else ()) if c.exogenous for i in place)
+
+    def decode(self, observations: Mapping[str, Any] | np.ndarray) -> dict[str, dict[str, Any]]:
+        """Observations by agent, or [agents, features], in the table's units and categories. Missing ones are NaN."""
+        if not isinstance(observations, Mapping):
+            rows = enumerate(zip(self.agents, np.asarray(observations, self.dtype), strict=True))
+            return {agent: self._columns.decode(index, own) for index, (agent, own) in rows}
+        return {
+            agent: self._columns.decode(index, flat.flatten(self.observation_spaces[agent], own, self.dtype))
+            for index, agent, own in self._by_agent(observations)
+        }
+
+    def encode(self, rows: Any) -> dict[str, Any]:
+        """The inverse of `decode`, for live rows. Columns that it does not know are ignored.
+
+        It takes {agent: {column: value}}, or one step of the table as a DataFrame, a list of rows or a wide table's row.
+        """
+        rows = rows.to_dict("records") if hasattr(rows, "columns") else dict(rows) if hasattr(rows, "keys") else rows
+        if not (isinstance(rows, dict) and all(hasattr(row, "keys") for row in rows.values())):
+            rows, key = [rows] if isinstance(rows, dict) else list(rows), self._columns.arguments.get("agent")
+            pairs = [
+                (str(row.get(key)) if key else agent, row)
+                for row in rows
+                for agent in self.agents[: 1 if key else None]
+            ]
+            if len(rows := dict(pairs)) < len(pairs):
+                raise DataError("encode takes the rows of one step, but these have an agent twice")
+        return {
+            agent: flat.unflatten(self.observation_spaces[agent], self._columns.encode(index, row))
+            for index, agent, row in self._by_agent(rows)
+        }
+
+    def decode_actions(self, actions: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """A policy's actions as {agent: {column: value}}, in the table's units and categories."""
+        return {agent: self._columns.decode_action(index, own) for index, agent, own in self._by_agent(actions)}
+
+    def encode_actions(self, actions: Mapping[str, Any]) -> dict[str, Any]:
+        """The inverse. An agent's action may also be a category alone, its values in order, or encoded already."""
+        encoded = {agent: self._columns.encode_action(index, own) for index, agent, own in self._by_agent(actions)}
+        return {
+            a: own[0].item() if own is not actions.get(a) and self.action_spaces[a].shape == () else own
+            for a, own in encoded.items()
+        }
+
+    def _by_agent(self, given: Mapping[Any, Any]) -> Iterator[tuple[int, str, Any]]:
+        places = {str(agent): index for index, agent in enumerate(self.agents)}
+        for key, value in given.items():
+            if (index := places.get(str(key).strip())) is None:
+                raise DataError(f"there is no agent {key!r}: the agents are {list(self.agents)}")
+            yield index, self.agents[index], value
+
+    @cached_property
+    def _columns(self) -> TableFormat:
+        """Without a table, each feature is a column that its Layout or its index names."""
+        if self.table is not None:
+            return self.table
+        names = [[f"observations[{index}]" for index in range(size)] for size in self.observation_sizes]
+        if self.layout is not None:
+            names = [[f"{s.name}: {f}" for s in self.layout.observations[a] for f in s.features] for a in self.agents]
+        actions = tuple(tuple(Column(f"action[{index}]") for index in range(size)) for size in self.action_sizes)
+        return TableFormat(tuple(tuple(map(Column, own)) for own in names), actions)
+
     def describe_shapes(self) -> str:
         """Equal for two specs exactly when the arrays of one fit the other."""
         actions = [n or f"Box({size})" for n, size in zip(self.action_counts, self.action_sizes, strict=True)]
@@ -150,7 +223,8 @@ class TaskSpec:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{field.name: getattr(self, field.name) for field in fields(self)},
+            **{field.name: getattr(self, field.name) for field in fields(self) if field.name != "table"},
+            **({} if self.table is None else {"table": self.table.to_dict()}),
             "observation_spaces": [flat.to_plain(self.observation_spaces[agent]) for agent in self.agents],
             "action_spaces": [flat.to_plain(self.action_spaces[agent]) for agent in self.agents],
             "state_space": flat.to_plain(self.state_space),
@@ -164,12 +238,18 @@ class TaskSpec:
             restored[key] = dict(zip(plain["agents"], map(flat.from_plain, plain[key]), strict=True))
         restored["state_space"] = flat.from_plain(plain["state_space"])
         restored["layout"] = plain["layout"] and Layout.from_dict(plain["layout"])
+        restored["table"] = TableFormat.from_dict(plain["table"]) if "table" in plain else None
         return cls(**restored)
 
 
 def check_shapes(ours: TaskSpec, our_name: object, theirs: TaskSpec, their_name: object = None) -> None:
     if (found := ours.describe_shapes()) != (expected := theirs.describe_shapes()):
         raise DataError(f"{our_name} has {found}, but {their_name or theirs.name} has {expected}")
+    if ours.table and theirs.table and (ours.agents, ours.table.meaning) != (theirs.agents, theirs.table.meaning):
+        raise DataError(
+            f"{our_name} has other agents, columns or categories than {their_name or theirs.name}: pass the spec of "
+            "the first table as `task` when you read the second"
+        )
 
 
 def check_horizon(**values: int | None) -> None:

@@ -1,9 +1,9 @@
 """Logged play."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -18,8 +18,14 @@ from marl_wm_envs.data.action_bounds import check_logged_actions
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
+from marl_wm_envs.data.recoding import recoded
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.tasks.registry import task_spec
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from marl_wm_envs.data.tables.arguments import ByAgent, Names
 
 
 class LoggedStep(NamedTuple):
@@ -32,7 +38,7 @@ class LoggedStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Episodes):
-    """Checked episodes with their TaskSpec. Get one from `record`, `from_arrays` or `load`."""
+    """Checked episodes with their TaskSpec. Get one from `record`, `from_table`, `from_arrays` or `load`."""
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Free notes that JSON can hold, saved with the data."""
@@ -87,6 +93,63 @@ class Dataset(Episodes):
         present = {name: value for name, value in given.items() if value is not None}
         data = cls(**read_plain_arrays(present, episode_ids, horizon, action_space, _spec_of(task)))
         return data if layout is None else data.with_layout(layout)
+
+    @classmethod
+    def from_table(
+        cls,
+        table: "PathLike | pd.DataFrame",
+        *,
+        action: "ByAgent | None" = None,
+        reward: "ByAgent | Callable[[pd.DataFrame], Any] | None" = None,
+        agent: str | None = None,
+        time: str | None = None,
+        episode: str | None = None,
+        observations: "ByAgent | None" = None,
+        exogenous: "Names | None" = None,
+        randomised: "ByAgent | None" = None,
+        terminated: str | bool | None = None,
+        horizon: int | None = None,
+        action_space: spaces.Space | None = None,
+        clock: bool | None = None,
+        zone: str | None = None,
+        time_format: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        task: TaskSpec | None = None,
+    ) -> "Dataset":
+        """Logs in a CSV file, a Parquet file or a DataFrame. A row has what was seen, then done, then paid.
+
+        Args:
+            table: A long one has a row for each agent and step. A wide one has a row for each step.
+            action: One or several columns. For a wide table, a dict of them by agent.
+            reward: A column, a dict of them by agent, or a function that takes the table and gives a column.
+            agent: The column that names the agent, in a long table.
+            time: A column of numbers or timestamps. Without one, the rows are in order.
+            episode: A column that names the episode. Without one, episodes end at gaps in time and at the `horizon`.
+            observations: Columns, or a dict of them by agent. By default all that no other argument names.
+            exogenous: Columns that no action can change, such as the weather.
+            randomised: A column, or a dict of them by agent, that is true where the action was drawn at random.
+            terminated: A column that is true where the task ended, or whether every episode ends it.
+            horizon: The most steps in an episode. Longer ones are cut.
+            action_space: For all agents, if the logged actions do not show it.
+            clock: False leaves out the time of day and the day of the week, which timestamps add.
+            zone: The time zone of the clock, such as "Europe/Berlin". By default, the time is as it is written.
+            time_format: As for `strptime`, for timestamps that could be read in two ways.
+            decimal: The decimal sign of a CSV file, "." or ",".
+            encoding: That of a CSV file, if it is not UTF-8.
+            task: The spec of an earlier table. This one gets its features, and by default all its arguments.
+
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"t": [1, 2, 3], "level": [0.5, None, 0.7], "pump": ["on", "off", "on"], "paid": 1})
+        >>> data = Dataset.from_table(rows, time="t", action="pump", reward="paid", horizon=3)
+        >>> data.spec.decode(data.observations[1]), data.spec.decode_actions({"agent_0": data.actions[1, 0]})
+        ({'agent_0': {'level': nan}}, {'agent_0': {'pump': 'off'}})
+        """
+        given = {name: value for name, value in locals().items() if value is not None}
+        from marl_wm_envs.data.tables.reading import read_table  # pandas is slow to import
+
+        data = cls(**read_table(**{name: value for name, value in given.items() if name != "cls"}))
+        return data if task is None else recoded(data, task)
 
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":

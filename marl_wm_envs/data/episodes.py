@@ -1,7 +1,7 @@
 """The arrays of a dataset, and the checks that they pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from marl_wm_envs.data.reading import block_rows, blocks
 
 PER_FRAME = ("observations", "states", "masks", "alive")
 PER_STEP = ("actions", "rewards", "terminated", "truncated")
+MARKS = ("randomised", "filled")  # of steps. Most logs have none.
 PER_EPISODE = ("lengths", "has_final", "blocks")
 
 
@@ -44,6 +45,11 @@ class Episodes:
     """[episodes]: false where the last frame was not logged. Its observations are zeros; nothing learns from it."""
     blocks: np.ndarray
     """[episodes]: episodes with one number are held out together."""
+    _: KW_ONLY
+    randomised: np.ndarray | None = None
+    """[steps, agents]: true where the action was drawn at random, if the logs say so."""
+    filled: np.ndarray | None = None
+    """[steps]: true where an action or a reward was not logged, and was filled in. Nothing learns from such a step."""
 
     def __post_init__(self) -> None:
         lengths = np.asarray(self.lengths)
@@ -65,7 +71,9 @@ class Episodes:
     def _forms(self) -> dict[str, tuple[tuple[int, ...], type]]:
         spec, steps, agents = self.spec, self.n_transitions, self.spec.n_agents
         frames = steps + self.n_episodes
+        marks = {"randomised": (steps, agents), "filled": (steps,)}
         return {
+            **{name: (shape, bool) for name, shape in marks.items() if getattr(self, name) is not None},
             "observations": ((frames, agents, max(spec.observation_sizes)), spec.dtype),
             "states": ((frames, spec.state_size), spec.dtype),
             "masks": ((frames, *spec.full_masks.shape), bool),
@@ -173,12 +181,13 @@ class Episodes:
         return np.add.reduceat(self.team_rewards, self.first_steps)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(Episodes) if field.name != "spec"}
+        found = {field.name: getattr(self, field.name) for field in fields(Episodes) if field.name != "spec"}
+        return {name: array for name, array in found.items() if array is not None}
 
     def _rows_of(self, episodes: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
         chosen = np.asarray(episodes, np.int64)
         rows = dict.fromkeys(PER_EPISODE, chosen)
-        rows |= dict.fromkeys(PER_STEP, ranges(self.first_steps[chosen], self.lengths[chosen]))
+        rows |= dict.fromkeys(PER_STEP + MARKS, ranges(self.first_steps[chosen], self.lengths[chosen]))
         rows |= dict.fromkeys(PER_FRAME, ranges(self.first_frames[chosen], self.lengths[chosen] + 1))
         return {name: array[rows[name]] for name, array in self.arrays().items()}
 

@@ -10,12 +10,14 @@ from gymnasium import spaces
 
 from marl_wm_envs.core.errors import DataError, SimulatorVersionWarning
 from marl_wm_envs.core.spaces import to_plain
-from marl_wm_envs.data.episodes import Episodes
+from marl_wm_envs.data.episodes import MARKS, PER_EPISODE, PER_FRAME, PER_STEP, Episodes
 from marl_wm_envs.data.precision import in_double_precision
+from marl_wm_envs.data.recoding import recoded
 
 
 def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
     """The fields of a Dataset. What the parts' specs disagree on is widened, or left unknown."""
+    parts = [recoded(part, parts[0].spec) for part in parts]
     double = any(part.spec.double_precision for part in parts)
     specs = [in_double_precision(part.spec) if double else part.spec for part in parts]
     first, layouts = specs[0], [spec.layout for spec in specs if spec.layout]
@@ -44,7 +46,13 @@ def joined(parts: Sequence[Episodes]) -> dict[str, Any]:
         state_is_observations=all(spec.state_is_observations for spec in specs),
         **{field: found.pop() if len(found) == 1 else None for field, found in origin.items()},  # type: ignore[arg-type]
     )
-    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0].arrays()}
+    arrays = {
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in PER_FRAME + PER_STEP + PER_EPISODE
+    }
+    for name in MARKS:
+        if marked := [marks for part in parts if (marks := getattr(part, name)) is not None]:
+            unmarked = [np.zeros((part.n_transitions, *marked[0].shape[1:]), bool) for part in parts]
+            arrays[name] = np.concatenate([p.arrays().get(name, none) for p, none in zip(parts, unmarked, strict=True)])
     numbered = [np.unique(part.blocks, return_inverse=True)[1] for part in parts]
     offsets = np.cumsum([0, *(blocks.max() + 1 for blocks in numbered)])
     return {"spec": spec, **arrays, "blocks": np.concatenate([b + o for b, o in zip(numbered, offsets, strict=False)])}

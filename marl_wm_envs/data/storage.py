@@ -13,7 +13,7 @@ from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError, 
 from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import pymarl, vault
-from marl_wm_envs.data.episodes import PER_EPISODE, PER_FRAME, PER_STEP, Episodes
+from marl_wm_envs.data.episodes import MARKS, PER_EPISODE, PER_FRAME, PER_STEP, Episodes
 from marl_wm_envs.data.hdf5 import QuietFile, open_arrays
 from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, block_rows, blocks, row_bytes
 
@@ -97,7 +97,7 @@ def _blaming(path: PathLike) -> Iterator[None]:
 
 def _read_ours(path: PathLike, file: h5py.File, task: TaskSpec | None) -> dict[str, Any]:
     check_version(path, int(file.attrs["format_version"]), VERSION)
-    handles = open_arrays(file, PER_FRAME + PER_STEP + PER_EPISODE)
+    handles = open_arrays(file, PER_FRAME + PER_STEP + PER_EPISODE + tuple(name for name in MARKS if name in file))
     check_fits_memory(path, sum(row_bytes(array.shape, array.dtype) for array in handles.values()), PEAK_WHILE_READING)
     arrays = {name: handle[()] for name, handle in handles.items()}
     if checksum(text := _text(file, "header"), arrays) != _text(file, "checksum"):

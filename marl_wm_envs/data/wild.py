@@ -10,7 +10,7 @@ import numpy as np
 
 from marl_wm_envs.core.scaling import FAR, fences
 from marl_wm_envs.data.causes import has_a_cause, onsets
-from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP, Episodes, ranges
+from marl_wm_envs.data.episodes import MARKS, PER_FRAME, PER_STEP, Episodes, ranges
 
 # Far values that stand more often than this are part of the task.
 FEW, LARGEST_SHARE, MOST_REWARDS = 5, 0.02, 20
@@ -50,8 +50,8 @@ def wild_cells(data: Episodes) -> list[WildCells]:
 
 
 def tame_steps(data: Episodes) -> np.ndarray:
-    """[steps]: false for one that holds a wild cell, starts from one or leads to one."""
-    return _untouched(data, wild_cells(data))
+    """[steps]: false for one that holds a wild cell, starts from one or leads to one, or that was filled in."""
+    return _untouched(data, wild_cells(data)) & (True if data.filled is None else ~data.filled)
 
 
 def without_wild_steps(data: Data) -> Data:
@@ -64,7 +64,7 @@ def without_wild_steps(data: Data) -> Data:
     lengths = np.add.reduceat(kept, first)
     frames = ranges(data.step_frames[first], lengths + 1)
     arrays = {name: getattr(data, name)[frames] for name in PER_FRAME}
-    arrays |= {name: getattr(data, name)[kept] for name in PER_STEP}
+    arrays |= {name: getattr(data, name)[kept] for name in PER_STEP + MARKS if getattr(data, name) is not None}
     last_steps, last_frames = np.cumsum(lengths) - 1, np.cumsum(lengths + 1) - 1
     arrays["truncated"][last_steps] |= arrays["alive"][last_frames] & arrays["alive"][last_frames - 1]
     has_final, blocks = data.logged_frames[frames[last_frames]], data.blocks[data.step_episodes[first]]

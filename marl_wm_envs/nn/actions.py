@@ -13,12 +13,20 @@ class ActionEncoder(nn.Module):
     discrete: Tensor
     starts: Tensor
     used: Tensor
+    whole: Tensor
 
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__()
         self.sizes = [count or size for count, size in zip(spec.action_counts, spec.action_sizes, strict=True)]
         self.width, self.dtype = max(self.sizes), torch.float64 if spec.double_precision else torch.float32
+        whole = np.zeros((spec.n_agents, self.width), bool)  # a table's choices that stand in a Box beside amounts
+        for agent, columns in enumerate(spec.table.actions if spec.table else ()):
+            whole[agent, : len(columns)] = [bool(c.levels) and not spec.action_counts[agent] for c in columns][
+                : self.width
+            ]
+        self.rounds = bool(whole.any())
         tables = {
+            "whole": whole,
             "discrete": np.array(spec.action_counts)[:, None] > 0,
             "starts": spec.action_bounds[0, :, :1],
             "used": np.arange(self.width) < np.array(self.sizes)[:, None],
@@ -31,4 +39,5 @@ class ActionEncoder(nn.Module):
         actions = (actions[..., None] if actions.ndim == alive.ndim else actions).to(self.dtype)
         one_hot = actions[..., :1] - self.starts == torch.arange(self.width, device=actions.device)
         boxes = nn.functional.pad(actions, (0, self.width - actions.shape[-1]))
+        boxes = torch.where(self.whole, boxes.round(), boxes) if self.rounds else boxes
         return torch.where(alive[..., None] & self.used, torch.where(self.discrete, one_hot, boxes), 0)

@@ -16,6 +16,7 @@ from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
 from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
 from marl_wm_envs.world_model.dynamics.forecasts import Forecasts, Score, stretches
+from marl_wm_envs.world_model.dynamics.latent.hints import has_trial
 from marl_wm_envs.world_model.dynamics.latent.model import Latent
 from marl_wm_envs.world_model.frames import FrameFormat
 
@@ -24,6 +25,7 @@ LONGER_HISTORY = 4
 STARTS, STEPS, PATHS, MOST_CELLS = 192, 10, 6, 20_000
 # In nats: the lead over a trial that more updates are not expected to close, and the gain that is worth a history.
 CLEAR_LEAD, WORTH_HISTORY = 0.2, 0.03
+WORTH_FORGETTING = 0.1  # the lead of a fresh trial over an adapted model
 RESTLESS = 0.9  # of the steps
 LAGS_HELP, MOST_PROBED = 0.05, 128
 
@@ -64,12 +66,14 @@ class Chooser:
             self.reasons.append("This kind of dynamics was asked for.")
             return self.fit(kind, config, self.trainer)
         wants_transformers = kind is Ensemble or config.sizes_transformers
-        if config.exogenous:
-            if wants_transformers:
-                raise ConfigError(
-                    "only the latent model takes exogenous features: leave out the Transformers' settings"
-                )
-            self.reasons.append("Only the latent model keeps actions from moving exogenous features.")
+        table = self.data.spec.table
+        named = config.exogenous or (table and table.arguments.get("exogenous"))
+        if wants_transformers and (named or has_trial(self.data)):
+            raise ConfigError(
+                "only the latent model takes exogenous features or randomised rows: leave out the Transformers' settings"
+            )
+        if not wants_transformers and (named or self.data.spec.exogenous or has_trial(self.data)):
+            self.reasons.append("Only the latent model heeds exogenous features and randomised rows.")
             return self.fit(Latent, config, self.trainer)
         if wants_transformers or not self._is_continuous():
             reason = "Transformers were asked for." if wants_transformers else "The features are mostly categories."
@@ -88,6 +92,18 @@ class Chooser:
         self.reasons.append("Both kinds were fitted in full, and the Transformers forecast no better.")
         return latent.dynamics
 
+    def choose_update(self, old: Dynamics, adapted: Dynamics | None) -> Dynamics:
+        """The `adapted` model, unless the newer logs contradict its structure so that a fresh one does far better."""
+        kind, config = type(old), old.config
+        if adapted is not None:
+            short = replace(config, updates=max(round(TRIAL_SHARE * config.updates), 1))
+            warm, trial = self._judged(adapted), self._scored(kind, short, self.trainer.within("trial"))
+            if warm.score.loss < trial.score.loss + WORTH_FORGETTING:
+                self.reasons.append("It went on learning from an earlier model.")
+                return adapted
+        self.reasons.append("The newer logs did not fit the earlier model, so it was fitted on them alone.")
+        return self.fit(kind, config, self.trainer)
+
     def _with_history(self, config: WorldModelConfig, short: Candidate | None = None) -> WorldModelConfig:
         if config.history is not None:
             return config
@@ -105,8 +121,10 @@ class Chooser:
         short = replace(config, history=history, updates=max(round(TRIAL_SHARE * config.updates), 1))
         return self._scored(Ensemble, short, self.trainer.within(f"trial-{history}"))
 
-    def _scored(self, kind: type[Dynamics], config: WorldModelConfig, trainer: Trainer) -> Candidate:
-        dynamics = self.fit(kind, config, trainer)
+    def _scored(self, kind: type[Dynamics], config: DynamicsConfig, trainer: Trainer) -> Candidate:
+        return self._judged(self.fit(kind, config, trainer))
+
+    def _judged(self, dynamics: Dynamics) -> Candidate:
         found = Forecasts.of(dynamics, self.data, *self.stretches, PATHS) if len(self.stretches[0]) else None
         scores = (Score(0, 0), 0.0) if found is None else (found.score(), found.feature_error())
         self.candidates.append(Candidate(dynamics, *scores))

@@ -16,7 +16,7 @@ from marl_wm_envs.data.repeats import ROWS_AT_ONCE, mixed, step_hashes
 LEVELS = 16  # of a sketch, to a standard deviation
 # The Bloom filter has 32 bits for each step until it is this large, and never fewer than 6.
 FILTER_BITS = 2**23
-PREFIX = "provenance.steps."
+PREFIX, EARLIER = "provenance.steps.", "provenance.earlier."
 
 
 class LoggedSteps(NamedTuple):
@@ -63,6 +63,7 @@ class LoggedSteps(NamedTuple):
 class FittedLogs(NamedTuple):
     episodes: np.ndarray  # [episodes], their fingerprints in the order of the logs
     steps: LoggedSteps | None  # A file of format 1 has none, and only the episodes that were fitted on.
+    earlier: "FittedLogs | None" = None  # of the model that this one was updated from
 
     @classmethod
     def of(cls, training: Dataset, held_out: Dataset) -> Self:
@@ -75,14 +76,16 @@ class FittedLogs(NamedTuple):
         if "provenance.fitted_on" in tensors:
             return cls(tensors["provenance.fitted_on"].numpy(), None)
         steps = LoggedSteps(*(tensors[PREFIX + name].numpy() for name in LoggedSteps._fields))
-        return cls(tensors["provenance.episodes"].numpy(), steps)
+        earlier = {name.removeprefix(EARLIER): tensor for name, tensor in tensors.items() if name.startswith(EARLIER)}
+        return cls(tensors["provenance.episodes"].numpy(), steps, cls.read(earlier) if earlier else None)
 
     def tensors(self) -> dict[str, Tensor]:
         """For the model's checkpoint. Every name starts with "provenance."."""
         if self.steps is None:
             return {"provenance.fitted_on": torch.from_numpy(self.episodes)}
         arrays = {PREFIX + name: array for name, array in self.steps._asdict().items()}
-        return {name: torch.from_numpy(a) for name, a in (arrays | {"provenance.episodes": self.episodes}).items()}
+        earlier = {} if self.earlier is None else {EARLIER + name: t for name, t in self.earlier.tensors().items()}
+        return earlier | {n: torch.from_numpy(a) for n, a in (arrays | {"provenance.episodes": self.episodes}).items()}
 
 
 def fingerprints(data: Dataset) -> np.ndarray:

@@ -60,6 +60,8 @@ class FrameFormat(nn.Module):
         self.observation_offsets = (first + np.cumsum([0, *spec.observation_sizes])).tolist()
         self.mask_offsets = (self.observation_offsets[-1] + np.cumsum([0, *spec.action_counts])).tolist()
         self.size = self.mask_offsets[-1]
+        places = spec.table.joined_places() if spec.table else ()
+        self._categories = [(place.start, place.stop) for column, place in places if column.kind == "text"]
         self.owners, self._places = np.full(self.size, -1), list[np.ndarray]()
         for name, offsets in (("observation_columns", self.observation_offsets), ("mask_columns", self.mask_offsets)):
             columns = np.full((spec.n_agents, max(np.diff(offsets))), self.size)  # padding reads an appended zero
@@ -76,7 +78,11 @@ class FrameFormat(nn.Module):
 
     def within_spaces(self, frames: Tensor) -> Tensor:
         """[..., columns]"""
-        return frames.clamp(*self.limits)
+        frames = frames.clamp(*self.limits)
+        for start, stop in self._categories:  # a text has exactly one
+            places = torch.arange(stop - start, device=frames.device)
+            frames[..., start:stop] = (frames[..., start:stop].argmax(-1, True) == places).to(frames.dtype)
+        return frames
 
     def bounds(self) -> np.ndarray:
         """[2, columns]: what the spaces allow."""

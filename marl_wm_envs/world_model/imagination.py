@@ -18,6 +18,7 @@ from marl_wm_envs.core.rendering import Renderer
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, check_shapes
 from marl_wm_envs.data.dataset import Dataset, LoggedStep
+from marl_wm_envs.data.recoding import recoded
 from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
 from marl_wm_envs.world_model.frames import ModelState
@@ -146,7 +147,7 @@ class Imagination:
     @own_settings()
     def logged(self, data: Dataset, rows: np.ndarray) -> ModelState:
         """The model states before the steps `rows` of the logs."""
-        self.check_fits(data)
+        self.check_fits(data := recoded(data, self.spec))
         return self.dynamics.logged_states(data, rows, self.generator)
 
     def check_fits(self, data: Dataset) -> None:

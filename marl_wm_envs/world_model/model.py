@@ -17,6 +17,7 @@ from marl_wm_envs.core.registry import check_plain_fields, config_from, import_p
 from marl_wm_envs.core.spec import TaskSpec, check_horizon
 from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.recoding import recoded
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
 from marl_wm_envs.nn.devices import Device, pick_device
@@ -80,11 +81,35 @@ class WorldModel:
             )
         kind, device = None if dynamics is None else find_dynamics(dynamics), pick_device(device)
         settings = _config_for(find_dynamics(kind), config)
-        with Trainer(seed=seed, device=device, run=run, progress=progress) as trainer:
+        return cls._learned(data, kind, settings, None, Trainer(seed=seed, device=device, run=run, progress=progress))
+
+    def update(
+        self, data: Dataset, *, seed: int = 0, progress: bool = False, run: Run | PathLike | None = None
+    ) -> "WorldModel":
+        """A new model that has gone on learning from newer logs. This one stays as it is.
+
+        If they contradict it, as after a change of the plant, the new model is fitted on them alone. To keep all that
+        the earlier logs showed, join those with them. The other arguments are as for `fit`.
+        """
+        trainer = Trainer(seed=seed, device=self.device, run=run, progress=progress)
+        return self._learned(logs_for(self, data, "update"), type(self.dynamics), self.config, self, trainer)
+
+    @classmethod
+    def _learned(
+        cls,
+        data: Dataset,
+        kind: type[Dynamics] | None,
+        settings: DynamicsConfig,
+        earlier: "WorldModel | None",
+        trainer: Trainer,
+    ) -> "WorldModel":
+        seed, device = trainer.seed, trainer.device
+        with trainer:
             kept, held = split_episodes(data, settings.held_out, seed)
-            if run is not None:
+            if trainer.run is not None:
                 trainer.settings = {"seed": seed, "data": digest(data), "config": asdict(settings)}
                 trainer.settings |= {"code": code_identity(kind)["code"]} if kind and is_users_code(kind) else {}
+                trainer.settings |= {"model": identity_of(earlier)} if earlier else {}
 
             @cache
             def sides(history: int) -> list[np.ndarray]:
@@ -93,19 +118,35 @@ class WorldModel:
                     raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
                 return [np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held)]
 
+            def changes(history: int) -> tuple[bool, bool]:
+                """Whether agents join, and whether they leave."""
+                now = data.step_frames[sides(history)[0]]
+                return bool((data.alive[now + 1] > data.alive[now]).any()), bool(
+                    (data.alive[now + 1] < data.alive[now]).any()
+                )
+
             def fit(kind: type[Dynamics], config: DynamicsConfig, trainer: Trainer) -> Dynamics:
                 fitted = kind(data.spec, config)
-                training, held_out = sides(fitted.history)
-                now = data.step_frames[training]
-                fitted.agents_join = bool((data.alive[now + 1] > data.alive[now]).any())
-                fitted.agents_leave = bool((data.alive[now + 1] < data.alive[now]).any())
-                fitted.fit(data, training, held_out, trainer)
+                fitted.agents_join, fitted.agents_leave = changes(fitted.history)
+                fitted.fit(data, *sides(fitted.history), trainer)
                 return fitted.eval().to(device)
 
-            chooser = Chooser(fit, data, trainer, *sides(1))
-            fitted = chooser.choose(kind, settings)
-            provenance = Provenance.of(fitted, data, trainer, *sides(fitted.history)).to(device)
-            return cls(fitted, provenance, FittedLogs.of(data.select(~held), data.select(held)), chooser.record)
+            chooser, adapted = Chooser(fit, data, trainer, *sides(1)), None
+            if earlier is None:
+                fitted = chooser.choose(kind, settings)
+            else:
+                old = earlier.dynamics
+                if np.less_equal(changes(old.history), (old.agents_join, old.agents_leave)).all():
+                    adapted = deepcopy(old).cpu().requires_grad_(True)
+                    adapted.adapt(data, *sides(old.history), trainer)
+                    adapted.eval().to(device)
+                fitted = chooser.choose_update(old, adapted)
+            provenance = Provenance.of(fitted, data, trainer, *sides(fitted.history))
+            logs = FittedLogs.of(data.select(~held), data.select(held))
+            if earlier is not None and fitted is adapted:
+                provenance.include(fitted.format, earlier._provenance)
+                logs = logs._replace(earlier=earlier._fitted_logs)
+            return cls(fitted, provenance.to(device), logs, chooser.record)
 
     @classmethod
     @memory_errors()
@@ -266,6 +307,15 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
     if not isinstance(model, WorldModel):
         raise ConfigError(f"expected a WorldModel, not {type(model).__name__}: for a file, use load or from_checkpoint")
     return Imagination(model._stepper, rules, seed)
+
+
+def logs_for(model: WorldModel, data: Dataset, caller: str) -> Dataset:
+    """`data` as the `model` reads it."""
+    imagination = imagination_of(model, StepRules())
+    if not isinstance(data, Dataset):
+        raise ConfigError(f"{caller} takes a Dataset, not {type(data).__name__}: see Dataset.load")
+    imagination.check_fits(data := recoded(data, model.spec))
+    return data
 
 
 def identity_of(model: object) -> str | None:

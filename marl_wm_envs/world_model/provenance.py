@@ -1,6 +1,7 @@
 """What a model remembers of its logs, so that its checkpoint is all that an environment needs."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Self
 
 import numpy as np
@@ -68,6 +69,17 @@ class Provenance(Tables):
             support=Support.fit(format := FrameFormat(data.spec), data, np.union1d(training, held_out)),
             preconditions=Preconditions.fit(format, data, training, dynamics.config.updates, trainer),
         )
+
+    def include(self, format: FrameFormat, earlier: "Provenance") -> None:
+        """Add the starts and the reach of the `earlier` logs of an adapted model."""
+        for name, most in (
+            ("start_frames", MOST_STARTS),
+            ("start_alive", MOST_STARTS),
+            ("typical_frames", TYPICAL_FRAMES),
+        ):
+            both = torch.cat([getattr(earlier, name).cpu(), getattr(self, name)])
+            setattr(self, name, both[np.sort(np.random.default_rng(0).permutation(len(both))[:most])])
+        self.support = self.support.joined(format, deepcopy(earlier.support).cpu())
 
     def uncertainty(self, prediction: Prediction, strayed: Tensor | float = 0.0) -> Tensor:
         """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""

@@ -1,6 +1,7 @@
 """Plays a policy in the model, many episodes at once."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +23,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import PER_FRAME, PER_STEP
 from marl_wm_envs.world_model.frames import ModelState
-from marl_wm_envs.world_model.imagination import Imagination
+from marl_wm_envs.world_model.imagination import Imagination, Step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +78,8 @@ class Rollout:
         )
 
 
+Advance = Callable[[ModelState, torch.Tensor, np.ndarray, int], Step]
+"""Takes a step, given the states, the actions, which samples these are, and how many steps they have taken."""
 Entries = defaultdict[str, list[tuple[np.ndarray, int, np.ndarray]]]
 """For each array of a Rollout, (samples, step, their values)."""
 
@@ -94,19 +97,19 @@ def play(
     horizon: int | None,
     seed: int | None,
     memory: Memory = None,
+    advance: Advance | None = None,
 ) -> Rollout:
     """One episode from each of `starts`. A BatchPolicy begins with `memory`; any other with a `reset` plays in turn."""
     policy = RandomPolicy(imagination.spec) if policy is None else policy
     check_policy(policy)
     count = len(starts.steps)
-    alone = hasattr(policy, "reset") and not hasattr(policy, "act_batch")
-    groups = np.arange(count).reshape(count if alone else 1, -1)
+    groups = _groups(policy, count)
+    advance = advance or (lambda state, actions, *_: imagination.step(state, actions, timed=horizon is None))
     entries: Entries = defaultdict(list)
     for samples, (_, policy_seed) in zip(groups, episode_seeds(seed, len(groups)), strict=True):
         reset_policy(policy, policy_seed)
-        _play_together(
-            imagination, starts.take(slice(samples[0], samples[-1] + 1)), samples, policy, memory, horizon, entries
-        )
+        state = starts.take(slice(samples[0], samples[-1] + 1))
+        _play_together(imagination, advance, state, samples, policy, memory, horizon, entries)
 
     lengths = np.zeros(count, np.int64)
     for samples, step, _ in entries["actions"]:
@@ -120,8 +123,33 @@ def play(
     return Rollout(imagination.spec, lengths=lengths, **arrays)
 
 
+def actions_along(
+    policy: Policy, data: Dataset, observations: np.ndarray, masks: np.ndarray, alive: np.ndarray, seed: int
+) -> np.ndarray:
+    """[frames, agents, ...]: what `policy` would do at each frame of the episodes of `data`, if they showed these."""
+    actions, first = np.zeros((len(alive), *data.spec.action_shape), data.spec.action_dtype), data.first_frames
+    groups, shown = _groups(policy, data.n_episodes), data.logged_frames & (alive | data.alive).any(1)
+    alive = np.where(alive.any(1, keepdims=True), alive, data.alive)
+    for episodes, (_, policy_seed) in zip(groups, episode_seeds(seed, len(groups)), strict=True):
+        reset_policy(policy, policy_seed)
+        memory = None
+        for age in range(data.lengths[episodes].max() + 1):
+            going = (data.lengths[episodes] >= age) & shown[np.minimum(first[episodes] + age, len(shown) - 1)]
+            episodes, memory = episodes[going], None if memory is None else memory[going]
+            if len(at := first[episodes] + age):
+                seen = {"observations": observations[at], "masks": masks[at], "alive": alive[at]}
+                actions[at], memory = _act(data.spec, policy, seen, memory, np.zeros(len(at)), episodes, age)
+    return actions
+
+
+def _groups(policy: Policy, count: int) -> np.ndarray:
+    """[groups, episodes] that are played together. A policy that keeps its own state plays one at a time."""
+    return np.arange(count).reshape(count if hasattr(policy, "reset") and not hasattr(policy, "act_batch") else 1, -1)
+
+
 def _play_together(
     imagination: Imagination,
+    advance: Advance,
     state: ModelState,
     samples: np.ndarray,
     policy: Policy,
@@ -148,7 +176,7 @@ def _play_together(
         seen = {name: array[going] for name, array in seen.items()}
         chosen, memory = _act(imagination.spec, policy, seen, memory, uncertainty, samples, step)
         actions = torch.from_numpy(chosen)
-        result = imagination.step(state, actions.to(imagination.device), timed=horizon is None)
+        result = advance(state, actions.to(imagination.device), samples, step)
         result = result._replace(cut=result.cut | (step + 1 == horizon))
         flags = {"terminated": result.terminated, "truncated": result.truncated}
         noted = note(step, actions=actions, rewards=result.rewards, uncertainty=result.uncertainty, **flags)

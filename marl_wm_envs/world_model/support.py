@@ -62,6 +62,13 @@ class Support(Tables):
         empty = np.zeros(0)
         return cls(format.spec.dtype, low=-np.inf * ones, high=np.inf * ones, std=ones, centres=empty, gains=empty)
 
+    def joined(self, format: FrameFormat, other: "Support") -> "Support":
+        """Of both logs. They may have had two controllers, so no departure from one counts."""
+        size = format.observation_offsets[-1] + format.spec.n_agents * format.encode_actions.width
+        low, high = self.low[:size].minimum(other.low[:size]), self.high[:size].maximum(other.high[:size])
+        std, empty = self.std[:size].maximum(other.std[:size]), np.zeros(0)
+        return Support(format.spec.dtype, low=low, high=high, std=std, centres=empty, gains=empty)
+
     def excess(self, format: FrameFormat, frame: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """[batch]: the furthest that a step lies outside, in standard deviations. The `actions` are encoded."""
         features, acting = format.observation_offsets[-1], alive[..., None].expand_as(actions).flatten(1)

@@ -115,11 +115,20 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         """Learn from the steps `training` [rows] of the logs, and use the steps `held_out` [rows] only to check."""
-        config = self.config
         self._fit_scales(data, np.random.default_rng(0).permutation(training)[:MOST_EXAMPLES])
         self.build()
         self.to(trainer.device)
         self._check_before_fitting(data, training[:3])
+        self._minimise_loss(data, training, held_out, trainer)
+
+    def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+        """As `fit`, on newer logs and from the present weights. One with a `fit` of its own and no `loss` starts anew."""
+        if type(self).loss is Dynamics.loss:
+            return self.fit(data, training, held_out, trainer)
+        self.to(trainer.device).train()._minimise_loss(data, training, held_out, trainer.within("adapted"))
+
+    def _minimise_loss(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+        config = self.config
         logs = LoggedSequences(data, training, self.format, self.history)
         checks = []
         if len(held_out):
@@ -168,6 +177,29 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     def varied_starts(self, frames: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
         """The starts of its episodes, given the logged `frames` [starts, frame_size] and `alive` [starts, agents]."""
         return frames, alive
+
+    def exogenous_states(self, data: Dataset) -> Tensor | None:
+        """[steps, ...]: what `told_exogenous` needs, if the rest of a step depends on the next exogenous features."""
+        return None
+
+    def told_exogenous(self, state: ModelState, known: Tensor, where: Tensor) -> ModelState:
+        """A state whose next step moves the exogenous features as `known` [batch, ...] says, `where` [batch] is true."""
+        return state
+
+    @property
+    def exogenous_columns(self) -> np.ndarray:
+        """Those of a frame that `compare` takes from the logs."""
+        return np.array(self.spec.exogenous, int)
+
+    @property
+    def uses_hints(self) -> bool:
+        """Whether it takes the effects of actions from the randomised or exploratory ones."""
+        return False
+
+    @property
+    def confounded(self) -> bool:
+        """Whether randomised actions had other results in its logs than deliberate ones."""
+        return False
 
     @property
     def summary(self) -> str:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from marl_wm_envs.world_model.trust.held_out import Measures
 from marl_wm_envs.world_model.trust.logs_check import NAMED
 
-FEWEST_EPISODES = 20
+FEWEST_EPISODES, FEWEST_STEPS = 20, 400
 FEWEST_EVENTS = 5
-POOR = 0.7  # of a no-change predictor's error: about half of the feature's change is unexplained
+# Shares of a plain forecast's squared error that a model may leave, although they are not noise.
+AVOIDABLE = {"dynamics": 0.2, "features": 0.4, "reward": 0.05, "endings": 0.1, "deaths": 0.1, "uncertainty": 0.05}
 # The faults through which a policy can earn what the real task would not pay.
 EXPLOITABLE = ("dynamics", "reward", "endings")
 
@@ -30,13 +31,25 @@ def cautions(measures: Measures) -> list[Caution]:
 def _about_data(data: Measures) -> Iterator[Caution]:
     if not data["held_out_episodes"]:
         yield Caution("not-held-out", "The model was fitted on all of these steps, so the figures flatter it.")
-    elif data["held_out_episodes"] < FEWEST_EPISODES:
+    elif data["held_out_episodes"] < FEWEST_EPISODES and data["held_out_steps"] < FEWEST_STEPS:
         yield Caution("few-held-out", f"Only {data['held_out_episodes']} episodes are held out: the figures are rough.")
     if not data["held_out_verified"]:
         yield Caution(
             "unverified-held-out",
             "This model's file remembers only whole episodes, and some of them are not here. If these are its logs, "
             "cut or stored differently, the figures flatter it. Pass its logs as they were, or fit it again.",
+        )
+    if shifts := [f"{row['name']}, from {row['fitted']:.4g} to {row['newer']:.4g}" for row in data["drifted"]]:
+        yield Caution(
+            "drift",
+            f"The newer logs lie elsewhere than those that the model was fitted on (means of {_listed(shifts)}). "
+            "Call model.update with them.",
+        )
+    if data["confounded"]:
+        yield Caution(
+            "hidden-cause",
+            "Actions had other results in the randomised rows than in the rest, so the controller seems to follow "
+            "something that is not logged. The model takes the effects from the randomised rows. Log that cause too.",
         )
     if data["wild_cells"]:
         yield Caution(
@@ -69,41 +82,40 @@ def _about_data(data: Measures) -> Iterator[Caution]:
 
 
 def _about_model(measures: Measures) -> Iterator[Caution]:
-    rows = [row for row in measures["error_by_horizon"] if row["no_change"] > 0]
-    if (ratio := rows[0]["model"] / rows[0]["no_change"] if rows else 0) > 0.5:
+    rows, avoidable = [row for row in measures["error_by_horizon"] if row["no_change"] > 0], measures["avoidable_error"]
+    if is_poor := avoidable["dynamics"] > AVOIDABLE["dynamics"]:
         yield Caution(
             "dynamics",
-            f"The error after one step is {ratio:.0%} of a no-change predictor's. Either the task is largely random, "
-            "or the model needs more data, more updates or a Layout.",
+            f"After one step, the model errs by more than noise: {avoidable['dynamics']:.0%} of a no-change predictor's "
+            "squared error could be avoided. It needs more data, more updates or a Layout.",
         )
-    elif lost := [row["steps"] for row in rows if row["model"] > 0.9 * row["no_change"]]:
-        yield Caution("horizon", f"After {lost[0]} steps the model is little better than predicting no change.")
-    yield from _about_features(measures, named=ratio <= 0.5)
+    elif lost := [row["steps"] for row in rows if row["model"] > 1.25 * row["no_change"]]:
+        yield Caution("horizon", f"After {lost[0]} steps the model is worse than predicting no change.")
+    yield from _about_features(measures, named=not is_poor)
     if measures["reward"]["r2"] is None and not measures["data"]["constant_rewards"]:
         yield Caution("constant-rewards", "The held-out rewards never vary, so nothing here tests the model's.")
-    # A model that cannot be shown the next state is judged on its own samples, luck included.
-    is_shown = measures["endings"]["given_next_state"] is not None
-    lead = "Even given the next state, the" if is_shown else "The"
-    if (r2 := measures["reward"]["r2_given_next_state" if is_shown else "r2"]) is not None and r2 < 0.9:
+    if avoidable["reward"] > AVOIDABLE["reward"]:
         yield Caution(
             "reward",
-            f"{lead} reward has an R² of only {r2:.2f}. Unless it is really that random, a "
-            "policy trained here will exploit its errors. Declare a Layout, or pass reward_fn if you know the reward.",
+            f"The model misses {avoidable['reward']:.0%} of the reward's variance that is not noise. A policy trained "
+            "here will exploit that. Add data, declare a Layout, or pass reward_fn if you know the reward.",
         )
     for name in ("endings", "deaths"):
-        events = measures[name]["given_next_state"] or measures[name]
-        worst = min(events["precision"] or 0, events["recall"] or 0)
-        if max(events["logged"], events["predicted"]) >= FEWEST_EVENTS and worst < 0.8:
+        events = measures[name]
+        if max(events["logged"], events["predicted"]) >= FEWEST_EVENTS and avoidable[name] > AVOIDABLE[name]:
             yield Caution(
                 name,
-                f"{lead} model foresaw {events['recall'] or 0:.0%} of the {events['logged']} "
-                f"logged {name} at the right step, and predicted {events['predicted']} in all. Either they are partly "
-                "random, or it is wrong.",
+                f"The model foresaw {events['recall'] or 0:.0%} of the {events['logged']} logged {name} at the right "
+                f"step, and predicted {events['predicted']} in all. They are less random than that.",
             )
     allowed, luck = (measures["masks"][key] for key in ("illegal_allowed", "illegal_allowed_by_luck"))
     if allowed is not None and allowed > 0.05 + 1.25 * luck:
         yield Caution("masks", f"The model allows {allowed:.0%} of the actions that were really illegal.")
-    if (rank := measures["uncertainty"]["spearman"]) is not None and rank < 0.3 and rows and rows[0]["model"] > 1e-3:
+    if (
+        (rank := measures["uncertainty"]["spearman"]) is not None
+        and rank < 0.3
+        and avoidable["dynamics"] > AVOIDABLE["uncertainty"]
+    ):
         yield Caution("uncertainty", f"Uncertainty ranks the errors poorly (Spearman {rank:.2f}): do not rely on it.")
 
 
@@ -113,14 +125,18 @@ def _about_features(measures: Measures, named: bool) -> Iterator[Caution]:
     still = [row["name"] for row in moving if not row["predicted_moves"]]
     if frozen := list(dict.fromkeys([*measures["data"]["frozen_features"], *still])):
         yield Caution("frozen-features", f"These move in the logs, but never in the model: {_listed(frozen)}.")
-    ratios = {row["name"]: row["model"] / row["no_change"] for row in moving if row["no_change"]}
-    poor = sorted((name for name in ratios if ratios[name] > POOR and name not in frozen), key=lambda n: -ratios[n])
+    ratios = {
+        row["name"]: row["model"] / (row["no_change"] or 1)
+        for row in moving
+        if row["avoidable"] > AVOIDABLE["features"]
+    }
+    poor = sorted((name for name in ratios if name not in frozen), key=lambda n: -ratios[n])
     if poor and named:
         listed = _listed([f"{name}, {ratios[name]:.0%}" for name in poor])
         yield Caution(
             "features",
-            f"After one step, some features have much of a no-change predictor's error ({listed}). Either they are "
-            "largely random, or the model is wrong about them.",
+            f"After one step, some features have much of a no-change predictor's error ({listed}), and it is "
+            "not noise.",
         )
 
 

@@ -15,7 +15,7 @@ from marl_wm_envs.world_model.trust.held_out import Measures
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHOWN_FEATURES = 4
+SHOWN_FEATURES, LISTED_FEATURES = 4, 20
 
 
 def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
@@ -64,7 +64,17 @@ def table(measures: Measures, cautions: Sequence[Caution]) -> Group:
     for row in rows:
         grid.add_row(*map(Text, row))
     lines = [Text(f"Warning ({code}): {message}", style="yellow") for code, message in cautions]
-    return Group(grid, *(lines or [Text("No warnings.")]))
+    return Group(grid, _columns(measures["features"]), *(lines or [Text("No warnings.")]))
+
+
+def _columns(features: Sequence[Measures]) -> Table:
+    """Those in which the model could gain most come first."""
+    title = "Error after one step, in standard deviations"
+    more = f"and {len(features) - LISTED_FEATURES} more in report.json" if len(features) > LISTED_FEATURES else None
+    grid = Table("Feature", "Model", "Linear fit", "No change", "Noise", title=title, caption=more, box=box.SIMPLE)
+    for row in sorted(features, key=lambda row: (-row["avoidable"], -row["model"]))[:LISTED_FEATURES]:
+        grid.add_row(Text(row["name"]), *(_shown(row[name]) for name in ("model", "linear", "no_change", "noise")))
+    return grid
 
 
 def figure(measures: Measures) -> "Figure":
@@ -88,7 +98,9 @@ def figure(measures: Measures) -> "Figure":
     ranges, moves = np.ptp([logged, imagined], axis=(0, 1)), (np.diff(logged, axis=0) != 0).sum(0)
     logged, imagined = ((states - logged[0]) / np.where(ranges > 0, ranges, 1) for states in (logged, imagined))
     for colour, feature in enumerate(np.argsort(-moves, kind="stable")[:SHOWN_FEATURES]):
-        features.plot(logged[:, feature], color=f"C{colour}", alpha=0.4, linewidth=4, label=f"state[{feature}]")
+        features.plot(
+            logged[:, feature], color=f"C{colour}", alpha=0.4, linewidth=4, label=" " + episode["names"][feature]
+        )
         features.plot(imagined[:, feature], "--", color=f"C{colour}")
     features.set(title="An episode: logged (solid) and imagined (dashed)", xlabel="step", ylabel="change / range")
 
@@ -96,7 +108,8 @@ def figure(measures: Measures) -> "Figure":
     rewards.plot(np.cumsum([0, *episode["imagined_rewards"]]), "--", color="C0", label="imagined, same actions")
     rewards.set(title="Its return so far", xlabel="step")
     for axes in picture.axes:
-        axes.legend()
+        for text in axes.legend().get_texts():
+            text.set_parse_math(False)
     return picture
 
 

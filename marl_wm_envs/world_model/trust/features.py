@@ -6,6 +6,7 @@ import numpy as np
 
 from marl_wm_envs.core.scaling import ENOUGH_ROWS, scale_of, tolerance
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.table import DAY_OF_WEEK, TIME_OF_DAY
 from marl_wm_envs.data.dataset import Dataset
 
 
@@ -28,7 +29,7 @@ class LoggedFeatures(NamedTuple):
         sizes = dict(zip(spec.agents, spec.observation_sizes, strict=True))
         own = 0 if spec.state_is_observations else spec.state_size
         names = [f"state[{column}]" for column in range(own)]
-        names += [f"{agent}'s observations[{column}]" for agent, size in sizes.items() for column in range(size)]
+        names += [f"{agent}'s {name}" for agent, own in spec.feature_names.items() for name in own]
         owners = np.repeat(np.arange(-1, spec.n_agents), [own, *sizes.values()])
         found = cls(spec, names, owners, np.full(len(names), np.inf), np.zeros(len(names)), np.zeros(len(names), bool))
         now = np.random.default_rng(0).permutation(data.step_frames[usable])[: 2 * ENOUGH_ROWS]
@@ -41,6 +42,12 @@ class LoggedFeatures(NamedTuple):
                 found.std[column] = scale_of(values).std or np.inf
                 found.moves[column] = (abs(changes) > found.rounding[column]).any()
         return found
+
+    @property
+    def of_the_clock(self) -> np.ndarray:
+        places = self.spec.table.joined_places() if self.spec.table else ()
+        clock = [i for column, place in places if column.name in (TIME_OF_DAY, DAY_OF_WEEK) for i in place]
+        return np.isin(np.arange(len(self.names)), clock)
 
     def joined(self, states: np.ndarray, observations: np.ndarray) -> np.ndarray:
         """[rows, features], from arrays [rows, ...] as in a Dataset."""

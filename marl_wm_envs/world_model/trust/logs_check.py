@@ -49,7 +49,10 @@ def reward_stds(data: Dataset, usable: np.ndarray) -> np.ndarray:
 def _described(data: Dataset, cells: WildCells, index: int) -> str:
     place = locate(data.first_frames if cells.array in PER_FRAME else data.first_steps, int(cells.rows[index]))
     owner = "" if cells.agent is None else f" of {cells.agent}"
-    return f"{cells.values[index]:g} in {cells.array}{owner}, column {cells.column}, {place}"
+    named = (
+        data.spec.table and cells.array == "observations" and data.spec.feature_names[str(cells.agent)][cells.column]
+    )
+    return f"{cells.values[index]:g} in {cells.array}{owner}, column {repr(named) if named else cells.column}, {place}"
 
 
 def _unlogged_actions(data: Dataset) -> dict[str, list[int]]:

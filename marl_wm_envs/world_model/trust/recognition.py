@@ -18,18 +18,27 @@ SELDOM = 0.01  # A task repeats itself if more of its steps than this come again
 class Recognised(NamedTuple):
     fitted: np.ndarray  # [steps]
     verified: bool  # false if the model cannot tell the other steps from fitted ones that were cut differently
+    newer: np.ndarray  # [steps]: those that `fit` was surely not given, not even to hold out
 
 
 def recognise(data: Dataset, logs: FittedLogs, typical_states: np.ndarray, held_out_share: float) -> Recognised:
     """`typical_states` [rows, features] are drawn from all the logs that `fit` was given."""
+    found = _recognised(data, logs, typical_states, held_out_share)
+    if logs.earlier is None:
+        return found
+    earlier = recognise(data, logs.earlier, typical_states, held_out_share)
+    return Recognised(found.fitted | earlier.fitted, found.verified and earlier.verified, found.newer & earlier.newer)
+
+
+def _recognised(data: Dataset, logs: FittedLogs, typical_states: np.ndarray, held_out_share: float) -> Recognised:
     given, known, hashes = fingerprints(data), logs.episodes, exact_steps(data)
     if (steps := logs.steps) is None:
         repeating = (occurrences(hashes[(turns(given) == 0)[data.step_episodes]]) > 1).mean() > SELDOM
         nothing = np.zeros((2, data.n_transitions), bool)
         fitted = _with_whole_episodes(data, nothing, given, known, np.zeros(len(known), bool), repeating)
         if not repeating and _share_found(typical_states, data, ~fitted) > 0.1 + 1.5 * held_out_share:
-            return Recognised(np.ones_like(fitted), True)
-        return Recognised(fitted, bool(np.isin(known, given).all() or fitted.mean() > 0.5))
+            return Recognised(np.ones_like(fitted), True, nothing[0])
+        return Recognised(fitted, bool(np.isin(known, given).all() or fitted.mean() > 0.5), nothing[0])
 
     levels, chance = sketched(data, steps.projection), steps.chance.item()
     placed = aligned(Sketch.of(levels, data.lengths), steps.sketch, steps.lengths, steps.held_out)
@@ -45,7 +54,7 @@ def recognise(data: Dataset, logs: FittedLogs, typical_states: np.ndarray, held_
     found = steps.holds(distinct)
     if scipy.stats.binom.sf(found.sum() - 1, len(found), max(np.sqrt(chance), 1e-8)) < COINCIDENCE:
         fitted[unplaced] = found[which]
-    return Recognised(fitted, True)
+    return Recognised(fitted, True, ~fitted & ~placed[1] & ~np.isin(given, known)[data.step_episodes])
 
 
 def _with_whole_episodes(

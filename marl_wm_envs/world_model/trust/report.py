@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from rich.console import Console, Group
 
-from marl_wm_envs.core.errors import ConfigError, check_counts
+from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.files import PathLike, write_together
 from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.core.policy import Policy
@@ -17,15 +17,17 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.world_model.imagination import Imagination, StepRules
-from marl_wm_envs.world_model.model import WorldModel, imagination_of
+from marl_wm_envs.world_model.model import WorldModel, imagination_of, logs_for
 from marl_wm_envs.world_model.trust import display
 from marl_wm_envs.world_model.trust.cautions import Caution, cautions
+from marl_wm_envs.world_model.trust.drift import drifted
 from marl_wm_envs.world_model.trust.features import LoggedFeatures
 from marl_wm_envs.world_model.trust.held_out import Measures, one_step
 from marl_wm_envs.world_model.trust.logs_check import about_logs, reward_stds
 from marl_wm_envs.world_model.trust.policy_check import policy_measures
 from marl_wm_envs.world_model.trust.recognition import recognise
 from marl_wm_envs.world_model.trust.replays import bands, by_horizon, example_episode
+from marl_wm_envs.world_model.trust.rivals import Errors, one_step_errors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,12 +74,11 @@ def report(
     Pass the logs that the model was fitted on, with or without newer ones. No simulator is needed.
     """
     check_counts(episodes=episodes)
-    imagination = imagination_of(model, StepRules(), seed)
-    if not isinstance(data, Dataset):
-        raise ConfigError(f"report takes a Dataset, not {type(data).__name__}: see Dataset.load")
-    imagination.check_fits(data)
-    typical = imagination.format.states(imagination.provenance.typical_frames).cpu().numpy()
-    fitted, verified = recognise(data, model._fitted_logs, typical, model.config.held_out)
+    imagination, data = imagination_of(model, StepRules(), seed), logs_for(model, data, "report")
+    typical = imagination.provenance.typical_frames[:, : imagination.format.observation_offsets[-1]].cpu().numpy()
+    fitted, verified, newer = recognise(
+        data, model._fitted_logs, typical[:, : data.spec.state_size], model.config.held_out
+    )
     usable = usable_steps(data, model.dynamics.history)
     usable |= ~usable.any()
     new = usable & ~fitted
@@ -95,6 +96,8 @@ def report(
             **about_logs(data, usable, std),
             "rewards_without_next_state": imagination.dynamics.ignores_next_frame,
             "frozen_features": _frozen(imagination, features),
+            "drifted": drifted(data, usable & newer, typical, features),
+            "confounded": model.dynamics.confounded,
         },
         "error_by_horizon": by_horizon(imagination, data, rows, features, seed),
         "bands": bands(imagination, data, rows, seed),
@@ -102,10 +105,29 @@ def report(
         "example_episode": example_episode(imagination, data, rows, seed),
         "policy": None,
     }
+    seen = np.flatnonzero(usable & fitted & new.any())
+    _add_rivals(measures, one_step_errors(imagination, data, rows, seen, features, std, seed), features)
     if policy is not None:
         rollout = model.rollout(None, policy, horizon=None, samples=episodes, seed=seed)
         measures["policy"] = policy_measures(rollout, data, usable, new, seed)
     return TrustReport(measures, cautions(measures))
+
+
+def _add_rivals(measures: Measures, errors: Errors, features: LoggedFeatures) -> None:
+    places, size = {name: column for column, name in enumerate(features.names)}, len(features.names)
+    for row in measures["features"]:
+        column = places[row["name"]]
+        row |= {name: float(np.sqrt(getattr(errors, name)[column])) for name in ("linear", "noise")}
+        row["avoidable"] = errors.avoidable([column])
+    ending = size + features.spec.n_agents
+    parts = {
+        "dynamics": slice(size),
+        "reward": slice(size, ending),
+        "endings": [ending],
+        "deaths": slice(ending + 1, None),
+    }
+    measures["avoidable_error"] = {name: errors.avoidable(columns) for name, columns in parts.items()}
+    measures["example_episode"]["names"] = features.names[: features.spec.state_size]
 
 
 def _some_episodes(data: Dataset, steps: np.ndarray, seed: int) -> np.ndarray:

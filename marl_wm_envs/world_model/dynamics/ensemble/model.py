@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ from marl_wm_envs.world_model.dynamics.ensemble.transition import build_transiti
 from marl_wm_envs.world_model.frames import ModelState
 
 # Shares of the configured updates.
-READOUT_SHARE, OUTCOME_SHARE, SIMPLE_OUTCOME_SHARE = 0.4, 0.75, 0.3
+READOUT_SHARE, OUTCOME_SHARE, SIMPLE_OUTCOME_SHARE, ADAPTED_SHARE = 0.4, 0.75, 0.3, 0.25
 
 
 class SampledOutcome(NamedTuple):
@@ -75,6 +76,18 @@ class Ensemble(Dynamics[WorldModelConfig]):
         share = OUTCOME_SHARE if self.facts.causes is None else SIMPLE_OUTCOME_SHARE
         flagged = None if self.rules is None else examples.inputs[:, columns.size :].max(1) > 0
         fitter.train("rewards", self.outcome, examples, checks, share, rare=flagged)
+
+    def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+        fitter = PredictorTrainer(self.config, trainer.within("adapted"))
+        sides = [Transitions.of(data, self, self.columns, rows) for rows in (training, held_out)]
+        parts = {
+            "dynamics": (self.transition, lambda steps: steps.next_frames),
+            "observations": (self.readout, partial(readout_examples, self.columns)),
+            "rewards": (self.outcome, partial(outcome_examples, blind=self.facts.blind, rules=self.rules)),
+        }
+        for name, (predictor, examples_of) in parts.items():
+            if predictor:
+                fitter.train(name, predictor, examples_of(sides[0]), examples_of(sides[1]), ADAPTED_SHARE)
 
     def header(self) -> dict[str, Any]:
         return self.facts._asdict() | ({} if self.rules is None else {"rules": self.rules.header()})

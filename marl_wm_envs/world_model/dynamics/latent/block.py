@@ -78,6 +78,14 @@ class Block(Tables):
         tables = {name: value.float() for name, value in floats.items()}
         return cls(None, sensors=sensors, inputs=inputs, model=model, exact=found.exact, **tables)
 
+    def widen(self, states: Tensor, series: Series) -> None:
+        """So that it reaches the `states` [moments, state] of a newer `series`."""
+        low, high = states.float().aminmax(dim=0)
+        slack = (high - low) * ((low < self.reach[0] - NEGLIGIBLE) | (high > self.reach[1] + NEGLIGIBLE))
+        self.reach = torch.stack([self.reach[0].minimum(low - slack), self.reach[1].maximum(high + slack)])
+        causes = torch.cat([states.float(), series.inputs[:, self.inputs]], 1)[series.runs.before]
+        self.furthest = self.furthest.maximum(torch.addmm(self.centre, causes, self.metric).norm(dim=1).max())
+
     @property
     def sensor_std(self) -> Tensor:
         """[sensors], in standard scores."""

@@ -14,7 +14,7 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.latent.block import Block
 from marl_wm_envs.world_model.dynamics.latent.distances import Distance, Distances
-from marl_wm_envs.world_model.dynamics.latent.hints import hints_matter, logged_hints
+from marl_wm_envs.world_model.dynamics.latent.hints import has_trial, hints_matter, identify_beside, logged_hints
 from marl_wm_envs.world_model.dynamics.latent.identification import identify
 from marl_wm_envs.world_model.dynamics.latent.learning import learn, surprises
 from marl_wm_envs.world_model.dynamics.latent.logged import logged_outcomes
@@ -30,7 +30,7 @@ MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
 LINEAR_STEPS, FEWEST_LINEAR_STEPS, MOST_TESTED = 12_000, 2000, 20_000
 UPDATES_PER_ITERATION, MOST_ITERATIONS = 50, 80
 LEAST_CHANGE = 0.05  # in standard scores
-FEWEST_EVENTS = 10
+FEWEST_EVENTS, MOST_PUSHED = 10, 128
 # A reward that leans on the last one can drift. It may where the state leaves this share of its variance, and the last
 # reward cuts that to this share.
 POORLY_EXPLAINED, WORTH_RECALLING = 0.1, 0.7
@@ -46,26 +46,31 @@ def fit_parts(
     model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
 ) -> tuple[System, Outcome, Recall | None]:
     config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
-    system, groups = wired(model, data, runs := Runs.cut(data, training, False, most), False)
-    hints = logged_hints(model.format, data, config.updates, trainer)
-    if hints is not None and hints_matter(system.series(data, Runs.cut(data, training, False, MOST_TESTED)), hints):
-        system, groups = wired(model, data, runs, True)
+    system, groups = wired(model, data, runs := Runs.cut(data, training, False, most))
+    hints, is_trial = logged_hints(data, config.updates, trainer), has_trial(data)
+    if hints is not None:
+        tested = system.series(data, Runs.cut(data, training, False, MOST_TESTED))
+        rewards = data.rewards[:, : None if is_trial else 0] / (data.rewards[training].std() or 1)
+        if (matter := hints_matter(tested, hints.columns, torch.from_numpy(rewards))) or is_trial:
+            system, groups = wired(model, data, runs, hints.columns.shape[1], matter and is_trial)
+    columns, usual = hints if hints is not None and system.hints else (None, None)
     count = sum(map(len, groups))
     few = max(LINEAR_STEPS // max(count, 1 + 2 * system.has_gaps), FEWEST_LINEAR_STEPS)
     limits = (training, most), (held_out, most // 8), (training, few)
-    sides = Sides(*(system.series(data, Runs.cut(data, rows, system.has_gaps, size), hints) for rows, size in limits))
+    sides = Sides(*(system.series(data, Runs.cut(data, rows, system.has_gaps, size), columns) for rows, size in limits))
     iterations = min(config.updates // UPDATES_PER_ITERATION, MOST_ITERATIONS // (1 if count < 3 else 4))
 
     states, causes = [list[Tensor]() for _ in sides], None
     for index, group in enumerate(groups):
         own = Sides(*(system.series_of(series, earlier) for series, earlier in zip(sides, states, strict=True)))
-        blocks = [_block(system, sensors, owner, own, iterations) for sensors, owner in group]
         is_acted_on = index > 0 or not system.has_exogenous
-        if is_acted_on and system.hints and not system.has_gaps and all(block.is_direct for block in blocks):
+        blocks = [_block(system, *part, own, iterations, usual if is_acted_on else None) for part in group]
+        is_seen = not system.has_gaps and all(block.is_direct for block in blocks)
+        if is_acted_on and system.hints and is_seen and not is_trial:
             # Nothing is hidden that a logger could have seen, so the hints only stood in for a curved effect.
             for series in (*sides, *own):
                 series.inputs[:, system.hint_columns(0)] = 0
-            blocks = [_block(system, sensors, owner, own, iterations) for sensors, owner in group]
+            blocks = [_block(system, *part, own, iterations, None) for part in group]
         smoothed, *targets = surprises(blocks, own.training)
         inputs = torch.cat([smoothed, own.training.inputs], 1)[own.training.runs.before]
         # For now it only reads its sensors out, so that distances can be measured.
@@ -80,14 +85,12 @@ def fit_parts(
         )
         system.parts[-1] = transition = Transition(blocks, distances, config.members)
         if is_acted_on:
-            transition.network.muted = system.hint_columns(transition.size)
+            system.restrict(transition)
         del inputs, targets, smoothed
         name = "dynamics" if is_acted_on else "exogenous"
         learn(name, transition, own.training, own.held_out, config, trainer)
         for earlier, series in zip(states, own, strict=True):
-            filtered, offsets = transition.states(series)
-            is_last = index + 1 == len(groups)
-            earlier.append(surprises(blocks, series, offsets)[0] if is_last else filtered.float())
+            earlier.append(states_in(transition, series, index + 1 == len(groups)))
 
     wholes = [torch.cat([series.readings[:, :0], *parts], 1) for series, parts in zip(sides, states, strict=True)]
     if causes is None:
@@ -102,22 +105,35 @@ def fit_parts(
     outcome, error = outcome_of("rewards", *logged)
     if error > POORLY_EXPLAINED:
         recall = Recall.fit(data, training)
-        for index, (steps, (runs, *_)) in enumerate(zip(logged, sides, strict=False)):
-            recalled = recall.logged(system, data, runs.steps[runs.before])
-            logged[index] = steps._replace(inputs=torch.cat([steps.inputs, recalled], 1))
-        recalling, remaining = outcome_of("recalled-rewards", *logged)
+        logged = [recalling(recall, system, data, *pair) for pair in zip(logged, sides, strict=False)]
+        with_recall, remaining = outcome_of("recalled-rewards", *logged)
         if remaining < WORTH_RECALLING * error:
-            return system, recalling, recall
+            return system, with_recall, recall
     return system, outcome, None
 
 
-def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations: int) -> Block:
+def states_in(transition: Transition, series: Series, is_last: bool) -> Tensor:
+    """[moments, state]. The next part reads filtered ones, as it will in a rollout, and the outcome smoothed ones."""
+    filtered, offsets = transition.states(series)
+    return surprises(transition.parts, series, offsets)[0] if is_last else filtered.float()
+
+
+def recalling(recall: Recall, system: System, data: Dataset, steps: Logged, series: Series) -> Logged:
+    recalled = recall.logged(system, data, series.runs.steps[series.runs.before])
+    return steps._replace(inputs=torch.cat([steps.inputs, recalled], 1))
+
+
+def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations: int, usual: Tensor | None) -> Block:
     """One that an agent owns is moved linearly by that agent's actions alone. The network adds the rest."""
     inputs, (agents, width) = torch.arange(sides.training.inputs.shape[1]), system.wiring.actions.mean.shape
     if owner >= 0:
-        inputs = inputs[(inputs // width % agents == owner) | (inputs >= agents * width + system.hints)]
+        inputs = inputs[(inputs // width % agents == owner) | (inputs >= agents * width * (1 + bool(system.hints)))]
     training, held_out, linear = (series.part(sensors, inputs) for series in sides)
-    return Block.fit(sensors, inputs, identify(linear, held_out, iterations), training)
+    if usual is not None:
+        found = identify_beside(usual[:, inputs[inputs < agents * width]], linear, held_out, iterations)
+        return Block.fit(sensors, inputs, found, training)
+    # An exogenous reading is taken at its word, since what it drives, such as a bill, often follows it exactly.
+    return Block.fit(sensors, inputs, identify(linear, held_out, iterations, noisy=len(inputs) > 0), training)
 
 
 def _causes(
@@ -145,6 +161,7 @@ def _pushes(
     if not scores.any():
         return []
     size = surprised.float() if not surprised.all() else scores.square().mean(1, keepdim=True).sqrt()
+    scores = scores[:, _sample(scores.shape[1])[:MOST_PUSHED]] if scores.shape[1] > MOST_PUSHED else scores
     search = Search(system.format, _frames_before(system, inputs[rows]), inputs[rows], _fold(runs, rows))
     return search.pushes(scores, [*search.distances(size), *causes])
 

@@ -41,15 +41,15 @@ class Identified(NamedTuple):
     exact: bool = False  # the state is the readings, and most steps follow the linear part to within rounding
 
 
-def identify(series: Series, held: Series, iterations: int) -> Identified:
-    """Tries the readings themselves as the state, then with some of their past, and then as noisy views of a state."""
+def identify(series: Series, held: Series, iterations: int, noisy: bool = True) -> Identified:
+    """Tries the readings themselves as the state, then with some of their past, and as `noisy` views of a state."""
     readings = _filled(series)
     direct = readings @ whitening(readings, LEAST_NOISE)
     if (exact := _exact_transition(series, direct)) is not None:
         return Identified(_aligned(_fitted_to(series, direct, readings).changed(transition=exact)), True)
 
     best, highest, count = None, -np.inf, float(series.seen.sum() + held.seen.sum())
-    for model in sorted(_candidates(series, readings, direct), key=lambda model: model.size):
+    for model in sorted(_candidates(series, readings, direct, noisy), key=lambda model: model.size):
         model, likelihood = _improved(model, series, round(TRIAL_SHARE * iterations))
         # Few episodes are held out, so the others count too, less Akaike's penalty for the model's parameters.
         likelihood += smooth(model, held).likelihood - model.transition.numel() - model.size * readings.shape[1]
@@ -128,7 +128,7 @@ def _improved(model: StateSpace, series: Series, iterations: int) -> tuple[State
     return model, found.likelihood
 
 
-def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[StateSpace]:
+def _candidates(series: Series, readings: Tensor, direct: Tensor, noisy: bool) -> Iterator[StateSpace]:
     """Hidden states are canonical variates of the past and the future (Larimore)."""
     yield (plain := _fitted_to(series, direct, readings))
     runs, inputs = series.runs, series.inputs
@@ -144,6 +144,8 @@ def _candidates(series: Series, readings: Tensor, direct: Tensor) -> Iterator[St
 
     for hidden in _variates(past[now], future, with_one(planned, direct[now]), MOST_HIDDEN):
         yield _fitted_to(series, torch.cat([direct, past @ hidden], 1), readings)
+    if not noisy:
+        return
     one_step = (plain.readout[:-1].T @ plain.process_noise * plain.readout[:-1].T).sum(1)
     for directions in _variates(past[now], future, with_one(planned), direct.shape[1] + MOST_HIDDEN):
         states = past @ directions

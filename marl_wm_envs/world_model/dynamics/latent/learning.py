@@ -44,7 +44,7 @@ def learn(
         return
     sides = [_examples(transition, part) for part in (series, held)]
     _refit(transition, sides)
-    if transition.gated:
+    if transition.gated and not len(network.earlier):
         network.fitted[-1, -1] = sides[0][1].float().mean().logit(1e-6)
         network.fit_logits(torch.tensor([2 * count]), transition.loss, *sides)
 
@@ -68,6 +68,7 @@ def _refit(transition: Transition, sides: Sides) -> None:
     for inputs, surprised, scores, _ in sides if transition.distances.count else ():
         inputs, scores = inputs[surprised[:, 0]], scores[surprised[:, 0]]
         means = torch.cat([network(chunk)[..., :count].mean(0) for chunk in inputs.split(CHUNK)])
+        inputs[:, network.settled] = 0
         pairs += [inputs[:, network.first_direct :], scores - means]
     if pairs:
         network.fitted[:, :count] += ridge(*pairs)

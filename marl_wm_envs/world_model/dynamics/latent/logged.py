@@ -13,8 +13,14 @@ from marl_wm_envs.world_model.dynamics.latent.system import System
 
 
 def logged_outcomes(
-    model: Dynamics[WorldModelConfig], system: System, data: Dataset, series: Series, states: Tensor
+    model: Dynamics[WorldModelConfig],
+    system: System,
+    data: Dataset,
+    series: Series,
+    states: Tensor,
+    shared: bool | None = None,
 ) -> Logged:
+    """By default, rewards are `shared` if they are so in these logs."""
     runs, format = series.runs, model.format
     steps, now = runs.steps[runs.before], runs.frames[runs.before]
     frame, later = (torch.from_numpy(format.logged(data, at)) for at in (now, now + 1))
@@ -34,9 +40,9 @@ def logged_outcomes(
         blind = [bool((ended[:, 0] & ~data.logged_frames[now + 1]).any())] + [False] * 2 * acting.shape[1] + blind
         paid = np.stack([acting & alive, acting & ~alive], 1)
     blinding = Blinding(flags=np.array(blind, bool), change_std=system.change_std)
-    hints = system.hint_columns(2 * states.shape[1])
+    hints = system.muted_columns(2 * states.shape[1])
     found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid, blinding, hints)
-    return _for_the_team(found) if _is_shared(data) else found
+    return _for_the_team(found) if (_is_shared(data) if shared is None else shared) else found
 
 
 def _is_shared(data: Dataset) -> bool:

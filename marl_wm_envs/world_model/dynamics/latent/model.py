@@ -11,6 +11,7 @@ from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
+from marl_wm_envs.world_model.dynamics.latent.adapting import adapt_parts
 from marl_wm_envs.world_model.dynamics.latent.calibration import calibrate
 from marl_wm_envs.world_model.dynamics.latent.fitting import fit_parts
 from marl_wm_envs.world_model.dynamics.latent.outcome import Outcome
@@ -46,6 +47,11 @@ class Latent(Dynamics[WorldModelConfig]):
         self.system, self.outcome, self.recall = fit_parts(self, data, training, checked, trainer.within("latent"))
         calibrate(self, self.system, data, checked)
 
+    def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
+        checked = held_out if len(held_out) else training
+        adapt_parts(self, data, training, checked, trainer.within("adapted"))
+        calibrate(self, self.system, data, checked)
+
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.system = System.read(tensors, "system", self.format, self.config.members)
         self.outcome = Outcome.read(tensors, "outcome", self.config.members)
@@ -77,8 +83,9 @@ class Latent(Dynamics[WorldModelConfig]):
     def step(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """With no `generator`, it takes what is likeliest."""
         system, inputs = self.system, self.system.inputs(state.frame, state.alive, actions)
-        moved = system(state.memory[:, : system.size], inputs, generator)
-        found = self._outcome(state, moved.state, inputs, generator)
+        size = system.size + (0 if self.recall is None else self.recall.size)
+        moved = system(state.memory[:, : system.size], inputs, generator, state.memory[:, size:])
+        found = self._outcome(state._replace(memory=state.memory[:, :size]), moved.state, inputs, generator)
         memory = moved.state
         if self.recall is not None:
             memory = torch.cat([memory, self.recall(system, found.rewards, state.alive, actions)], 1)
@@ -133,6 +140,31 @@ class Latent(Dynamics[WorldModelConfig]):
         moved = self.system.moved(frames, moves.flatten(0, 1).to(frames.device))
         return self.format.within_spaces(moved) * self.format.shown(alive), alive
 
+    @torch.no_grad()
+    def exogenous_states(self, data: Dataset) -> Tensor | None:
+        if not self.system.has_exogenous:
+            return None
+        return self._believed(data, np.arange(data.n_transitions), 1, None)[:, : self.system.transitions[0].size]
+
+    def told_exogenous(self, state: ModelState, known: Tensor, where: Tensor) -> ModelState:
+        return state._replace(memory=torch.cat([state.memory, known, where[:, None].float()], 1))
+
+    @property
+    def exogenous_columns(self) -> np.ndarray:
+        count = sum(
+            len(block.sensors) for part in self.system.transitions[: self.system.has_exogenous] for block in part.parts
+        )
+        return self.system.wiring.readings.column[:count].cpu().numpy()
+
+    @property
+    def uses_hints(self) -> bool:
+        is_trial = self.system.hints > self.system.wiring.actions.mean.numel()
+        return bool(self.system.hints and (is_trial or self.system.needs_past))
+
+    @property
+    def confounded(self) -> bool:
+        return bool(self.system.wiring.confounded)
+
     @property
     def summary(self) -> str:
         return f"{self.config.members} members"
@@ -142,7 +174,7 @@ class Latent(Dynamics[WorldModelConfig]):
         blocks = [block for part in self.system.transitions for block in part.parts]
         noisy = sum(int((block.sensor_std > NOISY).sum()) for block in blocks)
         hidden = sum(block.hidden for block in blocks)
-        hints = ", effects taken from exploratory actions" if self.system.hints and self.system.needs_past else ""
+        hints = ", effects taken from exploratory actions" if self.uses_hints else ""
         return f"Latent, {self.system.size} states ({hidden} hidden), {noisy} noisy features{hints}"
 
     @property

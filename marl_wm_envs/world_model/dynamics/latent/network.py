@@ -40,9 +40,10 @@ class Correction(nn.Module):
     def __init__(self, members: int, plain: int, ramps: int, direct: int, width: int, outputs: int) -> None:
         super().__init__()
         self.plain, self.first_direct = plain, plain + ramps - direct
-        self.muted = slice(0)  # inputs that the members are fitted without
+        self.muted = self.settled = slice(0)  # inputs that the members are fitted without, and the linear fit
         self.register_buffer("fitted", torch.zeros(direct + 1, outputs))
         self.register_buffer("bounds", torch.zeros(2, plain + ramps // POOLED))  # only the fit reaches beyond the logs
+        self.earlier = self.bounds[:0].clone()  # the bounds of earlier logs, while it is adapted to newer ones
         self.hidden = nn.ModuleList(EnsembleLinear(members, size, width) for size in (self.bounds.shape[1], width))
         self.last = EnsembleLinear(members, width, outputs, gain=0.0)
 
@@ -120,7 +121,7 @@ class Correction(nn.Module):
         rows, size = len(examples[0]), BATCHES_PER_UPDATE * config.batch_size
         picks = torch.randperm(len(held_out[0]))[:MOST_HELD_OUT]
         data, held = [part.to(trainer.device) for part in examples], [p[picks].to(trainer.device) for p in held_out]
-        self.bounds.copy_(torch.stack(self._coarse(examples[0]).aminmax(dim=0)))
+        self.bounds.copy_(torch.stack(torch.cat([self._coarse(examples[0]), self.earlier]).aminmax(dim=0)))
         self.bounds[:, self.muted] = 0
         self.to(trainer.device)
         optimiser = Optimiser(self, config.learning_rate, updates, config.weight_decay)

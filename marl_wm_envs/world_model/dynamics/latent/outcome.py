@@ -30,7 +30,7 @@ class Logged(NamedTuple):
     rewards: np.ndarray  # [steps, heads]
     paid: np.ndarray  # [steps, phases, heads]: true in the step's own phase, for those who acted
     blinding: "Blinding"
-    hints: slice  # of the inputs
+    muted: slice  # of the inputs
 
     def with_blinded_rows(self) -> "Logged":
         """Each step once more without its change of state, for the flags that must not read that."""
@@ -92,7 +92,7 @@ class Outcome(nn.Module):
         cls, name: str, steps: Logged, held: Logged, distances: Distances, config: WorldModelConfig, trainer: Trainer
     ) -> Self:
         self = cls(_described(steps), distances, steps.blinding, config.members)
-        self.network.muted = steps.hints
+        self.network.muted = steps.muted
         steps, held = steps.with_blinded_rows(), held.with_blinded_rows()
         inputs, checked = (self.features(part.inputs) for part in (steps, held))
         fitted = self.network.fitted
@@ -112,6 +112,14 @@ class Outcome(nn.Module):
             self.network.fit_logits(torch.arange(logits), self.loss, examples, checks)
         self.network.learn(name, self.loss, lambda: (examples, checks), config, SHARE, trainer)
         return self
+
+    def adapt(self, name: str, steps: Logged, held: Logged, config: WorldModelConfig, trainer: Trainer) -> None:
+        """Go on from the present weights."""
+        found, limits = _described(steps).limits, self.rewards.limits
+        limits.copy_(torch.stack([limits[0].minimum(found[0]), limits[1].maximum(found[1])]))
+        parts = [part._replace(blinding=self.blinding).with_blinded_rows() for part in (steps, held)]
+        sides, self.network.muted = [[self.features(p.inputs), *self._targets(p)] for p in parts], steps.muted
+        self.network.learn(name, self.loss, lambda: sides, config, SHARE, trainer)
 
     @torch.no_grad()
     def unexplained(self, steps: Logged) -> float:

@@ -1,5 +1,6 @@
 """Between frames and the readings of sensors: what varies, in which units, and how a missing reading is written."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -31,17 +32,32 @@ class Readings(Tables):
     witnesses: Tensor  # [gaps]: one of the coded sensors for each
 
     @classmethod
-    def fit(cls, frames: np.ndarray, shown: np.ndarray, previous: np.ndarray, sensors: np.ndarray) -> Self:
-        """From `frames` [rows, columns], of which `shown` are real. Row `previous` [rows] came just before each."""
+    def fit(
+        cls,
+        frames: np.ndarray,
+        shown: np.ndarray,
+        previous: np.ndarray,
+        sensors: np.ndarray,
+        declared: Mapping[int, float | None],
+    ) -> Self:
+        """From `frames` [rows, columns], of which `shown` are real. Row `previous` [rows] came just before each.
+
+        `declared` has the codes for missing readings that are known, by column.
+        """
         usual, seen = frames[shown.argmax(0), np.arange(frames.shape[1])], shown.copy()
         tables, codes, limits, static = {}, {}, [], []
         for sensor, column in enumerate(sensors):
             values = frames[shown[:, column], column]
             follows = shown[:, column] & shown[previous, column] & (previous != np.arange(len(frames)))
             after, before = frames[follows, column], frames[previous[follows], column]
-            if (few := few_values(values)) is not None:
+            few, code = few_values(values), declared.get(column)
+            if code is not None and (values == code).any():
+                few = few_values(values[values != code])
+            else:
+                code = _code(values, before, after) if few is None else None
+            if few is not None:
                 tables[sensor] = few
-            elif (code := _code(values, before, after)) is not None:
+            if code is not None:
                 codes[sensor], values = code, values[values != code]
                 seen[:, column] &= frames[:, column] != code
             ends = (values.min(), -np.inf), (values.max(), np.inf)
@@ -68,6 +84,13 @@ class Readings(Tables):
             gap=gap.ravel(),
             witnesses=witnesses,
         )
+
+    def widen(self, frames: np.ndarray, shown: np.ndarray) -> None:
+        """So that what newer `frames` [rows, columns] have `shown` is within its limits."""
+        scores, seen = self(frame := torch.from_numpy(frames), torch.from_numpy(shown))
+        for side, (pick, far) in enumerate(((torch.amin, torch.inf), (torch.amax, -torch.inf))):
+            for table, values in ((self.limits, frame[:, self.column]), (self.plausible, FAR * scores)):
+                table[side] = pick(torch.cat([table[None, side], torch.where(seen, values, far)]), 0)
 
     def forward(self, frame: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         """Standard scores and whether each was seen, [batch, sensors], from `frame` and `shown` [batch, columns]."""

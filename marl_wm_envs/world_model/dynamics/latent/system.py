@@ -25,7 +25,8 @@ class Wiring(Tables):
     sources: Tensor  # [frame columns]: each one's place in [the frame before, the sensors, the masks that vary]
     changing: Tensor  # whether agents leave or join
     joining: Tensor
-    hinted: Tensor  # whether the actions are followed by as many hints, which are zero except in fitting
+    hints: Tensor  # how many inputs follow the actions, which are zero except in fitting
+    confounded: Tensor  # whether randomised actions had other results than deliberate ones
 
 
 class System(nn.Module):
@@ -38,7 +39,7 @@ class System(nn.Module):
         self.format, self.wiring, self.parts = format, wiring, nn.ModuleList()
         self.changing, self.joining = bool(wiring.changing), bool(wiring.joining)
         self.has_gaps, self.has_exogenous = self.changing or len(wiring.readings.coded) > 0, exogenous
-        self.hints = wiring.actions.mean.numel() * bool(wiring.hinted)
+        self.hints = int(wiring.hints)
         self.has_boxes = not all(format.spec.action_counts)
 
     @classmethod
@@ -61,7 +62,16 @@ class System(nn.Module):
 
     def hint_columns(self, first: int) -> slice:
         """Among columns in which the inputs start at `first`."""
-        return slice(first + self.hints, first + 2 * self.hints)
+        return slice(start := first + self.wiring.actions.mean.numel(), start + self.hints)
+
+    def muted_columns(self, first: int) -> slice:
+        """Hints act linearly alone, unless a trial shows a hidden cause. A network might take them for the actions."""
+        return slice(0) if self.wiring.confounded else self.hint_columns(first)
+
+    def restrict(self, transition: Transition) -> None:
+        """Before the part that the actions move is trained. Their linear effects are settled if hints told them apart."""
+        transition.network.muted = self.muted_columns(transition.size)
+        transition.network.settled = slice(transition.size, self.hint_columns(transition.size).stop * bool(self.hints))
 
     @property
     def needs_past(self) -> bool:
@@ -74,13 +84,18 @@ class System(nn.Module):
         parts[0] = nn.functional.pad(parts[0], (0, self.hints)) if self.hints else parts[0]
         return joined([*parts, self.wiring.readings.gaps(frame).float()] if len(self.wiring.readings.coded) else parts)
 
-    def forward(self, state: Tensor, inputs: Tensor, generator: torch.Generator | None) -> Moved:
+    def forward(self, state: Tensor, inputs: Tensor, generator: torch.Generator | None, told: Tensor) -> Moved:
+        """`told` [batch, none or exogenous state + 1] may hold the next exogenous state, and whether to take that."""
         parts = self.transitions
-        if len(parts) < 2:
-            own = inputs[:, :0] if self.has_exogenous else inputs
-            return parts[0](state, own, generator) if parts else Moved(state, state, state.sum(1), state.sum(1))
-        outside, inside = state.split([part.size for part in parts], 1)
+        if not self.has_exogenous:
+            return parts[0](state, inputs, generator) if parts else Moved(state, state, state.sum(1), state.sum(1))
+        outside, inside = state[:, : parts[0].size], state[:, parts[0].size :]
         first = parts[0](outside, inputs[:, :0], generator)
+        if told.shape[1]:
+            after, modelled = torch.where(told[:, -1:] > 0, told[:, :-1], first.state), 1 - told[:, -1]
+            first = Moved(after, after, modelled * first.disagreement, modelled * first.excess)
+        if len(parts) < 2:
+            return first
         second = parts[1](inside, torch.cat([inputs, outside, first.state], 1), generator)
         states, means, *worst = zip(first, second, strict=True)
         return Moved(joined(states), joined(means), *(torch.maximum(*pair) for pair in worst))
@@ -135,8 +150,8 @@ class System(nn.Module):
         scores, seen = self.wiring.readings(frame, format.shown(present) & logged)
         runs = runs._replace(has_gaps=bool((logged & ~seen).any()))
         inputs = self.inputs(frame, acting, format.encode_actions(actions, acting))
-        if hints is not None and self.hints:
-            inputs[:, self.hints : 2 * self.hints] = hints[runs.steps]
+        if hints is not None:
+            inputs[:, self.hint_columns(0)] = hints[runs.steps]
         return Series(runs, scores, seen, inputs)
 
     def series_of(self, series: Series, earlier: list[Tensor]) -> Series:

@@ -16,7 +16,7 @@ from marl_wm_envs.world_model.dynamics.latent.system import System, Wiring
 
 
 def wired(
-    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs, hinted: bool
+    model: Dynamics[WorldModelConfig], data: Dataset, runs: Runs, hints: int = 0, confounded: bool = False
 ) -> tuple[System, list[list[tuple[Tensor, int]]]]:
     """A system with no parts yet, and for each part the sensors and the owner of each of its blocks."""
     format, spec, at = model.format, model.spec, runs.frames
@@ -28,12 +28,13 @@ def wired(
     varies = [c for c in range(format.size) if shown[:, c].any() and np.ptp(frames[shown[:, c], c])]
     columns, masks = np.array([c for c in varies if c < features], int), [c for c in varies if c >= features]
     # An observation that copies an exogenous feature is exogenous too.
-    outside = np.zeros(len(columns), bool)
+    outside = np.isin(columns, spec.exogenous)
     for index in model.config.exogenous:
         outside |= ((frames[:, columns] == frames[:, [index]]) | ~shown[:, columns] | ~shown[:, [index]]).all(0)
     parts = [list(split_sensors(columns[rows], format.owners)) for rows in (outside, ~outside) if rows.any()]
     ordered = np.concatenate([columns[:0], *(block for part in parts for block, _ in part)])
-    readings = Readings.fit(frames, shown, runs.previous, ordered)
+    codes = {place[0]: column.code for column, place in (spec.table.joined_places() if spec.table else ())}
+    readings = Readings.fit(frames, shown, runs.previous, ordered, codes)
 
     sources = np.arange(format.size)
     moving = ~readings.static.numpy() | model.agents_join
@@ -49,7 +50,8 @@ def wired(
         sources=sources,
         changing=not acting.all(),
         joining=model.agents_join,
-        hinted=hinted,
+        hints=hints,
+        confounded=confounded,
     )
     places = {column: place for place, column in enumerate(ordered.tolist())}
     groups = [[(torch.tensor([places[c] for c in block]), owner) for block, owner in part] for part in parts]

@@ -1,0 +1,1 @@
+"""Logs in a table, from the file to a Dataset."""

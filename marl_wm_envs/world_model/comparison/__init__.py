@@ -1,0 +1,1 @@
+"""Which policies are better than the logged one, and by how much."""

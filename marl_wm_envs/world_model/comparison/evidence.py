@@ -1,0 +1,129 @@
+"""Gathers what the model, its refits and the logs themselves say of each policy."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.data.splitting import split_episodes
+from marl_wm_envs.data.wild import tame_steps
+from marl_wm_envs.training.identity import digest
+from marl_wm_envs.training.trainer import Trainer
+from marl_wm_envs.world_model.clone import Clone
+from marl_wm_envs.world_model.comparison.fitted_q import FittedQ, Frames, Opinion
+from marl_wm_envs.world_model.comparison.reruns import LoggedActions, Reruns, allowed_steps
+from marl_wm_envs.world_model.dynamics.latent.hints import logged_hints
+from marl_wm_envs.world_model.model import WorldModel
+from marl_wm_envs.world_model.rollout import actions_along
+from marl_wm_envs.world_model.trust.logs_check import tame_returns
+from marl_wm_envs.world_model.trust.policy_check import share_far
+
+MOST_STEPS, MOST_CELLS, FEWEST_BLOCKS, CLONE_UPDATES, CHUNK = 25_000, 20_000_000, 4, 3000, 4096
+UNUSUAL = 0.003  # of the logged actions are less likely than one that has no support
+
+
+class Refit(NamedTuple):
+    model: WorldModel
+    unseen: np.ndarray  # [episodes] of the logs
+
+
+class Evidence(NamedTuple):
+    """On one policy."""
+
+    returns: np.ndarray  # [the model and then each refit, episodes]
+    opinion: Opinion | None
+    distance: float  # from the logged actions: the share that differ, or for a Box standard deviations
+    unsupported: float  # the share of its actions that the logs hardly ever show in such a situation
+    far: float  # the share of its imagined steps that are far from any logged state
+    departure: float  # from the usual action, in the logged actions' own deviations from that
+
+
+_REFITS = WeakKeyDictionary[WorldModel, dict[tuple, list[Refit]]]()
+
+
+def refitted(model: WorldModel, data: Dataset, count: int, seed: int, progress: bool) -> list[Refit]:
+    """Models of the same kind, each on a random half of the episodes.
+
+    Half of the logs varies as much as a bootstrap sample does, costs half as much, and leaves the other half to check.
+    """
+    if len(np.unique(data.blocks)) < FEWEST_BLOCKS:
+        raise DataError(f"an interval needs at least {FEWEST_BLOCKS} episodes: log more, or pass a shorter horizon")
+    known = _REFITS.setdefault(model, {}).setdefault((digest(data), seed), [])
+    for index in range(len(known), count):
+        half = split_episodes(data, 0.5, seed + index // 2)[index % 2]
+        options = {"dynamics": type(model.dynamics), "seed": seed + 1 + index, "device": model.device}
+        known.append(Refit(WorldModel.fit(data.select(half), model.config, progress=progress, **options), ~half))  # type: ignore[arg-type]
+    return known[:count]
+
+
+class Study:
+    """It plays at most MOST_STEPS of the logs again, in at least `episodes` episodes for each model."""
+
+    def __init__(self, model: WorldModel, logs: Dataset, refits: list[Refit], episodes: int, trainer: Trainer) -> None:
+        seed, order = trainer.seed, np.random.default_rng(trainer.seed).permutation(logs.n_episodes)
+        most = min(MOST_STEPS, MOST_CELLS // int(max(logs.lengths.max(), model.dynamics.frame_size)))
+        kept = np.sort(order[: max((logs.lengths[order].cumsum() <= most).sum(), FEWEST_BLOCKS)])
+        self.data = data = logs.select(kept)
+        self.seed, self.usable = seed, tame_steps(data)
+        self.logged = tame_returns(data, self.usable | (False if data.filled is None else data.filled))
+        repeats = -(-episodes // data.n_episodes)
+        self.reruns = [Reruns(each, data, repeats, seed) for each in (model, *(refit.model for refit in refits))]
+        self.clone = Clone(data, min(CLONE_UPDATES, model.config.updates), trainer, self.usable[:, None])
+        found = logged_hints(data, model.config.updates, trainer) if model.dynamics.uses_hints else None
+        hints = torch.zeros(data.n_transitions, 0) if found is None else found.columns
+        self.fitted_q = FittedQ(data, self.usable, allowed_steps(data, model.spec.horizon), self.clone, hints, trainer)
+        self.imagined, self.paid = self._one_step_ahead([refit.unseen[kept] for refit in refits[:2]])
+
+    def stand_ins(self) -> tuple[Evidence, np.ndarray]:
+        """For the logged controller, which we lack: a clone, and the returns under its own actions played blindly."""
+        return self.evidence(self.clone), self._returns(LoggedActions(self.data, self.clone))[0]
+
+    def evidence(self, policy: Policy) -> Evidence:
+        data, clone, (returns, visited) = self.data, self.clone, self._returns(policy)
+        actions = actions_along(policy, data, data.observations, data.masks, data.alive, self.seed)
+        its_actions = actions_along(policy, data, *self.imagined[1:], self.seed)
+        now = data.step_frames
+        codes, acting = (
+            clone.codes(actions[now], data.alive[now]),
+            clone.acting & torch.from_numpy(self.usable)[:, None],
+        )
+        least = np.quantile(clone.log_likelihood(clone.taken, clone.law)[acting], UNUSUAL)
+        unsupported = clone.log_likelihood(codes, clone.law)[acting] < least
+        scales = torch.where(clone.encoder.discrete[:, 0], 2, clone.box.sum(1))
+        distance = ((codes - clone.taken).square().sum(2) / scales).sqrt()[acting].mean()
+        spread = (clone.taken - clone.means)[self.usable].square().mean(0).sum(1).clamp(min=1e-6)
+        departure = ((codes - clone.means).square().sum(2) / spread * acting).sum(1).sqrt()[self.usable].mean()
+        sides = (data.states[now[side[data.step_episodes]]] for side in split_episodes(data, 0.1, self.seed))
+        return Evidence(
+            returns,
+            self.fitted_q.opinion(actions, self.imagined, its_actions, self.paid),
+            float(distance),
+            float(unsupported.float().mean()),
+            share_far(visited, *sides, self.seed),  # type: ignore[call-arg, arg-type]
+            float(departure),
+        )
+
+    def _returns(self, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
+        """[models, episodes], and the states [rows, features] that the policy visits in the first model."""
+        first = self.reruns[0].play(policy)
+        others = [reruns.returns(reruns.play(policy)) for reruns in self.reruns[1:]]
+        return np.stack([self.reruns[0].returns(first), *others]), first.states[:, :-1][first.taken]
+
+    def _one_step_ahead(self, unseen: list[np.ndarray]) -> tuple[Frames, np.ndarray]:
+        """What follows each logged step, and the team's reward [steps], by a refit that has not seen its episode."""
+        data, paid = self.data, self.data.team_rewards
+        frames = Frames(*(part.copy() for part in (data.states, data.observations, data.masks, data.alive)))
+        for reruns, episodes in zip(self.reruns[1:], unseen, strict=False):
+            steps, format = np.flatnonzero(episodes[data.step_episodes] & self.usable), reruns.dynamics.format
+            for rows in np.array_split(steps, len(steps) // CHUNK + 1) if len(steps) else ():
+                state = reruns.imagination.logged(data, rows)
+                step = reruns.after(state, torch.from_numpy(data.actions[rows]).to(state.frame.device), rows, rows >= 0)
+                found = [read(step.state.frame) for read in (format.states, format.observations, format.masks)]
+                for array, part in zip(frames, (*found, step.state.alive), strict=True):
+                    array[data.step_frames[rows] + 1] = part.cpu().numpy()
+                paid[rows] = (step.rewards.sum(1) / state.alive.sum(1)).cpu().numpy()
+        return frames, paid

@@ -1,0 +1,110 @@
+"""From the evidence on a policy to its gain, an interval and a verdict."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import scipy
+
+from marl_wm_envs.world_model.comparison.evidence import Evidence
+
+LEVEL = 0.9
+# Standard errors that no refit shows: shares of the correction for bias, and of the gain itself.
+OF_CORRECTION, OF_GAIN = 0.5, 0.1
+MOST_UNSUPPORTED, CLEAR = 0.15, 2.0  # a share of the actions, and standard errors
+
+
+@dataclass(frozen=True)
+class PolicyResult:
+    """One policy against the logs. Gains are in the reward's units, for one episode and the mean agent."""
+
+    gain: float
+    """Its return less the logs' mean return."""
+    low: float
+    """The lower end of a 90% interval, which counts the model's error."""
+    high: float
+    """The upper end."""
+    second_opinion: float | None
+    """The gain by fitted Q evaluation, which uses no model. It is None where that method breaks down."""
+    distance: float
+    """From the logged actions: the share that it would change, or for a Box by how many standard deviations."""
+    unsupported: float
+    """The share of its actions that the logs hardly ever show in such a situation."""
+    far_from_data: float
+    """The share of its imagined steps that are far from any logged state."""
+    hidden_cause: float | None
+    """The share of the unexplained variance of both the actions and their results that an unlogged cause would have
+    to explain, to erase the gain. It is None if randomised rows rule one out."""
+    notes: tuple[str, ...] = ()
+    """Why the interval was widened, if it was."""
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "cannot tell"]:
+        """Whether the whole interval lies above zero, or below it."""
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "cannot tell"
+
+
+class Baseline(NamedTuple):
+    """The logged controller's return as each model would give it, so that their common bias cancels."""
+
+    returns: np.ndarray  # [models, episodes]
+    bias: float
+    shortfall: float  # what the stand-ins lack beyond that. It may be their own fault or the model's.
+    model_error: np.ndarray | float  # [episodes], as in the clone's Opinion
+
+    @classmethod
+    def of(cls, logged: np.ndarray, clone: Evidence, replayed: np.ndarray) -> Self:
+        """Neither stand-in can beat the controller. So an excess is the model's bias, but a shortfall need not be."""
+        stand_in = max(clone.returns, replayed, key=lambda returns: returns[0].mean())
+        excess = float(stand_in[0].mean() - logged.mean())
+        error = 0.0 if clone.opinion is None else clone.opinion.model_error
+        share = 1.0 if excess >= 0 else float(np.clip(np.sum(error) / excess, 0, 1))
+        return cls(logged + share * (stand_in - logged), share * excess, (share - 1) * excess, error)
+
+
+def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: float, randomised: bool) -> PolicyResult:
+    """`logged` [episodes] are the real returns, and `steps` is the episodes' mean length."""
+    differences, opinion, notes = evidence.returns - baseline.returns, evidence.opinion, []
+    whole, *halves = differences.mean(1)
+    gain = float(whole + np.mean(halves)) / 2
+    of_refits = np.mean(np.square(np.subtract(halves, whole)))
+    of_episodes = _standard_error(differences.mean(0) / len(logged)) ** 2
+    variance = of_refits + of_episodes + (OF_CORRECTION * baseline.bias) ** 2 + (OF_GAIN * gain) ** 2
+    # Welch and Satterthwaite: only the refits' part comes from few draws.
+    freedom = len(halves) * (variance / of_refits) ** 2 if of_refits else np.inf
+    width = float(scipy.stats.t.ppf((1 + LEVEL) / 2, min(freedom, 1e6)) * np.sqrt(variance))
+    ends, second = [gain - width, gain + width + baseline.shortfall], None
+
+    def widen(to: float, note: str) -> None:
+        if not min(ends) <= to <= max(ends):
+            ends.append(to)
+            notes.append(note)
+
+    if opinion is not None:
+        second, errors = opinion.value - float(logged.mean()), opinion.model_error - baseline.model_error
+        if abs(error := float(errors.sum())) > CLEAR * _standard_error(errors):
+            widen(gain - error, "The logged steps that matter to this policy go otherwise than the model says.")
+        if second * gain < 0 and abs(second) > CLEAR * _standard_error(opinion.noise):
+            widen(second, "Fitted Q evaluation, which uses no model, disagrees.")
+    if evidence.unsupported > MOST_UNSUPPORTED:
+        note = f"The logs hardly show {evidence.unsupported:.0%} of its actions, so their effect is a guess."
+        widen(-evidence.unsupported * gain, note)
+    noise = opinion.unexplained if opinion is not None else float(logged.std() / np.sqrt(steps))
+    strength = None if randomised else robustness(abs(gain), steps * noise * evidence.departure)
+    distances = evidence.distance, evidence.unsupported, evidence.far
+    return PolicyResult(gain, min(ends), max(ends), second, *distances, strength, tuple(notes))
+
+
+def robustness(gain: float, largest_bias: float) -> float:
+    """Cinelli and Hazlett's robustness value. A cause that explains the share r biases by r / sqrt(1 - r) of the largest.
+
+    >>> round(robustness(0.5**0.5, 1.0), 3)
+    0.5
+    """
+    ratio = (gain / max(largest_bias, 1e-12 * gain, 1e-300)) ** 2
+    return float(2 / (1 + np.sqrt(1 + 4 / ratio))) if ratio else 0.0
+
+
+def _standard_error(terms: np.ndarray) -> float:
+    """Of the sum of `terms` [episodes]."""
+    return float(terms.std(ddof=1) * np.sqrt(len(terms)))

@@ -1,0 +1,107 @@
+"""Plays the logged episodes again in a model, under another policy: same starts, lengths and exogenous features."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_wm_envs.core.policy import BatchPolicy, Memory, Policy
+from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.world_model.frames import ModelState
+from marl_wm_envs.world_model.imagination import Step, StepRules
+from marl_wm_envs.world_model.model import WorldModel, imagination_of
+from marl_wm_envs.world_model.rollout import Rollout, play
+
+
+def allowed_steps(data: Dataset, horizon: int) -> np.ndarray:
+    """[episodes]: as long as each was logged, unless it ended the task, which another policy may do later."""
+    return np.where(
+        data.team_ended[data.first_steps + data.lengths - 1], np.maximum(horizon, data.lengths), data.lengths
+    )
+
+
+class Reruns:
+    """Each episode of `data` is played `repeats` times. All policies get the same random numbers."""
+
+    def __init__(self, model: WorldModel, data: Dataset, repeats: int, seed: int) -> None:
+        self.data, self.seed, self.imagination = data, seed, imagination_of(model, StepRules(), seed)
+        self.dynamics, self.episodes = model.dynamics, np.tile(np.arange(data.n_episodes), repeats)
+        self.first, self.allowed = (
+            data.first_steps[self.episodes],
+            allowed_steps(data, model.spec.horizon)[self.episodes],
+        )
+        self.starts, later = self.imagination.logged(data, self.first), data.step_frames + 1
+        self.columns = self.dynamics.exogenous_columns
+        known = (
+            self.dynamics.format.logged(data, later)[:, self.columns],
+            data.logged_frames[later] & data.alive[later].all(1),
+        )
+        self.readings, self.has_readings = (torch.from_numpy(part).to(model.device) for part in known)
+        self.hidden = self.dynamics.exogenous_states(data)
+
+    def play(self, policy: Policy) -> Rollout:
+        self.imagination.seed(self.seed)
+        memory = policy.starting_at(self.first) if isinstance(policy, LoggedActions) else None
+        return play(self.imagination, self.starts, policy, int(self.allowed.max()), self.seed, memory, self._step)
+
+    def returns(self, rollout: Rollout) -> np.ndarray:
+        """[episodes]: the mean over the repeats."""
+        return rollout.returns.reshape(-1, self.data.n_episodes).mean(0)
+
+    def after(self, state: ModelState, actions: Tensor, rows: np.ndarray, is_logged: np.ndarray) -> Step:
+        """A step in which the exogenous features move as in the steps `rows` [batch], where that `is_logged`."""
+        given = torch.from_numpy(is_logged).to(actions.device)
+        if self.hidden is not None:
+            state = self.dynamics.told_exogenous(state, self.hidden[rows], given)
+        step = self.imagination.step(state, actions, timed=False)
+        frame, shown = step.state.frame, self.dynamics.format.shown(step.state.alive)[:, self.columns]
+        given = (given & self.has_readings[rows])[:, None] & shown
+        frame[:, self.columns] = torch.where(given, self.readings[rows].to(frame), frame[:, self.columns])
+        return step
+
+    def _step(self, state: ModelState, actions: Tensor, samples: np.ndarray, age: int) -> Step:
+        lengths = self.data.lengths[self.episodes[samples]]
+        step = self.after(state, actions, self.first[samples] + np.minimum(age, lengths - 1), age < lengths)
+        return step._replace(cut=step.cut | torch.from_numpy(age + 1 >= self.allowed[samples]).to(actions.device))
+
+
+class LoggedActions(BatchPolicy):
+    """Repeats an episode's logged actions whatever it sees. The `clone` acts where they run out or are illegal."""
+
+    def __init__(self, data: Dataset, clone: BatchPolicy) -> None:
+        super().__init__(data.spec)
+        self.data, self.clone = data, clone
+
+    def reset(self, seed: int | None = None) -> None:
+        self.clone.reset(seed)
+
+    def starting_at(self, rows: np.ndarray) -> np.ndarray:
+        """The memory [batch, 2]: the next logged step, and the one after the episode's last."""
+        return np.stack([rows, rows + self.data.lengths[self.data.step_episodes[rows]]], 1)
+
+    def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return self.clone.act_batch(observations, masks)
+
+    def act_with_memory(self, observations: np.ndarray, masks: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        assert memory is not None
+        data, spec, rows = self.data, self.spec, np.minimum(memory[:, 0], memory[:, 1] - 1)
+        logged = data.actions[rows].reshape(len(rows), spec.n_agents, -1)
+        chosen = np.arange(masks.shape[2]) == logged[..., :1] - spec.action_bounds[0, :, :1]
+        fits = ((chosen & masks).any(2) | ~spec.full_masks.any(1)) & data.alive[data.step_frames[rows]]
+        fits &= (memory[:, 0] < memory[:, 1])[:, None]
+        others = self.act_batch(observations, masks).reshape(logged.shape)
+        actions = np.where(fits[..., None], logged.clip(*spec.action_bounds), others)
+        return actions.reshape(-1, *spec.action_shape), memory + np.array([1, 0])
+
+
+def in_table_terms(rule: Callable[..., Any], spec: TaskSpec) -> Policy:
+    """A function that may give its actions as the table's own values."""
+
+    def policy(observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
+        return spec.encode_actions(actions) if isinstance(actions := rule(observations, infos), dict) else actions
+
+    vars(policy).update({"reset": rule.reset} if hasattr(rule, "reset") else {})
+    return policy
