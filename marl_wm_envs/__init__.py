@@ -18,6 +18,7 @@ from marl_wm_envs.core.errors import (
 )
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.layout import Layout, Slot
+from marl_wm_envs.core.onnx_policy import OnnxPolicy
 from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
@@ -73,6 +74,7 @@ __all__ = [
     "MarlWmError",
     "MissingDependencyError",
     "ModelState",
+    "OnnxPolicy",
     "OutOfMemoryError",
     "PlateauGate",
     "PotentialShaping",

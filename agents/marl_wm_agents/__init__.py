@@ -11,6 +11,7 @@ from marl_wm_agents.config import AgentConfig
 from marl_wm_agents.continual.loop import run_stream
 from marl_wm_agents.continual.result import StreamResult
 from marl_wm_agents.continual.strategies import EWC, OWL, FineTuning, FromScratch, MultiTask, Rehearsal
+from marl_wm_agents.export import export_onnx
 from marl_wm_agents.registry import load_agent, register_method
 from marl_wm_agents.replay import Batch, Frames, Replay
 
@@ -39,6 +40,7 @@ __all__ = [
     "Replay",
     "SOLARConfig",
     "StreamResult",
+    "export_onnx",
     "load_agent",
     "register_method",
     "run_stream",

@@ -1,4 +1,4 @@
-"""Between an environment's arrays and an agent's `act`."""
+"""What an agent's `act` may give, and how that becomes an array."""
 
 from typing import Any, Protocol
 
@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from marl_wm_envs.core.errors import ActionError, DataError
-from marl_wm_envs.core.spec import TaskSpec
-
-LARGEST = 1e37
+from marl_wm_envs.core.errors import ActionError
 
 
 class Chooser(Protocol):
@@ -20,27 +17,6 @@ class Chooser(Protocol):
 
 Choice = Tensor | Distribution | Chooser
 """What `Agent.act` gives: actions, or a distribution over them."""
-
-
-def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[batch, agents, ...] arrays that a network can read. The observations have the task's precision."""
-    observations, masks = np.asarray(observations, float), np.asarray(masks, bool)
-    needed = (spec.n_agents, max(spec.observation_sizes))
-    if observations.shape[1:] != needed or masks.shape != (len(observations), *spec.full_masks.shape):
-        raise DataError(
-            f"observations of shape {observations.shape} and masks of shape {masks.shape} do not fit this agent, "
-            f"which needs a batch of {needed} and of {spec.full_masks.shape}"
-        )
-    if not (finite := np.isfinite(observations).all((0, 2))).all():
-        raise DataError(f"the observation of {spec.agents[finite.argmin()]} holds NaN or an infinite value")
-    masks = masks & spec.full_masks
-    masks |= spec.full_masks & ~masks.any(-1, keepdims=True)  # an agent that has left may have no legal action
-    return readable(spec, observations), masks
-
-
-def readable(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
-    """In the task's precision. However wild a reading is, no sum of a few overflows."""
-    return observations.clip(-LARGEST, LARGEST).astype(spec.dtype)
 
 
 def encoded_actions(choice: Any, shape: tuple[int, ...], rng: np.random.Generator | None) -> np.ndarray:

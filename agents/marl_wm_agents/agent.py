@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from marl_wm_agents.acting import Choice, checked_batch, encoded_actions
+from marl_wm_agents.acting import Choice, encoded_actions
 from marl_wm_agents.attributes import BOOKKEEPING, AgentState, SavedAttributes
 from marl_wm_agents.checks import (
     check_config,
@@ -28,6 +28,7 @@ from marl_wm_agents.networks.actions import ActionCodec, action_limits
 from marl_wm_agents.networks.scaling import Scaling
 from marl_wm_agents.replay import Replay
 from marl_wm_envs._accelerate import Fused
+from marl_wm_envs.core.arrays import checked_batch
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError, FileFormatError, check_counts
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.policy import BatchPolicy, Memory

@@ -10,7 +10,7 @@ from marl_wm_agents.config import AgentConfig, NetworkConfig, RolloutConfig
 from marl_wm_agents.replay import steps_with_outcome
 from marl_wm_envs.core.errors import ConfigError, DataError
 from marl_wm_envs.core.registry import check_plain_fields
-from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.data.dataset import Dataset
 
 
@@ -49,7 +49,7 @@ def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name:
     elif not np.array_equal(ours.action_bounds, theirs.action_bounds):
         difference = f"the action spaces {dict(ours.action_spaces)}, against {dict(theirs.action_spaces)}"
     else:
-        return
+        return check_shapes(ours, our_name, theirs, their_name)
     raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
 
 

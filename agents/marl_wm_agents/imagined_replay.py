@@ -90,8 +90,8 @@ class ImaginedReplay(Replay):
     def sample(self, size: int, length: int | None = None) -> Batch:
         share = self.config.imagined_share
         if share and length is not None:  # an imagined sequence has fewer steps that count than a logged one
-            logged, imagined = min(length, _mean_length(self.steps)), _mean_length(self.rollouts)
-            share = share * logged / (share * logged + (1 - share) * imagined)
+            long, short = min(length, _mean_length(self.steps)), _mean_length(self.rollouts)
+            share = share * long / (share * long + (1 - share) * short)
         count = min(size - 1, round(share * size))
         indices, valid = self.draw(size - count, length)
         batch = self.take(self.steps, indices, valid)

@@ -11,6 +11,29 @@ from marl_wm_envs.core.errors import ActionError, DataError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unflatten, widened
 from marl_wm_envs.core.spec import TaskSpec
 
+LARGEST = 1e37
+
+
+def checked_batch(spec: TaskSpec, observations: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[batch, agents, ...] arrays that a network can read. The observations have the task's precision."""
+    observations, masks = np.asarray(observations, float), np.asarray(masks, bool)
+    needed = (spec.n_agents, max(spec.observation_sizes))
+    if observations.shape[1:] != needed or masks.shape != (len(observations), *spec.full_masks.shape):
+        raise DataError(
+            f"observations of shape {observations.shape} and masks of shape {masks.shape} do not fit this agent, "
+            f"which needs a batch of {needed} and of {spec.full_masks.shape}"
+        )
+    if not (finite := np.isfinite(observations).all((0, 2))).all():
+        raise DataError(f"the observation of {spec.agents[finite.argmin()]} holds NaN or an infinite value")
+    masks = masks & spec.full_masks
+    masks |= spec.full_masks & ~masks.any(-1, keepdims=True)  # an agent that has left may have no legal action
+    return readable(spec, observations), masks
+
+
+def readable(spec: TaskSpec, observations: np.ndarray) -> np.ndarray:
+    """In the task's precision. However wild a reading is, no sum of a few overflows."""
+    return observations.clip(-LARGEST, LARGEST).astype(spec.dtype)
+
 
 def pack_observations(
     spec: TaskSpec, observations: Mapping[str, Any], infos: Mapping[str, Any]

@@ -1,7 +1,7 @@
 """All that anyone needs to know about a task without its simulator."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -169,7 +169,7 @@ class TaskSpec:
     def encode(self, rows: Any) -> dict[str, Any]:
         """The inverse of `decode`, for live rows. Columns that it does not know are ignored.
 
-        It takes {agent: {column: value}}, or one step of the table as a DataFrame, a list of rows or a wide table's row.
+        It takes {agent: {column: value}}, or one step of the table: a DataFrame, a list of rows, or a wide row.
         """
         rows = rows.to_dict("records") if hasattr(rows, "columns") else dict(rows) if hasattr(rows, "keys") else rows
         if not (isinstance(rows, dict) and all(hasattr(row, "keys") for row in rows.values())):
@@ -212,9 +212,16 @@ class TaskSpec:
             return self.table
         names = [[f"observations[{index}]" for index in range(size)] for size in self.observation_sizes]
         if self.layout is not None:
-            names = [[f"{s.name}: {f}" for s in self.layout.observations[a] for f in s.features] for a in self.agents]
+            views = [self.layout.observations[agent] for agent in self.agents]
+            names = [[f"{slot.entity or slot.kind}: {f}" for slot in view for f in slot.features] for view in views]
         actions = tuple(tuple(Column(f"action[{index}]") for index in range(size)) for size in self.action_sizes)
         return TableFormat(tuple(tuple(map(Column, own)) for own in names), actions)
+
+    def without_state(self) -> "TaskSpec":
+        """For logs of this task that hold no state, which is then the observations joined."""
+        layout = self.layout and replace(self.layout, state=self.layout.state if self.state_is_observations else ())
+        joined = joined_state_space([self.observation_spaces[agent] for agent in self.agents])
+        return replace(self, state_space=joined, layout=layout, state_is_observations=True)
 
     def describe_shapes(self) -> str:
         """Equal for two specs exactly when the arrays of one fit the other."""

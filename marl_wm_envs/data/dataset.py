@@ -18,7 +18,7 @@ from marl_wm_envs.data.action_bounds import check_logged_actions
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
 from marl_wm_envs.data.plain_arrays import PerAgent, read_plain_arrays
-from marl_wm_envs.data.recoding import recoded
+from marl_wm_envs.data.recoding import as_task, recoded
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.tasks.registry import task_spec
 
@@ -115,7 +115,7 @@ class Dataset(Episodes):
         time_format: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
-        task: TaskSpec | None = None,
+        task: str | TaskSpec | None = None,
     ) -> "Dataset":
         """Logs in a CSV file, a Parquet file or a DataFrame. A row has what was seen, then done, then paid.
 
@@ -137,7 +137,8 @@ class Dataset(Episodes):
             time_format: As for `strptime`, for timestamps that could be read in two ways.
             decimal: The decimal sign of a CSV file, "." or ",".
             encoding: That of a CSV file, if it is not UTF-8.
-            task: The spec of an earlier table. This one gets its features, and by default all its arguments.
+            task: The spec of an earlier table. This one gets its features, and by default all its arguments. For
+                any other spec, or a built-in task's name, the observations are that task's features in their order.
 
         >>> import pandas as pd
         >>> rows = pd.DataFrame({"t": [1, 2, 3], "level": [0.5, None, 0.7], "pump": ["on", "off", "on"], "paid": 1})
@@ -148,8 +149,9 @@ class Dataset(Episodes):
         given = {name: value for name, value in locals().items() if value is not None}
         from marl_wm_envs.data.tables.reading import read_table  # pandas is slow to import
 
-        data = cls(**read_table(**{name: value for name, value in given.items() if name != "cls"}))
-        return data if task is None else recoded(data, task)
+        del given["cls"]
+        data = cls(**read_table(**given | {"task": (spec := _spec_of(task))}))
+        return data if spec is None else recoded(data, spec) if spec.table else as_task(data, spec)
 
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":

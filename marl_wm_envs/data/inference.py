@@ -36,9 +36,7 @@ def infer_spec(
     if task is None:
         return found
     if "states" not in columns:
-        layout = task.layout and replace(task.layout, state=task.layout.state if task.state_is_observations else ())
-        joined = joined_state_space([task.observation_spaces[agent] for agent in agents])
-        task = replace(task, state_space=joined, layout=layout)
+        task = task.without_state()
     if task.describe_shapes() != found.describe_shapes():
         raise DataError(f"the arrays have {found.describe_shapes()}, but {task.name} has {task.describe_shapes()}")
     return replace(task, action_spaces=action_spaces)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.errors import ActionError, DataError
-from marl_wm_envs.core.spec import TaskSpec, padded
+from marl_wm_envs.core.spec import TaskSpec, check_shapes, padded
 from marl_wm_envs.core.table import Column
 from marl_wm_envs.data.episodes import Episodes
 
@@ -51,6 +51,14 @@ def recoded(data: Data, spec: TaskSpec) -> Data:
         actions=padded(taken).reshape(-1, *spec.action_shape),
         **{name: getattr(data, name)[:, order] for name in by_agent},
     )
+
+
+def as_task(data: Data, task: TaskSpec) -> Data:
+    """Logs from a table, whose columns are the features of a `task` that has no table."""
+    if data.spec.agents != tuple(map(str, task.agents)):
+        raise DataError(f"the table has the agents {list(data.spec.agents)}, but {task.name} has {list(task.agents)}")
+    check_shapes(data.spec, "the table", task := task.without_state())
+    return replace(data, spec=replace(task, horizon=data.spec.horizon, double_precision=data.spec.double_precision))
 
 
 def _features(source: Column, features: np.ndarray, target: Column) -> np.ndarray:

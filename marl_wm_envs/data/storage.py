@@ -20,6 +20,7 @@ from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, block_rows, b
 FORMAT = "marl-wm-envs dataset"
 VERSION = 2
 CHUNK_BYTES = 2**19
+TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
@@ -50,8 +51,14 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
+def is_table(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in TABLES and not h5py.is_hdf5(path)
+
+
 def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
     """The fields of a Dataset."""
+    if is_table(path) and existing_file(path):
+        raise FileFormatError(f"{path} is a table: read it with Dataset.from_table")
     if (folder := vault.find(Path(path))) is not None:
         return vault.read(folder, task)
     with ExitStack() as opened:

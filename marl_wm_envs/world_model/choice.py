@@ -70,7 +70,7 @@ class Chooser:
         named = config.exogenous or (table and table.arguments.get("exogenous"))
         if wants_transformers and (named or has_trial(self.data)):
             raise ConfigError(
-                "only the latent model takes exogenous features or randomised rows: leave out the Transformers' settings"
+                "only the latent model takes exogenous features or randomised rows: drop the Transformers' settings"
             )
         if not wants_transformers and (named or self.data.spec.exogenous or has_trial(self.data)):
             self.reasons.append("Only the latent model heeds exogenous features and randomised rows.")

@@ -59,7 +59,7 @@ class Clone(BatchPolicy):
         self.network.requires_grad_(False)
         both = torch.cat([self.network(part.expand(2, -1, -1, -1)) for part in inputs.split(CHUNK)], 1)
         self.law = self._law(both[1 - side, steps], masks)
-        """Of each logged step: the log chances or a Box's mean, and then its log deviations, [2, steps, agents, width]."""
+        """[2, steps, agents, width]: the log chances or a Box's mean, and then its log deviations."""
 
     @property
     def means(self) -> Tensor:

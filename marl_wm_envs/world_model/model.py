@@ -112,18 +112,19 @@ class WorldModel:
                 trainer.settings |= {"model": identity_of(earlier)} if earlier else {}
 
             @cache
-            def sides(history: int) -> list[np.ndarray]:
+            def sides(history: int) -> tuple[np.ndarray, np.ndarray]:
                 usable = usable_steps(data, history)
                 if not (usable & kept[data.step_episodes]).any():
                     raise DataError("every step outside the held-out episodes has a wild cell in it: log more")
-                return [np.flatnonzero(usable & side[data.step_episodes]) for side in (kept, held)]
+                return np.flatnonzero(usable & kept[data.step_episodes]), np.flatnonzero(
+                    usable & held[data.step_episodes]
+                )
 
             def changes(history: int) -> tuple[bool, bool]:
                 """Whether agents join, and whether they leave."""
                 now = data.step_frames[sides(history)[0]]
-                return bool((data.alive[now + 1] > data.alive[now]).any()), bool(
-                    (data.alive[now + 1] < data.alive[now]).any()
-                )
+                before, after = data.alive[now], data.alive[now + 1]
+                return bool((after > before).any()), bool((after < before).any())
 
             def fit(kind: type[Dynamics], config: DynamicsConfig, trainer: Trainer) -> Dynamics:
                 fitted = kind(data.spec, config)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_wm_agents.acting import readable
 from marl_wm_agents.algorithms.omiga import OMIGA, OMIGAConfig, TaskBatch
 from marl_wm_agents.config import check_choice
 from marl_wm_agents.continual.anchors import anchor, named_weights
@@ -19,7 +18,7 @@ from marl_wm_agents.networks.population.layers import EntityTokens
 from marl_wm_agents.networks.population.reading import Scales
 from marl_wm_agents.networks.population.scales import state_rows
 from marl_wm_agents.networks.population.team import TeamNetworks
-from marl_wm_envs.core.arrays import pack_observations
+from marl_wm_envs.core.arrays import pack_observations, readable
 from marl_wm_envs.core.errors import DataError, check_counts, check_range
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec

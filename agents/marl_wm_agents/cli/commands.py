@@ -14,6 +14,7 @@ from tyro.conf import OmitArgPrefixes, Positional
 from marl_wm_agents import load_agent
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
+from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.cli.settings import FLAT
 from marl_wm_agents.continual.saved_agents import policy_for
 from marl_wm_envs import (
@@ -131,11 +132,11 @@ def _keep(data: Dataset, out: Path) -> None:
 
 
 @dataclass(kw_only=True)
-class Fit(UsesModels, TrainingJob):
+class Fit(ReadsLogs, UsesModels, TrainingJob):
     """Fit a world model to logs."""
 
     data: Positional[Path]
-    """A dataset: ours, PyMARL's or a Vault."""
+    """A table, or a dataset: ours, PyMARL's or a Vault."""
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m."""
     preset: str = "default"
@@ -145,7 +146,7 @@ class Fit(UsesModels, TrainingJob):
     writes = (MODEL,)
 
     def read_logs(self) -> list[Dataset]:
-        return [Dataset.load(self.data, self.task)]
+        return [self.read(self.data, self.task)]
 
     def compute(self, out: Path) -> Summary:
         config = self.model_config()
@@ -157,7 +158,7 @@ class Fit(UsesModels, TrainingJob):
 
 
 @dataclass(kw_only=True)
-class Report(UsesModels, LoadsAgent):
+class Report(ReadsLogs, UsesModels, LoadsAgent):
     """Say how far a model, and an agent's score in it, can be trusted. Needs no simulator."""
 
     model: Positional[Path]
@@ -174,8 +175,9 @@ class Report(UsesModels, LoadsAgent):
     def compute(self, out: Path) -> Summary:
         model = self.load_model(self.model)
         policy = self.policy_in(model.spec, self.agent) if self.agent else None
+        data = self.read(self.data, like=model.spec)
         with Console(stderr=True).status("Checking the model"):
-            trust = report(model, data := Dataset.load(self.data), policy, episodes=self.episodes, seed=self.seed)
+            trust = report(model, data, policy, episodes=self.episodes, seed=self.seed)
         self.begin(out, [data])
         trust.save(out)
         Console().print(trust)

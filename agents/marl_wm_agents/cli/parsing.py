@@ -10,6 +10,7 @@ from typing import Any
 import tyro
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
+from marl_wm_agents.cli.deciding import Compare, Export
 from marl_wm_agents.cli.demo import Demo
 from marl_wm_agents.cli.flags import ModelFlags, with_tables
 from marl_wm_agents.cli.messages import explain
@@ -20,7 +21,7 @@ from marl_wm_agents.cli.train import Train
 from marl_wm_envs import ConfigError, WorldModelConfig
 from marl_wm_envs.core.files import expanded
 
-KINDS = (Demo, Tasks, Record, Fit, Report, Train, Evaluate, Stream, Sweep)
+KINDS = (Demo, Tasks, Record, Fit, Report, Train, Compare, Export, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
 STYLE = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
 CLASSES = ("method", "methods", "streams", "dynamics")  # the flags that decide which classes a command runs

@@ -19,6 +19,7 @@ from marl_wm_agents.cli.flags import (
     table_of,
 )
 from marl_wm_agents.cli.job import Summary, TrainingJob, code_of
+from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.continual import sources
 from marl_wm_agents.continual.learners import check_learner, offered
 from marl_wm_agents.continual.loop import EVALUATIONS, RECORDINGS, blank_result, global_seed, run_stream
@@ -28,6 +29,7 @@ from marl_wm_agents.conventions import AGENT
 from marl_wm_agents.registry import METHODS, is_agent
 from marl_wm_envs import ConfigError, Dataset, WorldModel
 from marl_wm_envs.core.errors import check_counts
+from marl_wm_envs.data.storage import is_table
 from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.training.checkpointer import REVISION
@@ -36,7 +38,7 @@ from marl_wm_envs.training.run import locked
 
 
 @dataclass(kw_only=True)
-class Stream(RunsOneMethod, UsesModels, TrainingJob):
+class Stream(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
     """Take one learner along a stream of datasets, and measure what it learns, transfers and forgets."""
 
     tasks: Positional[tuple[str, ...]]
@@ -85,7 +87,8 @@ class Stream(RunsOneMethod, UsesModels, TrainingJob):
         if not self.data:
             return sources.recorded(self._stream, self.quality, self.episodes, kept or self.recordings, progress=True)
         with closing(sources.open_stream(self._stream, native=True)) as tasks:
-            return [sources.loaded(path, spec) for path, spec in zip(self.data, tasks.specs, strict=False)]
+            pairs = zip(self.data, tasks.specs, strict=False)
+            return [(self.read if is_table(path) else sources.loaded)(path, spec) for path, spec in pairs]
 
     def new_learner(self) -> Any:
         """Checks the flags, and reads no file."""

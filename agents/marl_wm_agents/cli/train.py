@@ -11,19 +11,21 @@ from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.cli.commands import describe
 from marl_wm_agents.cli.flags import RunsOneMethod, UsesModels, changed_tables, config_of, method_help, table_of
 from marl_wm_agents.cli.job import Summary, TrainingJob
+from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.registry import METHODS, is_agent, load_agent
 from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, evaluate, make
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.data.storage import is_table
 
 
 @dataclass(kw_only=True)
-class Train(RunsOneMethod, UsesModels, TrainingJob):
+class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
     """Train an agent. MAPPO plays in a task or a model. The others learn from logs and never see the real task."""
 
     data: Positional[Path | None] = None
-    """A dataset: ours, PyMARL's or a Vault."""
+    """A table, or a dataset: ours, PyMARL's or a Vault."""
     method: Annotated[str, method_help("The agent", METHODS.names)] = "cql"
     agent: Path | None = None
     """A saved offline agent that goes on, with its own method and settings. OMIGA's and COMAD's take any new task."""
@@ -49,7 +51,10 @@ class Train(RunsOneMethod, UsesModels, TrainingJob):
         return (AGENT, *self.kind.run_files)
 
     def read_logs(self) -> list[Dataset]:
-        return [Dataset.load(self.data, self.task)] if self.data else []
+        like = None
+        if self.data and is_table(self.data) and not self.task and (self.model or self.agent):
+            like = (self._saved_agent(self.agent) if self.agent else self.load_model(str(self.model))).spec
+        return [self.read(self.data, self.task, like)] if self.data else []
 
     def compute(self, out: Path) -> Summary:
         agent = self.new_agent() if self.agent is None else self._saved_agent(self.agent)

@@ -70,7 +70,8 @@ class Interpreter:
         self._cell_of[-shared] = np.arange(len(shared))
         self._cell_of[plan.inputs] = len(shared) + np.arange(len(plan.inputs))
         # A node's results lie in one block, which a later node of its size gets once they are no longer needed.
-        self._n_cells, free, ending = len(shared) + len(plan.inputs), defaultdict(list), defaultdict(list)
+        self._n_cells = len(shared) + len(plan.inputs)
+        free, ending = defaultdict[Any, list[Any]](list), defaultdict[Any, list[Any]](list)
         for index, node in enumerate(plan.nodes):
             if not free[size := node.out.size]:
                 free[size].append(self._n_cells + np.arange(size))

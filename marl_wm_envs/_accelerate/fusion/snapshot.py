@@ -22,6 +22,7 @@ class Snapshot:
 
     def __init__(self, tensors: Sequence[Tensor], kernels: Kernels | None) -> None:
         def level(spans: list[tuple[int, int]]) -> tuple[Callable[[], Hashable], Hashable]:
+            read: Callable[[], Hashable]
             if kernels is None:  # Python copies and compares bytes much faster than it hashes them
                 read = partial(b"".join, [(ctypes.c_char * length).from_address(start) for start, length in spans])
             else:

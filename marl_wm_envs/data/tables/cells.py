@@ -190,11 +190,10 @@ def _csv(path: Path, needed: Collection[str], labels: Collection[str], decimal: 
                 na_values=[""],
                 skipinitialspace=True,
                 skip_blank_lines=False,
-                float_precision="round_trip",
             )
     except UnicodeError as error:
         raise FileFormatError(
-            f"{path} is not text in {encoding}. Save it as CSV UTF-8, or pass its encoding, such as 'cp1252' or 'utf-16'"
+            f"{path} is not text in {encoding}. Save it as CSV UTF-8, or pass its encoding, as 'cp1252' or 'utf-16'"
         ) from error
     except LookupError as error:
         raise ConfigError(f"{encoding!r} is not an encoding") from error

@@ -32,7 +32,7 @@ def read_column(cells: Cells, name: str, exogenous: bool = False) -> tuple[Colum
 
 
 def missing_code(values: np.ndarray, dtype: type[np.floating]) -> float:
-    """A number near the mean of `values` [rows] that none of them is. Nor will a later reading be, as it is not round."""
+    """A number near the mean of `values` [rows] that none of them is. It is not round, so no later one will be."""
     known = np.sort(values[~np.isnan(values)]).astype(dtype)
     code = dtype(scale_of(known).mean if len(known) else 0)
     code = max(np.nextafter(code, dtype(np.inf)), dtype(1e-20)) if code >= 0 else np.nextafter(code, dtype(0))
@@ -51,7 +51,7 @@ def clock_columns(local: np.ndarray, step: float, always: Sequence[str] | None) 
 
 
 def action_column(column: Column, values: np.ndarray, space: spaces.Space | None) -> Column:
-    """A few whole numbers that lie close together are choices, unless the `space` says otherwise. Others are amounts."""
+    """A few whole numbers that lie close together are choices, and others are amounts. A `space` overrules that."""
     if column.kind == "text" or isinstance(space, spaces.Box):
         return column
     if isinstance(space, spaces.Discrete):

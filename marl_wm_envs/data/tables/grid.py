@@ -61,7 +61,7 @@ class Grid(NamedTuple):
         return before, np.minimum.accumulate(np.where(known, steps, ends)[::-1])[::-1]
 
     def present(self, ends: np.ndarray) -> np.ndarray:
-        """[steps, agents]: who has a row, or lacks only a few. Nobody lacks one after a row that `ends` [steps, agents]."""
+        """[steps, agents]: who has a row, or lacks a few. None is lacking after one that `ends` [steps, agents]."""
         before, after = self.neighbours(has_row := self.rows >= 0)
         has_ended = np.take_along_axis(ends, before.clip(0), 0) & (self.runs[before.clip(0)] == self.runs[:, None])
         missing = after - before - 1

@@ -20,7 +20,9 @@ from marl_wm_envs.core.table import Column, TableFormat, joint_actions
 from marl_wm_envs.data import cutting
 from marl_wm_envs.data.action_bounds import with_tame_bounds
 from marl_wm_envs.data.episodes import ranges, without_far_actions
+from marl_wm_envs.data.jumps import LoggedFrames
 from marl_wm_envs.data.plain_arrays import LONGEST_UNCUT
+from marl_wm_envs.data.resets import overwritten_finals
 from marl_wm_envs.data.tables import describing
 from marl_wm_envs.data.tables.arguments import Arguments, names_in
 from marl_wm_envs.data.tables.cells import Cells, tidy
@@ -37,12 +39,17 @@ def read_table(
     if not isinstance(table, str | os.PathLike | pd.DataFrame):
         raise ConfigError(f"from_table takes a path or a DataFrame, not {type(table).__name__}")
     if task is not None:
-        if not isinstance(task, TaskSpec) or task.table is None:
-            raise ConfigError("task must be the spec of logs that came from a table")
-        given = {**task.table.arguments, "horizon": task.horizon} | given
+        given = {**(task.table.arguments if task.table else {"clock": False}), "horizon": task.horizon} | given
+        action_space = action_space or _shared_space(task)
     if lacking := [name for name in ("action", "reward") if name not in given]:
         raise ConfigError(f"to read a table, name its {' and its '.join(lacking)}")
     return TableReader(table, Arguments(**given), task).fields(action_space)
+
+
+def _shared_space(task: TaskSpec) -> spaces.Space | None:
+    """That of all agents' actions. An earlier table's are recoded instead, as its bounds were only inferred."""
+    first, *others = task.action_spaces.values()
+    return first if task.table is None and all(first == other for other in others) else None
 
 
 class TableReader:
@@ -97,7 +104,10 @@ class TableReader:
             "filled": filled if filled.any() else None,
             "randomised": None if self.given.randomised is None else self._flags("randomised") & ~unknown,
         }
-        fields = cutting.noted(cutting.cut(fields, spec.horizon), filled_steps=filled.sum())
+        restarted = _restarted(fields, table) if fields["has_final"].any() else fields["has_final"]
+        cutting.forget_finals(fields, restarted)
+        fields = cutting.cut(fields, spec.horizon)
+        fields = cutting.noted(fields, filled_steps=filled.sum(), overwritten_finals=restarted.sum())
         return fields | {"spec": spec} if action_space is not None else with_tame_bounds(fields | {"spec": spec})
 
     def _flags(self, argument: str) -> np.ndarray:
@@ -120,7 +130,7 @@ class TableReader:
     def _readings(self) -> list[list[tuple[Column, np.ndarray]]]:
         """For each agent, its columns with their values [steps]."""
         cells, given, grid, exogenous = self.cells, self.given, self.grid, names_in(self.given.exogenous)
-        others = [name for name in cells.table if name not in given.roles and cells.table[name].notna().any()]
+        others = [n for n in cells.table.columns if n not in given.roles and cells.table[n].notna().any()]
         names = [others if given.observations is None else given.of("observations", agent) for agent in self.agents]
         everyones = [name for name in exogenous if not any(name in own for own in names)]
         names = [list(dict.fromkeys(own + everyones)) for own in names]
@@ -176,7 +186,7 @@ class TableReader:
             return np.stack([read[name][rows] for name, rows in zip(names, grid.rows.T, strict=True)], 1)
         order = pd.unique(grid.rows[grid.rows >= 0])
         table = cells.table.iloc[order].copy()
-        for name in (name for name in table if name not in (self.given.agent, self.given.time, self.given.episode)):
+        for name in (n for n in table.columns if n not in (self.given.agent, self.given.time, self.given.episode)):
             if not pd.api.types.is_numeric_dtype(table[name]) and not pd.api.types.is_datetime64_any_dtype(table[name]):
                 numbers = cells.numbers(name, or_text=True)
                 table[name] = table[name].map(tidy, na_action="ignore") if numbers is None else numbers[order]
@@ -216,8 +226,10 @@ class TableReader:
         by_agent = {agent: unbounded(size, dtype=dtype) for agent, size in zip(self.agents, sizes, strict=True)}
         values = [np.concatenate(values)] * len(values) if self.given.agent is not None else values
         found = [describing.action_space_of(*pair, dtype) for pair in zip(table.actions, values, strict=True)]
-        for own in found if space is not None else ():
-            if own.shape != space.shape or (isinstance(space, spaces.Discrete) and own != space):
+        for own in found:
+            if space is not None and (
+                own.shape != space.shape or (isinstance(space, spaces.Discrete) and own != space)
+            ):
                 raise ConfigError(f"action_space is {space}, but the action's columns need one like {own}")
         return TaskSpec(
             self.agents,
@@ -290,7 +302,7 @@ class TableReader:
         return {
             "observations": observations,
             "states": spec.join(observations),
-            "masks": np.broadcast_to(spec.full_masks, (len(frames), *spec.full_masks.shape)),
+            "masks": np.tile(spec.full_masks, (len(frames), 1, 1)),
             "alive": present,
             "terminated": terminated,
             "truncated": truncated,
@@ -298,6 +310,14 @@ class TableReader:
             "has_final": grid.goes_on,
             "blocks": grid.episodes if self.given.episode and grid.episodes.any() else np.arange(len(lasts)),
         }
+
+
+def _restarted(fields: dict[str, Any], table: TableFormat) -> np.ndarray:
+    """[episodes]: after which the clock runs on, but the plant is reset. Exogenous columns outlast that."""
+    moved = [feature for column, place in table.joined_places() if not column.exogenous for feature in place]
+    states = fields["states"][:, moved]
+    frames = LoggedFrames(states[:, None, :1], states, fields["lengths"])
+    return fields["has_final"] & overwritten_finals(frames, np.zeros_like(fields["has_final"]))
 
 
 def _shared(values: np.ndarray, column: Column) -> np.ndarray:

@@ -15,7 +15,7 @@ from marl_wm_envs.training.identity import digest
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.clone import Clone
 from marl_wm_envs.world_model.comparison.fitted_q import FittedQ, Frames, Opinion
-from marl_wm_envs.world_model.comparison.reruns import LoggedActions, Reruns, allowed_steps
+from marl_wm_envs.world_model.comparison.reruns import LoggedActions, Reruns, allowed_steps, chains
 from marl_wm_envs.world_model.dynamics.latent.hints import logged_hints
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.rollout import actions_along
@@ -64,7 +64,8 @@ class Study:
     """It plays at most MOST_STEPS of the logs again, in at least `episodes` episodes for each model."""
 
     def __init__(self, model: WorldModel, logs: Dataset, refits: list[Refit], episodes: int, trainer: Trainer) -> None:
-        seed, order = trainer.seed, np.random.default_rng(trainer.seed).permutation(logs.n_episodes)
+        seed, numbers = trainer.seed, chains(logs)
+        order = np.random.default_rng(seed).permutation(numbers[-1] + 1)[numbers].argsort(kind="stable")
         most = min(MOST_STEPS, MOST_CELLS // int(max(logs.lengths.max(), model.dynamics.frame_size)))
         kept = np.sort(order[: max((logs.lengths[order].cumsum() <= most).sum(), FEWEST_BLOCKS)])
         self.data = data = logs.select(kept)
@@ -103,7 +104,7 @@ class Study:
             self.fitted_q.opinion(actions, self.imagined, its_actions, self.paid),
             float(distance),
             float(unsupported.float().mean()),
-            share_far(visited, *sides, self.seed),  # type: ignore[call-arg, arg-type]
+            share_far(visited, *sides, self.seed),  # type: ignore[call-arg]
             float(departure),
         )
 

@@ -78,6 +78,7 @@ class FittedQ:
         modelled, rewards = self._under(imagined, later, its_actions), torch.from_numpy(self.rewards[self.rows])
         steps, count = int(self.allowed.max()), len(later)
         moments = self.design.T @ torch.cat([rewards[:, None], real], 1) / count
+        lowest, highest = steps * rewards.min().clamp(max=0), steps * rewards.max().clamp(min=0)
         for ridge in RIDGES:
             inverse = torch.linalg.inv(self.gram + ridge * torch.diag(1.0 - torch.eye(len(self.gram))[0]))
             base, moves = inverse @ moments[:, 0], inverse @ moments[:, 1:]
@@ -86,9 +87,7 @@ class FittedQ:
                 weights.append(base + moves @ weights[-1])
             table = torch.stack(weights)
             values = (first * table[self.allowed]).sum(1)
-            if steps * min(rewards.min(), 0) <= values.quantile(0.02) and values.quantile(0.98) <= steps * max(
-                rewards.max(), 0
-            ):
+            if lowest <= values.quantile(0.02) and values.quantile(0.98) <= highest:
                 break
         else:
             return None

@@ -96,7 +96,7 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
 
 
 def robustness(gain: float, largest_bias: float) -> float:
-    """Cinelli and Hazlett's robustness value. A cause that explains the share r biases by r / sqrt(1 - r) of the largest.
+    """Cinelli and Hazlett's robustness value. Explaining the share r biases by r / sqrt(1 - r) of the largest.
 
     >>> round(robustness(0.5**0.5, 1.0), 3)
     0.5

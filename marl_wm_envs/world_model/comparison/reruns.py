@@ -15,6 +15,8 @@ from marl_wm_envs.world_model.imagination import Step, StepRules
 from marl_wm_envs.world_model.model import WorldModel, imagination_of
 from marl_wm_envs.world_model.rollout import Rollout, play
 
+LONGEST_CHAIN = 250  # steps
+
 
 def allowed_steps(data: Dataset, horizon: int) -> np.ndarray:
     """[episodes]: as long as each was logged, unless it ended the task, which another policy may do later."""
@@ -23,15 +25,32 @@ def allowed_steps(data: Dataset, horizon: int) -> np.ndarray:
     )
 
 
+def chains(data: Dataset) -> np.ndarray:
+    """[episodes]: those with one number go on from each other, as the days of a plant that never stops do.
+
+    They are played in one go, or a policy could empty a store each night and find it full again each morning.
+    """
+    finals = data.first_frames[1:] - 1
+    goes_on = data.has_final[:-1] & (data.states[finals] == data.states[finals + 1]).all(1) & data.alive[finals].any(1)
+    goes_on &= goes_on.mean() > 0.5 if len(goes_on) else False  # in a small task, a few meet by chance
+    numbers, steps = np.zeros(data.n_episodes, int), data.lengths[0]
+    for episode, length in enumerate(data.lengths[1:], 1):
+        joins = goes_on[episode - 1] and steps + length <= LONGEST_CHAIN
+        numbers[episode], steps = numbers[episode - 1] + (not joins), length + steps * joins
+    return numbers
+
+
 class Reruns:
-    """Each episode of `data` is played `repeats` times. All policies get the same random numbers."""
+    """Each chain of episodes in `data` is played `repeats` times. All policies get the same random numbers."""
 
     def __init__(self, model: WorldModel, data: Dataset, repeats: int, seed: int) -> None:
         self.data, self.seed, self.imagination = data, seed, imagination_of(model, StepRules(), seed)
-        self.dynamics, self.episodes = model.dynamics, np.tile(np.arange(data.n_episodes), repeats)
-        self.first, self.allowed = (
-            data.first_steps[self.episodes],
-            allowed_steps(data, model.spec.horizon)[self.episodes],
+        self.dynamics, self.repeats = model.dynamics, repeats
+        heads = np.flatnonzero(np.diff(chains(data), prepend=-1))
+        self.first = np.tile(data.first_steps[heads], repeats)
+        self.lengths, self.allowed = (
+            np.tile(np.add.reduceat(steps, heads), repeats)
+            for steps in (data.lengths, allowed_steps(data, model.spec.horizon))
         )
         self.starts, later = self.imagination.logged(data, self.first), data.step_frames + 1
         self.columns = self.dynamics.exogenous_columns
@@ -44,12 +63,14 @@ class Reruns:
 
     def play(self, policy: Policy) -> Rollout:
         self.imagination.seed(self.seed)
-        memory = policy.starting_at(self.first) if isinstance(policy, LoggedActions) else None
+        memory = np.stack([self.first, self.first + self.lengths], 1) if isinstance(policy, LoggedActions) else None
         return play(self.imagination, self.starts, policy, int(self.allowed.max()), self.seed, memory, self._step)
 
     def returns(self, rollout: Rollout) -> np.ndarray:
         """[episodes]: the mean over the repeats."""
-        return rollout.returns.reshape(-1, self.data.n_episodes).mean(0)
+        paid = rollout.rewards.sum(2, dtype=float) / np.maximum(rollout.alive[:, :-1].sum(2), 1)
+        rows = self.first[:, None] + np.minimum(np.arange(paid.shape[1]), self.lengths[:, None] - 1)
+        return np.bincount(self.data.step_episodes[rows].ravel(), paid.ravel(), self.data.n_episodes) / self.repeats
 
     def after(self, state: ModelState, actions: Tensor, rows: np.ndarray, is_logged: np.ndarray) -> Step:
         """A step in which the exogenous features move as in the steps `rows` [batch], where that `is_logged`."""
@@ -63,13 +84,16 @@ class Reruns:
         return step
 
     def _step(self, state: ModelState, actions: Tensor, samples: np.ndarray, age: int) -> Step:
-        lengths = self.data.lengths[self.episodes[samples]]
+        lengths = self.lengths[samples]
         step = self.after(state, actions, self.first[samples] + np.minimum(age, lengths - 1), age < lengths)
         return step._replace(cut=step.cut | torch.from_numpy(age + 1 >= self.allowed[samples]).to(actions.device))
 
 
 class LoggedActions(BatchPolicy):
-    """Repeats an episode's logged actions whatever it sees. The `clone` acts where they run out or are illegal."""
+    """Repeats an episode's logged actions whatever it sees. The `clone` acts where they run out or are illegal.
+
+    Its memory [batch, 2] is the next logged step, and the one after the last.
+    """
 
     def __init__(self, data: Dataset, clone: BatchPolicy) -> None:
         super().__init__(data.spec)
@@ -77,10 +101,6 @@ class LoggedActions(BatchPolicy):
 
     def reset(self, seed: int | None = None) -> None:
         self.clone.reset(seed)
-
-    def starting_at(self, rows: np.ndarray) -> np.ndarray:
-        """The memory [batch, 2]: the next logged step, and the one after the episode's last."""
-        return np.stack([rows, rows + self.data.lengths[self.data.step_episodes[rows]]], 1)
 
     def act_batch(self, observations: np.ndarray, masks: np.ndarray) -> np.ndarray:
         return self.clone.act_batch(observations, masks)

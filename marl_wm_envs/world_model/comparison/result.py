@@ -26,7 +26,8 @@ FILES = ("comparison.html", "comparison.json", "comparison.png")
 COLOURS = {"better": "#1b7837", "worse": "#b2182b", "cannot tell": "#666666"}
 HEADINGS = ("Policy", "Verdict", "Gain", "90% interval", "Second opinion", "Untried actions")
 STYLE = """body{font:17px/1.5 system-ui,sans-serif;max-width:48rem;margin:2rem auto;padding:0 1rem;color:#222}
-img{max-width:100%}table{border-collapse:collapse}td,th{padding:.3rem .7rem;border-bottom:1px solid #ddd;text-align:left}"""
+img{max-width:100%}table{border-collapse:collapse}
+td,th{padding:.3rem .7rem;border-bottom:1px solid #ddd;text-align:left}"""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -118,7 +119,7 @@ class Comparison(Mapping[str, PolicyResult]):
             if result.verdict == "better" and result.hidden_cause is not None:
                 yield (
                     f"{name}: If the logged actions followed something that was not logged, the gain may be false. To "
-                    f"erase it, that would have to explain {result.hidden_cause:.0%} of what the logs leave unexplained, "
+                    f"erase it, that would have to explain {result.hidden_cause:.0%} of what the logs leave open, "
                     "both of the actions and of their results. Only randomised rows can rule it out."
                 )
         yield from (f"Warning ({code}): {message}" for code, message in self.warnings)

@@ -122,7 +122,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         self._minimise_loss(data, training, held_out, trainer)
 
     def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
-        """As `fit`, on newer logs and from the present weights. One with a `fit` of its own and no `loss` starts anew."""
+        """As `fit`, on newer logs and from the present weights. One with its own `fit` and no `loss` starts anew."""
         if type(self).loss is Dynamics.loss:
             return self.fit(data, training, held_out, trainer)
         self.to(trainer.device).train()._minimise_loss(data, training, held_out, trainer.within("adapted"))
@@ -183,7 +183,7 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         return None
 
     def told_exogenous(self, state: ModelState, known: Tensor, where: Tensor) -> ModelState:
-        """A state whose next step moves the exogenous features as `known` [batch, ...] says, `where` [batch] is true."""
+        """A state whose next step moves the exogenous features as `known` [batch, ...] says, `where` [batch]."""
         return state
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from marl_wm_envs.world_model.trust.held_out import Measures
 from marl_wm_envs.world_model.trust.logs_check import NAMED
 
-FEWEST_EPISODES, FEWEST_STEPS = 20, 400
+FEWEST_EPISODES, FEWEST_STEPS = 20, 200
 FEWEST_EVENTS = 5
 # Shares of a plain forecast's squared error that a model may leave, although they are not noise.
 AVOIDABLE = {"dynamics": 0.2, "features": 0.4, "reward": 0.05, "endings": 0.1, "deaths": 0.1, "uncertainty": 0.05}
@@ -86,8 +86,8 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
     if is_poor := avoidable["dynamics"] > AVOIDABLE["dynamics"]:
         yield Caution(
             "dynamics",
-            f"After one step, the model errs by more than noise: {avoidable['dynamics']:.0%} of a no-change predictor's "
-            "squared error could be avoided. It needs more data, more updates or a Layout.",
+            f"After one step, the model errs by more than noise: {avoidable['dynamics']:.0%} of a no-change "
+            "predictor's squared error could be avoided. It needs more data, more updates or a Layout.",
         )
     elif lost := [row["steps"] for row in rows if row["model"] > 1.25 * row["no_change"]]:
         yield Caution("horizon", f"After {lost[0]} steps the model is worse than predicting no change.")
@@ -121,7 +121,7 @@ def _about_model(measures: Measures) -> Iterator[Caution]:
 
 def _about_features(measures: Measures, named: bool) -> Iterator[Caution]:
     """One feature among many hardly shows in the state's error. Poor ones are `named` unless the whole state is."""
-    moving = [row for row in measures["features"] if row["logged_moves"] >= FEWEST_EVENTS]
+    moving = [row for row in measures["features"] if row["logged_moves"] >= FEWEST_EVENTS and not row["exogenous"]]
     still = [row["name"] for row in moving if not row["predicted_moves"]]
     if frozen := list(dict.fromkeys([*measures["data"]["frozen_features"], *still])):
         yield Caution("frozen-features", f"These move in the logs, but never in the model: {_listed(frozen)}.")

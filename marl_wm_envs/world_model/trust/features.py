@@ -49,6 +49,12 @@ class LoggedFeatures(NamedTuple):
         clock = [i for column, place in places if column.name in (TIME_OF_DAY, DAY_OF_WEEK) for i in place]
         return np.isin(np.arange(len(self.names)), clock)
 
+    @property
+    def judged(self) -> np.ndarray:
+        """Those that the actions may move, if there are any. The others are replayed where a decision is made."""
+        own = ~np.isin(np.arange(len(self.names)), self.spec.exogenous)
+        return own | ~(own & self.moves).any()
+
     def joined(self, states: np.ndarray, observations: np.ndarray) -> np.ndarray:
         """[rows, features], from arrays [rows, ...] as in a Dataset."""
         seen = self.spec.join(observations)

@@ -109,8 +109,10 @@ def _by_feature(
 ) -> list[Measures]:
     """For each feature that moves, from `sampled` [draws, rows, features] successors of the frames `now` [rows]."""
     before, after, found = features.logged(data, now), features.logged(data, now + 1), []
+    listed, outside = features.moves & ~features.of_the_clock, np.array(features.spec.exogenous, int)
+    listed[np.delete(outside, np.unique(before[:, outside], axis=1, return_index=True)[1])] = False  # others' copies
     for column, shown in enumerate(features.shown(data.alive[now]).T):
-        if features.moves[column] and shown.any():
+        if listed[column] and shown.any():
             start, end, drawn = before[shown, column], after[shown, column].astype(float), sampled[:, shown, column]
             guesses = expected_states[:, shown, column] if column < features.spec.state_size else drawn
             model, no_change = (

@@ -118,10 +118,10 @@ def _add_rivals(measures: Measures, errors: Errors, features: LoggedFeatures) ->
     for row in measures["features"]:
         column = places[row["name"]]
         row |= {name: float(np.sqrt(getattr(errors, name)[column])) for name in ("linear", "noise")}
-        row["avoidable"] = errors.avoidable([column])
+        row |= {"avoidable": errors.avoidable([column]), "exogenous": not features.judged[column]}
     ending = size + features.spec.n_agents
     parts = {
-        "dynamics": slice(size),
+        "dynamics": np.flatnonzero(features.judged),
         "reward": slice(size, ending),
         "endings": [ending],
         "deaths": slice(ending + 1, None),
@@ -139,4 +139,4 @@ def _some_episodes(data: Dataset, steps: np.ndarray, seed: int) -> np.ndarray:
 def _frozen(imagination: Imagination, features: LoggedFeatures) -> list[str]:
     """The features that the model holds still by design, though they move somewhere in the logs."""
     static = imagination.dynamics.static_columns[: len(features.names)]
-    return [features.names[column] for column in np.flatnonzero(static & features.moves)]
+    return [features.names[column] for column in np.flatnonzero(static & features.moves & ~features.of_the_clock)]

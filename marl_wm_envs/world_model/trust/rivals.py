@@ -83,7 +83,10 @@ def one_step_errors(
     with Trainer(seed=seed, device="cpu") as trainer:
         for asked in [judged] if len(fitted) >= len(rows) else [halves, judged & ~halves]:
             if (~asked).sum() >= FEWEST_ROWS:
-                guesses[:, asked] = _rivals(inputs[~asked], changes[~asked], counted[~asked], inputs[asked], trainer)
+                new = torch.from_numpy(asked)
+                guesses[:, new] = _rivals(
+                    inputs[~new], changes[~new], torch.tensor(counted[~asked]), inputs[new], trainer
+                )
     of_plain, linear, network = (
         mean(np.where(counted, (guess - changes).square(), np.nan)[judged]) for guess in (0 * changes, *guesses)
     )
@@ -107,19 +110,19 @@ def _inputs(data: Dataset, steps: np.ndarray, features: LoggedFeatures) -> Tenso
     return torch.from_numpy(((joined - joined.mean(0)) / joined.std(0)).clip(-LIMIT, LIMIT)).float()
 
 
-def _rivals(inputs: Tensor, targets: Tensor, counted: np.ndarray, asked: Tensor, trainer: Trainer) -> Tensor:
+def _rivals(inputs: Tensor, targets: Tensor, counted: Tensor, asked: Tensor, trainer: Trainer) -> Tensor:
     """[2, asked, columns]: a linear fit, and that with a network on top."""
     inputs, asked = (nn.functional.pad(part, (0, 1)) for part in (inputs, asked))  # in case no input varies
     weights = torch.zeros(inputs.shape[1] + 1, targets.shape[1])
     # A last step has a reward and no next frame, so the steps that count differ between the features and the rest.
     complete = counted[:, counted.any(0)].all(1)
     for columns, rows in (
-        (counted.all(0), np.ones_like(complete)),
+        (counted.all(0), torch.ones_like(complete)),
         (~counted.all(0), complete | (complete.sum() < FEWEST_ROWS)),
     ):
         own, wanted, cut = inputs[rows], targets[rows][:, columns], int(rows.sum()) // 5
         if columns.any():
             weights[:, columns] = ridge(own[cut:], wanted[cut:], own[:cut], wanted[:cut])
-    errors = (targets - with_one(inputs) @ weights) * torch.from_numpy(counted)
+    errors = (targets - with_one(inputs) @ weights) * counted
     unit, linear = errors.square().mean(0).sqrt().clamp(min=1e-6), with_one(asked) @ weights
     return torch.stack([linear, linear + unit * fitted_perceptron(inputs, errors / unit, 500, trainer)(asked)])

@@ -13,6 +13,7 @@ from rich.console import Console
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.folders import FLAGS, latest_command
 from marl_wm_agents.cli.job import Command
+from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, staging_folder
 from marl_wm_agents.cli.sweep import launchers, results, stream_results
 from marl_wm_agents.cli.sweep.planning import USUAL_ON_STREAMS, USUAL_ON_TASKS, stream_trials, task_trials
@@ -31,7 +32,7 @@ OWN_FILES = FLAGS, SUMMARY, TABLE, CURVES
 
 
 @dataclass(kw_only=True)
-class Sweep(UsesModels, Command):
+class Sweep(ReadsLogs, UsesModels, Command):
     """Train every method on every task or stream and seed, and tabulate the final agents. Run again, it goes on."""
 
     tasks: tuple[str, ...] = ()

@@ -67,7 +67,7 @@ def stream_trials(sweep: "Sweep", out: Path, recordings: Path) -> list[Trial]:
                 raise ConfigError(f"--data needs one file for each of the {len(stream.tasks)} tasks of {name}")
             for spec in () if sweep.data else stream.specs:
                 behaviour_policy(spec.name, sweep.quality)
-    trials, shared = [], ("quality", "episodes", "data", "updates", "evaluations", "evaluation_episodes")
+    trials, shared = [], ("quality", "episodes", "data", "table", "updates", "evaluations", "evaluation_episodes")
     for method in methods:
         flags = {name: getattr(sweep, name) for name in shared} | _method_flags(sweep, method)
         for name in sweep.streams:
@@ -89,7 +89,8 @@ def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | 
         )
     common, has_model = {name: training[name] for name in ("seed", "device")}, method != learner or kind.needs_model
     steps: list[tuple[Job, Path]] = []
-    source: dict[str, Any] = {"data": logs, "task": task} if logs else {"data": folder / "data" / DATA}
+    source: dict[str, Any] = {"data": folder / "data" / DATA}
+    source |= {"data": logs, "task": task, "table": sweep.table} if logs else {}
     if not logs and (has_model or not kind.learns_online):
         steps.append((Record(task=task, quality=sweep.quality, episodes=sweep.episodes, **common), folder / "data"))
     if has_model:

@@ -1,6 +1,6 @@
 """One imagined step: constraints and a predictor give the state, the readout shows it, and the outcome pays for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,7 +80,7 @@ class Ensemble(Dynamics[WorldModelConfig]):
     def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         fitter = PredictorTrainer(self.config, trainer.within("adapted"))
         sides = [Transitions.of(data, self, self.columns, rows) for rows in (training, held_out)]
-        parts = {
+        parts: dict[str, tuple[Any, Callable[..., Any]]] = {
             "dynamics": (self.transition, lambda steps: steps.next_frames),
             "observations": (self.readout, partial(readout_examples, self.columns)),
             "rewards": (self.outcome, partial(outcome_examples, blind=self.facts.blind, rules=self.rules)),

@@ -100,7 +100,7 @@ class View:
         self.axes = [(f,) for f in range(self.plain)] + list(zip(first[kept], second[kept], strict=True))
         self.sizes, self.squares = np.zeros(len(self.axes)), torch.zeros(len(self.axes), *values.shape[1:])
         for index, (axis, origin) in enumerate(zip(self.axes, self.origins, strict=True)):  # all at once take gigabytes
-            along = values[axis[0]] - (values[axis[1]] if axis[1:] else origin)
+            along = values[axis[0]] - (values[axis[-1]] if axis[1:] else origin)
             self.sizes[index] = np.sqrt(np.square(along).mean()) + 1e-300
             self.squares[index] = torch.from_numpy(np.square(along / self.sizes[index]))
 

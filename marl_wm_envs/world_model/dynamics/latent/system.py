@@ -69,7 +69,7 @@ class System(nn.Module):
         return slice(0) if self.wiring.confounded else self.hint_columns(first)
 
     def restrict(self, transition: Transition) -> None:
-        """Before the part that the actions move is trained. Their linear effects are settled if hints told them apart."""
+        """Before the part that the actions move is trained. Hints, if there are any, have settled linear effects."""
         transition.network.muted = self.muted_columns(transition.size)
         transition.network.settled = slice(transition.size, self.hint_columns(transition.size).stop * bool(self.hints))
 

@@ -1,0 +1,120 @@
+"""From a table to a verdict, on tanks whose true returns are known."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tanks
+from marl_wm_envs import ActionError, ConfigError, DataError, Dataset, WorldModel, WorldModelConfig, compare, report
+from marl_wm_envs.world_model.comparison.evidence import Evidence
+from marl_wm_envs.world_model.comparison.fitted_q import Opinion
+from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
+from marl_wm_envs.world_model.comparison.reruns import Reruns, chains, in_table_terms
+
+LIMITS = {"early": 0.2, "as logged": 1.0, "late": 1.8}
+QUICK = {"refits": 2, "episodes": 150}
+
+
+@cache
+def compared():
+    model, data = tanks.fitted()
+    return compare(model, data, {name: tanks.above(limit, data.spec) for name, limit in LIMITS.items()}, **QUICK)
+
+
+def test_gains_verdicts_and_the_ranking_are_the_true_ones():
+    result = compared()
+    truth = {name: tanks.true_return(lambda x, at=at: x > at) - tanks.true_return(None) for name, at in LIMITS.items()}
+    assert result.ranking == sorted(truth, key=truth.get, reverse=True)
+    assert (result["early"].verdict, result["late"].verdict) == ("better", "worse")
+    span = truth["early"] - truth["late"]
+    for name, found in result.items():
+        assert abs(found.gain - truth[name]) < 0.08 * span and found.low < found.gain < found.high
+        assert found.high - found.low < span / 3 and abs(found.second_opinion - truth[name]) < 0.25 * span
+    assert result["early"].distance > result["as logged"].distance and 0 < result["early"].hidden_cause < 1
+    assert not result.warnings
+
+
+def test_the_page_keeps_names_as_text(tmp_path):
+    name = "<script>$\\x{$[red]"
+    result = replace(compared(), results={name: compared()["early"]}, task=name)
+    result.save(tmp_path)
+    page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
+    assert "<script>" not in page and "&lt;script&gt;" in page and name in str(result)
+    assert json.loads((tmp_path / "comparison.json").read_text())["policies"][name]["verdict"] == "better"
+
+
+def test_no_action_moves_the_rain_and_reruns_replay_it():
+    model, data = tanks.fitted()
+    rules = [in_table_terms(tanks.above(limit, data.spec), data.spec) for limit in (-9, 9)]
+    always, never = (model.rollout(None, rule, 10, 8).observations for rule in rules)
+    np.testing.assert_allclose(always[..., 1], never[..., 1], atol=1e-5)
+    assert (always[:, -1, :, 0] < never[:, -1, :, 0] - 1).all()
+    played = Reruns(model, data, 1, 0).play(rules[0]).observations[:, :-1, :, 1]
+    np.testing.assert_array_equal(played.reshape(-1, 2), data.observations[data.step_frames, :, 1])
+
+
+def test_randomised_rows_undo_a_hidden_cause():
+    """The operator pumps when a surge comes, so in the other rows pumping seems to raise the level."""
+    model, data = tanks.fitted(leaks=True, randomised="trial", episodes=300)
+    limits = {"early": 0.0, "never": 99}
+    result = compare(model, data, {name: tanks.above(at, data.spec) for name, at in limits.items()}, **QUICK)
+    assert "hidden-cause" in dict(result.warnings) and result["never"].hidden_cause is None
+    truth = tanks.true_return(lambda level: level > 0, leaks=True) - tanks.true_return(None, leaks=True)
+    assert result["early"].gain == pytest.approx(truth, abs=2) and result["never"].verdict == "worse"
+    assert "hidden-cause" not in dict(report(*tanks.fitted(randomised="trial")).warnings)
+
+
+def test_days_that_go_on_are_played_in_one_go():
+    """A store that is drawn on stays empty. Played day by day, it would be full again each morning."""
+    rng, level, rows = np.random.default_rng(0), 5.0, []
+    for step in range(1500):
+        drawn = float(np.clip(0.3 * (level - 5) + rng.normal(0, 1), -2, 2))
+        rows.append({"step": step, "level": level, "drawn": drawn, "paid": level})
+        level -= 0.1 * drawn
+    data = Dataset.from_table(pd.DataFrame(rows), time="step", action="drawn", reward="paid", horizon=5)
+    assert chains(data).tolist() == (np.arange(300) // 50).tolist() and np.ptp(chains(tanks.logs(20))) == 19
+    reruns = Reruns(WorldModel.fit(data, WorldModelConfig(updates=100), dynamics="latent"), data, 1, 0)
+    returns = reruns.returns(reruns.play(lambda observations, infos: {"agent_0": np.float32([0.02])}))
+    assert returns[49] - returns[0] == pytest.approx(-5 * 245 * 0.002, abs=0.8)
+
+
+def evidence(gains, second=None, model_error=0.0, unsupported=0.0):
+    opinion = None if second is None else Opinion(second, np.zeros(4), np.full(4, model_error / 4), 1.0)
+    return Evidence(np.repeat(np.array(gains, float)[:, None], 4, 1), opinion, 0.0, unsupported, 0.0, 1.0)
+
+
+def judge(found):
+    return judged(found, Baseline(np.zeros((3, 4)), 0.0, 0.0, 0.0), np.zeros(4), 10, False)
+
+
+def test_refits_that_disagree_widen_the_interval():
+    assert judge(evidence([2, 2, 2])).verdict == "better" and judge(evidence([-2, -2, -2])).verdict == "worse"
+    doubtful = judge(evidence([2, 0, 4]))
+    assert doubtful.gain == 2 and doubtful.verdict == "cannot tell"
+
+
+@pytest.mark.parametrize("doubt", [{"second": -1}, {"second": 2, "model_error": 3}, {"unsupported": 0.5}])
+def test_a_doubt_withholds_the_verdict_and_says_why(doubt):
+    result = judge(evidence([2, 2, 2], **doubt))
+    assert result.verdict == "cannot tell" and result.low == pytest.approx(-1) and len(result.notes) == 1
+
+
+def test_a_model_that_flatters_the_logged_controller_is_corrected():
+    baseline = Baseline.of(np.zeros(4), evidence([3, 3, 3]), np.ones((3, 4)))
+    result = judged(evidence([3, 3, 3]), baseline, np.zeros(4), 10, False)
+    assert baseline.bias == 3 and result.gain == 0 and result.verdict == "cannot tell"
+
+
+def test_bad_input_is_refused_before_the_refits(monkeypatch):
+    model, data = tanks.fitted()
+    monkeypatch.setattr(WorldModel, "fit", None)
+    with pytest.raises(ActionError, match="'odd'.*'half'"):
+        compare(model, data, {"odd": lambda observations, infos: dict.fromkeys(observations, "half")})
+    with pytest.raises(ConfigError, match="by name"):
+        compare(model, data, [None])
+    with pytest.raises(DataError, match="at least 4 episodes"):
+        compare(model, data.select([0, 1]), {"random": None})
