@@ -30,7 +30,7 @@ def true_return(rule, **plant):
     return STEPS * run(rule, 3000, 1, **plant)["reward"].mean()
 
 
-def logs(episodes=150, randomised=None, **plant):
+def logs(episodes=200, randomised=None, **plant):
     table = run(None, episodes, **plant)
     return Dataset.from_table(table, **COLUMNS, observations="level", exogenous="rain", randomised=randomised)
 

@@ -54,7 +54,7 @@ def test_a_sweep_on_a_table_of_a_built_in_task():
     table = pd.DataFrame(logs.observations[logs.step_frames].reshape(2 * logs.n_transitions, -1))
     columns = {"who": list(logs.spec.agents) * logs.n_transitions, "a": logs.actions.ravel(), "r": logs.rewards.ravel()}
     table.assign(game=logs.step_episodes.repeat(2), **columns).to_csv("cn.csv", index=False)
-    flags = "--table.agent who --table.episode game --table.action a --table.reward r --bc.updates 2 --evaluations 0"
+    flags = "--table.agent who --table.episode game --table.action a --table.reward r --bc.updates 2 --evaluations 1"
     assert run(f"sweep --tasks cn/2 --data cn.csv {flags} --methods bc --seeds 0 --final-episodes 2 --out .") == 0
     assert "cn/2" in Path("table.md").read_text(encoding="utf-8")
 

@@ -41,7 +41,7 @@ def test_a_few_newer_episodes_lose_nothing(tmp_path):
     old.update(tanks.logs(12, seed=6)).save(tmp_path / "new.safetensors")
     new = WorldModel.load(tmp_path / "new.safetensors")
     assert level_error(new, later) < 1.2 * level_error(old, later)
-    assert report(new, data).measures["data"]["held_out_episodes"] == 15  # it still knows what it has seen
+    assert report(new, data).measures["data"]["held_out_episodes"] == 20  # it still knows what it has seen
 
 
 def test_the_transformers_go_on_too(unfused):

@@ -108,6 +108,10 @@ class Forecasts(NamedTuple):
         counted = real.reshape(errors.shape[1:]) & (std > 0) & (ahead < lengths[:, None])[..., None]
         return cls(errors.astype(np.float32, copy=False), counted, size)
 
+    def of_features(self, columns: np.ndarray) -> Self:
+        """With only those features counted."""
+        return self._replace(counted=self.counted & np.isin(np.arange(self.counted.shape[2]), columns))
+
     def feature_error(self) -> float:
         """A geometric mean over the horizons, so that far ones, at which any model is lost, do not decide alone."""
         pairs = zip(np.moveaxis(self.errors, 2, 0), self.counted.swapaxes(0, 1), strict=True)

@@ -15,7 +15,15 @@ from marl_wm_envs.world_model.dynamics.latent.runs import Series
 MOST_TOGETHER, MOST_IN_BLOCK = 200, 64
 NEGLIGIBLE = 3 * LEAST_NOISE
 LEAST_SPREAD = 0.2  # in standard scores: the unit of a direction in which the logs never vary
-AT_LIMIT = 0.005
+AT_LIMIT, MARGIN, PILED = 0.005, 0.02, 3  # shares of the rows and of the range, and a ratio of counts
+
+
+def stops(states: Tensor) -> Tensor:
+    """[2, state]: whether `states` [rows, state] rest on their lowest and their highest value, or pile up just there."""
+    low, high = states.aminmax(dim=0)
+    gaps, least = torch.stack([states - low, high - states]), 2 + AT_LIMIT * len(states)
+    near, nearby = ((gaps < count * MARGIN * (high - low)).sum(1) for count in (1, 2))
+    return ((gaps < NEGLIGIBLE).sum(1) > least) | (near > least + PILED * (nearby - near))
 
 
 def split_sensors(sensors: np.ndarray, owners: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
@@ -45,8 +53,8 @@ class Block(Tables):
     standard_error: Tensor  # of the linear part, for each unit of that length
 
     @classmethod
-    def fit(cls, sensors: Tensor, inputs: Tensor, found: Identified, series: Series) -> Self:
-        """Of the block's own `series`."""
+    def fit(cls, sensors: Tensor, inputs: Tensor, found: Identified, series: Series, outside: int) -> Self:
+        """Of the block's own `series`, whose last `outside` inputs are exogenous. A block with no inputs is so itself."""
         model, smoothed = found.model, smooth(found.model, series)
         states, misses = smoothed.states, residuals(model, series, smoothed.states)
         if found.exact:
@@ -61,11 +69,13 @@ class Block(Tables):
         whiten[chosen] = (axes / variances.sqrt()) @ axes.T / std[:, None]
 
         low, high = states.aminmax(dim=0)
-        is_hard = [((states - end).abs() < NEGLIGIBLE).sum(0) > 2 + AT_LIMIT * len(states) for end in (low, high)]
+        is_hard = stops(states) | (not len(inputs))
         causes = torch.cat([states, series.inputs], 1)[series.runs.before]
+        causes[:, causes.shape[1] - outside :] = 0
         causes -= (centre := causes.mean(0))
         variances, axes = torch.linalg.eigh(causes.T @ causes / len(causes))
         metric = axes / (variances + LEAST_SPREAD**2).sqrt()
+        metric[len(metric) - outside :] = 0
         floats = {
             "whiten": whiten,
             "colour": whiten.T @ covariance,

@@ -1,7 +1,5 @@
 """The last check of a fitted latent model, by whole forecasts of held-out episodes."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
 from marl_wm_envs.world_model.dynamics.latent.system import System
+from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 
 CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
 SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0, 0.4, 0.25)
@@ -23,21 +22,22 @@ def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, 
     )
     if not len(rows):
         return
+    sensors = system.wiring.readings.column.cpu().numpy()
+    for part in system.transitions:  # the exogenous one first, since the other follows it
 
-    def forecasts(buffers: Sequence[Tensor], value: float) -> Forecasts:
-        for buffer in buffers:
+        def forecasts(buffer: Tensor, value: float, part: Transition = part) -> Forecasts:
             buffer.fill_(value)
-        return Forecasts.of(model, data, rows, lengths, BAND_PATHS)
+            own = np.concatenate([sensors[block.sensors.cpu()] for block in part.parts])
+            return Forecasts.of(model, data, rows, lengths, BAND_PATHS).of_features(own)
 
-    for part in system.transitions:
         if part.surprises and not part.gated:
-            errors = {gain: forecasts([part.gain], gain).feature_error() for gain in (0.0, 1.0)}
+            errors = {gain: forecasts(part.gain, gain).feature_error() for gain in (0.0, 1.0)}
             part.gain.fill_(min(errors, key=errors.__getitem__))
-    spreads, misses = [part.spread for part in system.transitions], {}
-    for spread in SPREADS:
-        misses[spread] = max((abs(share - BAND) for share in forecasts(spreads, spread).coverage().values()), default=0)
-        if misses[spread] <= TOLERATED:
-            break
-    best = min(misses, key=misses.__getitem__)
-    for buffer in spreads:
-        buffer.fill_(best if misses[best] < misses[SPREADS[0]] - TOLERATED / 2 else SPREADS[0])
+        misses = {}
+        for spread in SPREADS:
+            shares = forecasts(part.spread, spread).coverage().values()
+            misses[spread] = max((abs(share - BAND) for share in shares), default=0)
+            if misses[spread] <= TOLERATED:
+                break
+        best = min(misses, key=misses.__getitem__)
+        part.spread.fill_(best if misses[best] < misses[SPREADS[0]] - TOLERATED / 2 else SPREADS[0])

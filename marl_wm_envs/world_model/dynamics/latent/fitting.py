@@ -22,6 +22,7 @@ from marl_wm_envs.world_model.dynamics.latent.outcome import Logged, Outcome
 from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.search import MOST_ROWS, Search
+from marl_wm_envs.world_model.dynamics.latent.stores import Stores
 from marl_wm_envs.world_model.dynamics.latent.system import System
 from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 from marl_wm_envs.world_model.dynamics.latent.wiring import wired
@@ -29,7 +30,7 @@ from marl_wm_envs.world_model.dynamics.latent.wiring import wired
 MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
 LINEAR_STEPS, FEWEST_LINEAR_STEPS, MOST_TESTED = 12_000, 2000, 20_000
 UPDATES_PER_ITERATION, MOST_ITERATIONS = 50, 80
-LEAST_CHANGE = 0.05  # in standard scores
+LEAST_CHANGE, JITTER = 0.05, 0.02  # in standard scores
 FEWEST_EVENTS, MOST_PUSHED = 10, 128
 # A reward that leans on the last one can drift. It may where the state leaves this share of its variance, and the last
 # reward cuts that to this share.
@@ -74,16 +75,19 @@ def fit_parts(
         smoothed, *targets = surprises(blocks, own.training)
         inputs = torch.cat([smoothed, own.training.inputs], 1)[own.training.runs.before]
         # For now it only reads its sensors out, so that distances can be measured.
-        system.parts.append(Transition(blocks, _no_distances(inputs), config.members))
+        stores, steps = Stores.none(inputs.shape[1]), own.training.runs
+        system.add(Transition(blocks, _no_distances(inputs), stores, config.members))
         pushes, frames_of = list[Distance](), partial(_frames_before, system)
         if is_acted_on:
             whole = torch.cat([*states[0], smoothed], 1)
             causes = _causes(model, system, data, sides.training, whole)
-            pushes = _pushes(system, inputs, targets, sides.training.runs, causes)
+            pushes = _pushes(system, inputs, targets, steps, causes)
+            rows = _sample(len(inputs))
+            stores = Stores.fit(inputs[rows], smoothed[steps.after[rows]], _fold(steps, rows))
         distances = (
             Distances.fit(pushes, inputs[_sample(len(inputs))], frames_of, True) if pushes else _no_distances(inputs)
         )
-        system.parts[-1] = transition = Transition(blocks, distances, config.members)
+        system.parts[-1] = transition = Transition(blocks, distances, stores, config.members)
         if is_acted_on:
             system.restrict(transition)
         del inputs, targets, smoothed
@@ -96,6 +100,11 @@ def fit_parts(
     if causes is None:
         causes = _causes(model, system, data, sides.training, wholes[0])
     logged = [logged_outcomes(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False)]
+
+    if system.has_exogenous:
+        outer = system.visible * (torch.arange(system.size) < system.transitions[0].size)
+        where = torch.nn.functional.pad(outer.repeat(2), (0, logged[0].inputs.shape[1] - 2 * system.size))
+        logged = [steps._replace(inputs=_jittered(steps.inputs, where)) for steps in logged]
 
     def outcome_of(name: str, steps: Logged, held: Logged) -> tuple[Outcome, float]:
         distances = Distances.fit(causes, steps.inputs[_sample(len(steps.inputs))], partial(_frames, system), False)
@@ -128,12 +137,21 @@ def _block(system: System, sensors: Tensor, owner: int, sides: Sides, iterations
     inputs, (agents, width) = torch.arange(sides.training.inputs.shape[1]), system.wiring.actions.mean.shape
     if owner >= 0:
         inputs = inputs[(inputs // width % agents == owner) | (inputs >= agents * width * (1 + bool(system.hints)))]
+    if outside := 2 * system.size * (len(inputs) > 0):
+        scales = torch.cat([torch.zeros(sides.linear.inputs.shape[1] - outside), system.visible, system.visible])
+        sides = sides._replace(linear=sides.linear._replace(inputs=_jittered(sides.linear.inputs, scales)))
     training, held_out, linear = (series.part(sensors, inputs) for series in sides)
     if usual is not None:
         found = identify_beside(usual[:, inputs[inputs < agents * width]], linear, held_out, iterations)
-        return Block.fit(sensors, inputs, found, training)
+        return Block.fit(sensors, inputs, found, training, outside)
     # An exogenous reading is taken at its word, since what it drives, such as a bill, often follows it exactly.
-    return Block.fit(sensors, inputs, identify(linear, held_out, iterations, noisy=len(inputs) > 0), training)
+    found = identify(linear, held_out, iterations, noisy=len(inputs) > 0)
+    return Block.fit(sensors, inputs, found, training, outside)
+
+
+def _jittered(inputs: Tensor, where: Tensor) -> Tensor:
+    """It acts as a ridge. Exogenous features nearly repeat each other, and would get huge weights that cancel."""
+    return inputs + JITTER * where * torch.randn(inputs.shape, generator=torch.Generator().manual_seed(0))
 
 
 def _causes(

@@ -65,7 +65,7 @@ def learn(
 def _refit(transition: Transition, sides: Sides) -> None:
     """Add to the network's linear fit what a ridge regression on the distances can make of its errors."""
     network, count, pairs = transition.network, transition.surprises, []
-    for inputs, surprised, scores, _ in sides if transition.distances.count else ():
+    for inputs, surprised, scores, _ in sides if len(network.fitted) > 1 else ():
         inputs, scores = inputs[surprised[:, 0]], scores[surprised[:, 0]]
         means = torch.cat([network(chunk)[..., :count].mean(0) for chunk in inputs.split(CHUNK)])
         inputs[:, network.settled] = 0

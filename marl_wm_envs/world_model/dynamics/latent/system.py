@@ -33,10 +33,12 @@ class System(nn.Module):
     """The exogenous part has no inputs. The other's are the step's own, and the exogenous state before and after it."""
 
     change_std: Tensor  # [state]
+    visible: Tensor  # [state]: zero for the hidden exogenous axes, which only serve to forecast the others
 
     def __init__(self, format: FrameFormat, wiring: Wiring, exogenous: bool) -> None:
         super().__init__()
         self.format, self.wiring, self.parts = format, wiring, nn.ModuleList()
+        self.register_buffer("visible", torch.ones(0), persistent=False)
         self.changing, self.joining = bool(wiring.changing), bool(wiring.joining)
         self.has_gaps, self.has_exogenous = self.changing or len(wiring.readings.coded) > 0, exogenous
         self.hints = int(wiring.hints)
@@ -48,9 +50,20 @@ class System(nn.Module):
         transitions = [Transition.read(tensors, name, members) for name in parts]
         exogenous = bool(transitions) and len(transitions[0].distances.projection) == transitions[0].size
         self = cls(format, Wiring.read(tensors, f"{prefix}.wiring"), exogenous)
-        self.parts.extend(transitions)
+        for transition in transitions:
+            self.add(transition)
         self.register_buffer("change_std", tensors[f"{prefix}.change_std"].clone())
         return self
+
+    def add(self, transition: Transition) -> None:
+        hides = self.has_exogenous and not len(self.parts)
+        sizes = [(block.model.size, hides * block.hidden) for block in transition.parts]
+        self.visible = torch.cat([self.visible, *(torch.arange(size) < size - hidden for size, hidden in sizes)])
+        self.parts.append(transition)
+
+    def shown(self, state: Tensor) -> Tensor:
+        """`state` [batch, the first axes or all], as the other part and the outcome read it."""
+        return state * self.visible[: state.shape[1]] if self.has_exogenous else state
 
     @property
     def transitions(self) -> list[Transition]:
@@ -91,20 +104,21 @@ class System(nn.Module):
             return parts[0](state, inputs, generator) if parts else Moved(state, state, state.sum(1), state.sum(1))
         outside, inside = state[:, : parts[0].size], state[:, parts[0].size :]
         first = parts[0](outside, inputs[:, :0], generator)
+        first = first._replace(excess=0 * first.excess)  # no policy can have led it astray
         if told.shape[1]:
             after, modelled = torch.where(told[:, -1:] > 0, told[:, :-1], first.state), 1 - told[:, -1]
-            first = Moved(after, after, modelled * first.disagreement, modelled * first.excess)
+            first = Moved(after, after, modelled * first.disagreement, first.excess)
         if len(parts) < 2:
             return first
-        second = parts[1](inside, torch.cat([inputs, outside, first.state], 1), generator)
+        second = parts[1](inside, torch.cat([inputs, self.shown(outside), self.shown(first.state)], 1), generator)
         states, means, *worst = zip(first, second, strict=True)
         return Moved(joined(states), joined(means), *(torch.maximum(*pair) for pair in worst))
 
     def whole_step(self, frame: Tensor, steps: Tensor, before: Tensor, after: Tensor, inputs: Tensor) -> Tensor:
         """[batch, columns] for an outcome, starting with the state `after`. Box actions often cost their square."""
         parts = [
-            after,
-            (after - before) / self.change_std,
+            self.shown(after),
+            self.shown(after - before) / self.change_std,
             inputs,
             (steps == self.format.spec.horizon - 1).float()[:, None],
         ]
@@ -158,9 +172,9 @@ class System(nn.Module):
         """As the next part sees it, given the states [moments, their size] of the `earlier` ones."""
         if not earlier:
             return series._replace(inputs=series.inputs[:, :0]) if self.has_exogenous else series
-        later = earlier[0].clone()
-        later[series.runs.before] = earlier[0][series.runs.after]
-        return series._replace(inputs=torch.cat([series.inputs, earlier[0].float(), later.float()], 1))
+        later = (now := self.shown(earlier[0].float())).clone()
+        later[series.runs.before] = now[series.runs.after]
+        return series._replace(inputs=torch.cat([series.inputs, now, later], 1))
 
     def drawn(self, series: Series, moments: np.ndarray, from_start: bool, generator: torch.Generator | None) -> Tensor:
         """[moments, state], from the filter's belief at each. With no `generator`, its mean."""

@@ -13,6 +13,7 @@ from marl_wm_envs.world_model.dynamics.latent.distances import Distances
 from marl_wm_envs.world_model.dynamics.latent.kalman import LEAST_NOISE
 from marl_wm_envs.world_model.dynamics.latent.network import LOG_STDS, Correction, gaussian_loss
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
+from marl_wm_envs.world_model.dynamics.latent.stores import Stores
 from marl_wm_envs.world_model.support import LARGEST_EXCESS
 
 LEAST_CHANCE = 1e-3  # of a surprise. Below it a step is exact, and has no uncertainty.
@@ -52,16 +53,16 @@ class Transition(nn.Module):
     gain: Tensor  # of the network's mean: zero if the linear part alone forecasts better
     spread: Tensor  # of the process noise, calibrated on held-out steps
 
-    def __init__(self, blocks: Sequence[Block], distances: Distances, members: int) -> None:
+    def __init__(self, blocks: Sequence[Block], distances: Distances, stores: Stores, members: int) -> None:
         super().__init__()
-        self.blocks, self.distances = nn.ModuleList(blocks), distances
+        self.blocks, self.distances, self.stores = nn.ModuleList(blocks), distances, stores
         self.sizes, self.widths = [b.model.size for b in blocks], [len(b.colour) for b in blocks]
         self.size, self.surprises, self.gated = sum(self.sizes), sum(self.widths), all(b.exact for b in blocks)
         width, ramps = NARROW if self.surprises <= FEW_SURPRISES else WIDE, distances.size
         # Beside the distances, the linear part is fitted anew: alone, it credits the actions with what they follow.
-        plain = len(distances.projection)
-        direct = ramps + plain * (ramps > 0 and len(blocks) == 1)
-        self.network = Correction(members, plain, ramps, direct, width, 2 * self.surprises + 1)
+        plain, corners = len(distances.projection), len(stores.shift)
+        direct = ramps + corners + plain * (ramps + corners > 0 and len(blocks) == 1)
+        self.network = Correction(members, plain + corners, ramps, direct, width, 2 * self.surprises + 1)
         self.register_buffer("gain", torch.ones(()))
         self.register_buffer("spread", torch.ones(()))
         self.refresh()
@@ -70,7 +71,8 @@ class Transition(nn.Module):
     def read(cls, tensors: Mapping[str, Tensor], prefix: str, members: int) -> Self:
         count = sum(name.startswith(f"{prefix}.blocks.") and name.endswith(".sensors") for name in tensors)
         blocks = [Block.read(tensors, f"{prefix}.blocks.{index}") for index in range(count)]
-        return cls(blocks, Distances.read(tensors, f"{prefix}.distances"), members)
+        distances, stores = Distances.read(tensors, f"{prefix}.distances"), Stores.read(tensors, f"{prefix}.stores")
+        return cls(blocks, distances, stores, members)
 
     @property
     def parts(self) -> list[Block]:
@@ -92,7 +94,8 @@ class Transition(nn.Module):
 
     def features(self, causes: Tensor) -> Tensor:
         """The network's inputs, from `causes` [batch, state + inputs]."""
-        return torch.cat([causes, self.distances(causes)], 1) if self.distances.count else causes
+        found = [part(causes) for part in (self.stores, self.distances) if len(part.shift)]
+        return joined([causes, *found])
 
     def loss(self, outputs: Tensor, surprised: Tensor, surprises: Tensor, unsure: Tensor) -> Tensor:
         """`surprises` and their variances `unsure` are [batch, surprises], and count where `surprised` [batch, 1]."""
