@@ -60,6 +60,8 @@ class Clone(BatchPolicy):
         both = torch.cat([self.network(part.expand(2, -1, -1, -1)) for part in inputs.split(CHUNK)], 1)
         self.law = self._law(both[1 - side, steps], masks)
         """[2, steps, agents, width]: the log chances or a Box's mean, and then its log deviations."""
+        # It acts with the logged errors. A controller that now and then does something wild is far from a Gaussian.
+        self.surprises = ((self.taken - self.law[0]) * (-self.law[1]).exp() * self.acting[..., None]).numpy()
 
     @property
     def means(self) -> Tensor:
@@ -86,7 +88,8 @@ class Clone(BatchPolicy):
         *earlier, last = np.split(memory, range(size, size * LAGS, size), 2)
         inputs = self._inputs(frames := [observations, *earlier], torch.from_numpy(last).float())
         law, log_std = self._law(self.network(inputs.expand(2, -1, -1, -1)).mean(0), torch.from_numpy(masks)).numpy()
-        drawn = self.action_scale.inverse(torch.from_numpy(self.rng.normal(law, np.exp(log_std)))).numpy()
+        scores = self.surprises[self.rng.integers(len(self.surprises), size=len(masks))]
+        drawn = self.action_scale.inverse(torch.from_numpy(law + np.exp(log_std) * scores)).numpy()
         chosen, (low, high) = (law + self.rng.gumbel(size=law.shape)).argmax(2)[..., None], spec.action_bounds
         actions = np.where(self.encoder.discrete.numpy(), chosen + low, drawn[..., : low.shape[1]]).clip(low, high)
         actions = actions.reshape(-1, *spec.action_shape).astype(spec.action_dtype)

@@ -11,6 +11,7 @@ from marl_wm_envs.world_model.comparison.evidence import Evidence
 LEVEL = 0.9
 # Standard errors that no refit shows: shares of the correction for bias, and of the gain itself.
 OF_CORRECTION, OF_GAIN = 0.5, 0.1
+OF_SHORTFALL = 0.25  # it is mostly that the stand-ins see less than the controller did
 MOST_UNSUPPORTED, CLEAR = 0.15, 2.0  # a share of the actions, and standard errors
 
 
@@ -73,7 +74,7 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
     # Welch and Satterthwaite: only the refits' part comes from few draws.
     freedom = len(halves) * (variance / of_refits) ** 2 if of_refits else np.inf
     width = float(scipy.stats.t.ppf((1 + LEVEL) / 2, min(freedom, 1e6)) * np.sqrt(variance))
-    ends, second = [gain - width, gain + width + baseline.shortfall], None
+    ends, second = [gain - width, gain + width + OF_SHORTFALL * baseline.shortfall], None
 
     def widen(to: float, note: str) -> None:
         if not min(ends) <= to <= max(ends):
@@ -84,7 +85,8 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
         second, errors = opinion.value - float(logged.mean()), opinion.model_error - baseline.model_error
         if abs(error := float(errors.sum())) > CLEAR * _standard_error(errors):
             widen(gain - error, "The logged steps that matter to this policy go otherwise than the model says.")
-        if second * gain < 0 and abs(second) > CLEAR * _standard_error(opinion.noise):
+        # If it says the same of the model's own steps, it is too rough for this task, and the model is not at fault.
+        if second * gain < 0 < (second + error) * gain and abs(second) > CLEAR * _standard_error(opinion.noise):
             widen(second, "Fitted Q evaluation, which uses no model, disagrees.")
     if evidence.unsupported > MOST_UNSUPPORTED:
         note = f"The logs hardly show {evidence.unsupported:.0%} of its actions, so their effect is a guess."

@@ -92,7 +92,9 @@ def one_step_errors(
     )
     squares = squares_of_model(rows)
     model, count = mean(squares), counted[judged].sum(0).clip(min=1)
-    floors, variance = [model, linear, network, of_plain], mean(np.square(squares - model)) / count
+    # The rivals profit from what the logged actions give away, which a model with hints has learned not to do.
+    floors = [model] if imagination.dynamics.uses_hints else [model, linear, network]
+    floors, variance = [*floors, of_plain], mean(np.square(squares - model)) / count
     if len(fitted) >= FEWEST_ROWS:
         own = squares_of_model(fitted[:MOST_JUDGED])
         floors.append(np.where(np.isnan(own).all(0), model, mean(own)))

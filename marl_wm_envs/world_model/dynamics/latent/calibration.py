@@ -11,7 +11,7 @@ from marl_wm_envs.world_model.dynamics.latent.system import System
 from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 
 CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
-SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 2.0, 0.4, 0.25)
+SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 1.75, 2.0, 0.4, 0.25)
 TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
 
 
@@ -30,7 +30,8 @@ def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, 
             own = np.concatenate([sensors[block.sensors.cpu()] for block in part.parts])
             return Forecasts.of(model, data, rows, lengths, BAND_PATHS).of_features(own)
 
-        if part.surprises and not part.gated:
+        # Under a hidden cause, the model that forecasts the logs best is the one that mistakes it for the actions.
+        if part.surprises and not part.gated and not (system.wiring.confounded and len(part.parts[0].inputs)):
             errors = {gain: forecasts(part.gain, gain).feature_error() for gain in (0.0, 1.0)}
             part.gain.fill_(min(errors, key=errors.__getitem__))
         misses = {}

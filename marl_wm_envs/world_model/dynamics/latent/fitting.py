@@ -51,8 +51,8 @@ def fit_parts(
     hints, is_trial = logged_hints(data, config.updates, trainer), has_trial(data)
     if hints is not None:
         tested = system.series(data, Runs.cut(data, training, False, MOST_TESTED))
-        rewards = data.rewards[:, : None if is_trial else 0] / (data.rewards[training].std() or 1)
-        if (matter := hints_matter(tested, hints.columns, torch.from_numpy(rewards))) or is_trial:
+        rewards = torch.from_numpy(data.rewards / (data.rewards[training].std() or 1)) if is_trial else None
+        if (matter := hints_matter(tested, hints.columns, rewards, trainer)) or is_trial:
             system, groups = wired(model, data, runs, hints.columns.shape[1], matter and is_trial)
     columns, usual = hints if hints is not None and system.hints else (None, None)
     count = sum(map(len, groups))

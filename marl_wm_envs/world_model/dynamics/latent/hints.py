@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_envs.data.dataset import Dataset
+from marl_wm_envs.training.perceptron import fitted_perceptron
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.clone import LAGS, Clone
 from marl_wm_envs.world_model.dynamics.latent.identification import Identified, errors_of, identify, recent_past
@@ -24,7 +25,7 @@ MOST_UPDATES, FEWEST_STEPS, MOST_CELLS, NOISE_ITERATIONS = 800, 1000, 30_000_000
 BINS, FLAT, LEEWAY = 10, 3, 1.1
 FLOORS = (0.02, 0.8)  # as shares of the mean rate: too little exploration to learn from, and nothing else
 # Hints count if they remove this share of a reading's error, with this small a chance of doing so by luck.
-LEAST_GAIN, CHANCE, MOST_REGRESSORS = 0.005, 1e-4, 300
+LEAST_GAIN, LEAST_CAUSE, CHANCE, MOST_REGRESSORS = 0.005, 0.1, 1e-4, 300
 LEAST_CURVED = 0.1  # of a usual action's variance. One that is more linear cannot be told from the state.
 
 
@@ -95,8 +96,11 @@ def exploration_limit(chances: Tensor, taken: Tensor) -> float | None:
     )
 
 
-def hints_matter(series: Series, hints: Tensor, rewards: Tensor) -> bool:
-    """Whether `hints` [steps, columns] tell of a next reading or of `rewards` [steps, any], by an F-test."""
+def hints_matter(series: Series, hints: Tensor, rewards: Tensor | None, trainer: Trainer) -> bool:
+    """Whether `hints` [steps, columns] tell of a next reading, by an F-test.
+
+    A trial also tests its `rewards` [steps, agents]. Its finding is reported, so curves must not pass for a cause.
+    """
     runs, readings = series.runs, series.readings.double()
     lags = min(LAGS, MOST_REGRESSORS // (readings.shape[1] + series.inputs.shape[1]))
     given = with_one(recent_past(series, readings, lags), series.inputs)[runs.before]
@@ -104,8 +108,12 @@ def hints_matter(series: Series, hints: Tensor, rewards: Tensor) -> bool:
     if (freedom := len(given) - given.shape[1] - hinted.shape[1]) < 1:
         return False
     errors = errors_of(given, readings[runs.after]) * series.seen[runs.after]
-    errors = torch.cat([errors, errors_of(given, rewards[runs.steps[runs.before]].double())], 1)
+    if rewards is not None:
+        errors = torch.cat([errors, errors_of(given, rewards[runs.steps[runs.before]].double())], 1)
+        unit = errors.std(0).clamp(min=1e-4)
+        curves = fitted_perceptron(given.float(), (errors / unit).float(), MOST_UPDATES, trainer)
+        errors = errors - unit * curves(given.float()) * (errors != 0)
     before, after = (part.square().mean(0) + 1e-8 for part in (errors, errors_of(errors_of(given, hinted), errors)))
     gain = float((before / after).max()) - 1
     chance = scipy.stats.f.sf(gain * freedom / hinted.shape[1], hinted.shape[1], freedom) * len(before)
-    return bool(gain > LEAST_GAIN and chance < CHANCE)
+    return bool(gain > (LEAST_GAIN if rewards is None else LEAST_CAUSE) and chance < CHANCE)

@@ -40,7 +40,7 @@ def logged_outcomes(
         blind = [bool((ended[:, 0] & ~data.logged_frames[now + 1]).any())] + [False] * 2 * acting.shape[1] + blind
         paid = np.stack([acting & alive, acting & ~alive], 1)
     blinding = Blinding(flags=np.array(blind, bool), change_std=system.change_std)
-    hints = system.muted_columns(2 * states.shape[1])
+    hints = system.hint_columns(2 * states.shape[1])
     found = Logged(inputs, torch.cat(flags, 1), torch.cat(counted, 1), data.rewards[steps], paid, blinding, hints)
     return _for_the_team(found) if (_is_shared(data) if shared is None else shared) else found
 

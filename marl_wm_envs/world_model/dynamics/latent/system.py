@@ -74,16 +74,12 @@ class System(nn.Module):
         return sum(part.size for part in self.transitions)
 
     def hint_columns(self, first: int) -> slice:
-        """Among columns in which the inputs start at `first`."""
+        """Among columns whose inputs start at `first`. They act linearly: a network would take them for actions."""
         return slice(start := first + self.wiring.actions.mean.numel(), start + self.hints)
-
-    def muted_columns(self, first: int) -> slice:
-        """Hints act linearly alone, unless a trial shows a hidden cause. A network might take them for the actions."""
-        return slice(0) if self.wiring.confounded else self.hint_columns(first)
 
     def restrict(self, transition: Transition) -> None:
         """Before the part that the actions move is trained. Hints, if there are any, have settled linear effects."""
-        transition.network.muted = self.muted_columns(transition.size)
+        transition.network.muted = self.hint_columns(transition.size)
         transition.network.settled = slice(transition.size, self.hint_columns(transition.size).stop * bool(self.hints))
 
     @property
