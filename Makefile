@@ -40,6 +40,8 @@ benchmarks: install
 	$(BIN)/python benchmarks/demo.py
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/degraded.py
+	$(BIN)/python benchmarks/decisions.py
+	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/rare.py
 	$(BIN)/python benchmarks/wide.py
 	$(BIN)/python benchmarks/heaters.py

@@ -50,6 +50,7 @@ plugins:
 nav:
   - Quick start: index.md
   - Logs:
+      - tables.md
       - data.md
       - scaling.md
       - own-environment.md
@@ -60,6 +61,9 @@ nav:
       - environments.md
       - trust.md
       - own-dynamics.md
+  - Decisions:
+      - compare.md
+      - export.md
   - Agents:
       - agents.md
       - shaping.md
@@ -80,6 +84,7 @@ nav:
   - Results:
       - benchmarks.md
       - degraded-results.md
+      - decision-results.md
       - shaping-results.md
       - continual-results.md
       - speed.md

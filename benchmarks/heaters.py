@@ -24,7 +24,7 @@ def linear_forecast(
     def design(recent: list[np.ndarray], now: np.ndarray) -> np.ndarray:
         return np.hstack([*recent, *(power[now - lag] for lag in range(lags)), np.ones((len(now), 1))])
 
-    fitted = fitted[np.isin(fitted - lags + 1, fitted)]
+    fitted = fitted[np.isin(fitted - lags + 1, fitted) & (fitted + 1 < len(temperatures))]
     past = [temperatures[fitted - lag] for lag in range(lags)]
     weights = np.linalg.lstsq(design(past, fitted), temperatures[fitted + 1], rcond=None)[0]
     recent = [temperatures[rows - lag] for lag in range(lags)]
@@ -33,15 +33,16 @@ def linear_forecast(
     return recent[0]
 
 
-def errors(table: np.ndarray, seed: int) -> list[float]:
+def errors(path: Path, seed: int) -> list[float]:
     """The model's and then each linear fit's, in standard deviations, from held-out steps with a past of max(LAGS)."""
-    power, temperatures, set_points = np.split(table[:, 1:], 3, 1)
-    seen = np.stack([temperatures, set_points], 2)
-    data = Dataset.from_arrays(
-        observations=seen[:-1],
-        next_observations=seen[1:],
-        actions=power[:-1, :, None],
-        rewards=-abs(temperatures - set_points)[1:],
+    power, temperatures, _ = np.split(np.loadtxt(path, delimiter=",", skiprows=1)[:, 1:], 3, 1)
+    seen = {heater: [f"Temperature {heater} (degC)", f"Set Point {heater} (degC)"] for heater in "12"}
+    data = Dataset.from_table(
+        path,
+        time="Time (sec)",
+        action={heater: f"Heater {heater} (%)" for heater in seen},
+        observations=seen,
+        reward=lambda rows: {heater: -abs(rows[now] - rows[goal]).shift(-1) for heater, (now, goal) in seen.items()},
         horizon=EPISODE,
         action_space=spaces.Box(0, 100, (1,)),
     )
@@ -63,9 +64,9 @@ def errors(table: np.ndarray, seed: int) -> list[float]:
 def main(seeds: tuple[int, ...] = (3, 4, 5)) -> None:
     """Needs tables/heaters.txt in the folder that MARL_WM_TEST_DATA names. Each seed holds out another stretch."""
     torch.set_num_threads(1)
-    table = np.loadtxt(Path(os.environ["MARL_WM_TEST_DATA"], "tables", "heaters.txt"), delimiter=",", skiprows=1)
+    path = Path(os.environ["MARL_WM_TEST_DATA"], "tables", "heaters.txt")
     names = ["The default model", *(f"A linear fit with {lags} lag{'s' * (lags > 1)}" for lags in LAGS)]
-    found = np.transpose([errors(table, seed) for seed in seeds]).tolist()
+    found = np.transpose([errors(path, seed) for seed in seeds]).tolist()
     print(markdown(map(Row, names, found), map(str, seeds)))
 
 

@@ -1,6 +1,5 @@
 """Times imagination against the real simulator, updates, and the wrappers against their bare task, on one thread."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -27,7 +26,6 @@ from marl_wm_envs import (
     make,
     record,
 )
-from marl_wm_envs._accelerate.fusion.fused import SWITCH
 from marl_wm_envs._accelerate.fusion.graph import Op
 from marl_wm_envs.world_model.dynamics.ensemble.training import ExampleBatch, PredictorTrainer, PredictorUpdates
 from rows import Row, markdown
@@ -103,18 +101,13 @@ def multiplied(model: WorldModel) -> int:
 
 
 def imagination_rows(model: WorldModel) -> Iterator[Row]:
-    unfused = deepcopy(model)
-    others = [
-        patch.dict(os.environ, {SWITCH: "0"})(t) for t in (batched(unfused), standing_still(WorldModelEnv(unfused)))
-    ]
-    real, *imagined = in_turns(
-        standing_still(make(TASK)), batched(model), standing_still(WorldModelEnv(model)), *others
-    )
+    real, *imagined = in_turns(standing_still(make(TASK)), batched(model), standing_still(WorldModelEnv(model)))
     yield Row(f"The real {TASK}, steps a second", [1 / real])
-    yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / imagined[0]], 5)
-    yield Row("One WorldModelEnv, over the real rate", [real / imagined[1]], 1)
-    yield Row("The vector environment without a C compiler", [real / imagined[2]], 20)
-    yield Row("The single one without a C compiler", [real / imagined[3]], 0.5)
+    yield Row(f"VectorWorldModelEnv of {EPISODES:,} episodes, over the real rate", [real / imagined[0]], 20)
+    yield Row("One WorldModelEnv, over the real rate", [real / imagined[1]], 0.5)
+
+
+def product_rows(model: WorldModel) -> Iterator[Row]:
     yield Row("MFLOP in a step", [multiplied(model) / 1e6])
 
     paper, square = untrained(TASK, "paper"), torch.randn(1024, 1024)
@@ -153,11 +146,16 @@ def shaping_rows() -> Iterator[Row]:
             yield Row(f"µs that shaping with {gate} gate adds to a step of {task}", [1e6 * (seconds - bare)], high=25)
 
 
-def main(model: Path | None = None) -> None:
-    """`model` is a fitted model of cn/3, such as run.py leaves. By default untrained Transformers are timed."""
+def main(model: Path | None = None, only_steps: bool = False) -> None:
+    """`model` is a fitted model of cn/3, such as run.py leaves. By default untrained Transformers are timed.
+
+    To time it without a C compiler, set the variable CC to `false`. `only_steps` times the environments alone.
+    """
     torch.set_num_threads(1)
     timed_model = untrained(TASK, "default") if model is None else WorldModel.load(model, "cpu")
-    rows = [*imagination_rows(timed_model), *update_rows(), *stream_rows(), *shaping_rows()]
+    rows = list(imagination_rows(timed_model))
+    if not only_steps:
+        rows += [*product_rows(timed_model), *update_rows(), *stream_rows(), *shaping_rows()]
     print(markdown(rows, ["0"]))
 
 

@@ -30,7 +30,7 @@ def _plot_metrics_without_rendering(request, monkeypatch):
 def real_logs():
     """The folder of logs that are not ours to ship."""
     if not (folder := os.environ.get("MARL_WM_TEST_DATA")):
-        pytest.skip("set MARL_WM_TEST_DATA to a folder that holds ODIS's logs under pymarl/")
+        pytest.skip("set MARL_WM_TEST_DATA to a folder that holds ODIS's logs under pymarl/, and tables/")
     return Path(folder)
 
 

@@ -1,5 +1,6 @@
 """The scripts in examples/, on small budgets."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -89,3 +90,9 @@ def test_sb3_shaping(printed):
     with pytest.warns(UserWarning, match="unthrottled"):
         (real,) = printed("sb3_shaping", agent_steps=1)[-1]
     assert 0 <= real < 0.9
+
+
+def test_table_to_verdict(printed, tmp_path):
+    printed("table_to_verdict", out=tmp_path, days=20, updates=100, episodes=20)
+    found = json.loads((tmp_path / "comparison.json").read_text())["policies"]
+    assert (found["heat below 19 °C"]["verdict"], found["heat below 17 °C"]["verdict"]) == ("better", "worse")

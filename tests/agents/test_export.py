@@ -38,7 +38,9 @@ def test_the_file_acts_as_the_agent_does(name, tmp_path, unfused):
     for step in range(3):
         at = data.first_frames[data.lengths > 3] + step
         seen = data.observations[at], data.masks[at]
-        actions, memories = zip(*(p.act_with_memory(*seen, m) for p, m in zip(policies, memories, strict=True)), strict=True)
+        actions, memories = zip(
+            *(p.act_with_memory(*seen, m) for p, m in zip(policies, memories, strict=True)), strict=True
+        )
         np.testing.assert_allclose(*actions, atol=1e-3)
         assert actions[0].dtype == actions[1].dtype
     if memories[0] is not None:

@@ -97,7 +97,9 @@ def test_refits_that_disagree_widen_the_interval():
     assert doubtful.gain == 2 and doubtful.verdict == "cannot tell"
 
 
-@pytest.mark.parametrize("doubt", [{"second": -1, "model_error": 1.5}, {"second": 2, "model_error": 3}, {"unsupported": 0.5}])
+@pytest.mark.parametrize(
+    "doubt", [{"second": -1, "model_error": 1.5}, {"second": 2, "model_error": 3}, {"unsupported": 0.5}]
+)
 def test_a_doubt_withholds_the_verdict_and_says_why(doubt):
     result = judge(evidence([2, 2, 2], **doubt))
     assert result.verdict == "cannot tell" and result.low == pytest.approx(-1) and result.notes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from marl_wm_envs.world_model.trust.held_out import Measures
 from marl_wm_envs.world_model.trust.logs_check import NAMED
 
-FEWEST_EPISODES, FEWEST_STEPS = 20, 200
+FEWEST_EPISODES, FEWEST_ACTIONS = 20, 400
 FEWEST_EVENTS = 5
 # Shares of a plain forecast's squared error that a model may leave, although they are not noise.
 AVOIDABLE = {"dynamics": 0.2, "features": 0.4, "reward": 0.05, "endings": 0.1, "deaths": 0.1, "uncertainty": 0.05}
@@ -31,7 +31,7 @@ def cautions(measures: Measures) -> list[Caution]:
 def _about_data(data: Measures) -> Iterator[Caution]:
     if not data["held_out_episodes"]:
         yield Caution("not-held-out", "The model was fitted on all of these steps, so the figures flatter it.")
-    elif data["held_out_episodes"] < FEWEST_EPISODES and data["held_out_steps"] < FEWEST_STEPS:
+    elif data["held_out_episodes"] < FEWEST_EPISODES and data["held_out_actions"] < FEWEST_ACTIONS:
         yield Caution("few-held-out", f"Only {data['held_out_episodes']} episodes are held out: the figures are rough.")
     if not data["held_out_verified"]:
         yield Caution(

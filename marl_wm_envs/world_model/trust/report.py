@@ -92,6 +92,7 @@ def report(
             "episodes": data.n_episodes,
             "held_out_episodes": len(np.unique(data.step_episodes[rows])) if new.any() else 0,
             "held_out_steps": len(rows) if new.any() else 0,
+            "held_out_actions": int(data.alive[data.step_frames[rows]].sum() * new.any()),
             "held_out_verified": verified,
             **about_logs(data, usable, std),
             "rewards_without_next_state": imagination.dynamics.ignores_next_frame,
