@@ -122,7 +122,7 @@ def lines(results: Results) -> Iterator[str]:
         right, warned = np.transpose(pairs)
         yield f"| {kind or 'all'} | {count(warned[right])} | {count(warned[~right])} |"
     for seed, run in results.get("citylearn", {}).get("learn", {}).items():
-        yield f"\nCityLearn's later weeks, seed {seed}: CQL {run['learned']:.2f}, the controller {run['controller']:.2f}"
+        yield f"\nLater weeks, seed {seed}: CQL {run['learned']:.2f}, the controller {run['controller']:.2f}"
 
 
 def main(

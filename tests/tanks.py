@@ -12,7 +12,7 @@ COLUMNS = {"agent": "tank", "time": "step", "episode": "run", "action": "pump", 
 
 
 def run(rule, episodes, seed=0, wetter=0.0, flow=1.0, leaks=False):
-    """`rule` gives [episodes, tanks] of whether to pump, from the levels and an unlogged surge. 30% of rows are trials."""
+    """`rule` says from the levels whether to pump. None is the operator, who also sees surges and makes 30% trials."""
     rng, rows = np.random.default_rng(seed), []
     level, rain = rng.normal(0, 0.5, (episodes, 2)), rng.normal(0, 0.15, (episodes, 1))
     for step in range(STEPS):

@@ -156,7 +156,7 @@ class Imagination:
     def step(self, state: ModelState, actions: Tensor, timed: bool = True) -> Step:
         """Take checked `actions` [batch, agents, ...]. Unless `timed`, there is no time limit."""
         rules, acting = self.rules, state.alive
-        step, lowest = self._stepper.step(state, actions, generator=self.generator)
+        step, lowest = self._stepper.step(self.dynamics.prepared(state), actions, generator=self.generator)
         after, rewards, ended, left, cut, uncertainty = step
         if rules.reward_fn is not None:
             rewards = torch.where(acting, self._ask("reward_fn", state, actions, after), 0)

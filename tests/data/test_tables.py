@@ -93,6 +93,7 @@ def test_parquet_and_dataframes(read, tmp_path):
         ("17.5", '"17,5"', r"row 5, column 'degrees'.*decimal=','"),
         ("-3", "inf", r"row 5, column 'reward'"),
         ("17.5,eco", "17.5,Eco", "column 'mode'.*use one spelling"),
+        ("11:00,attic", "11:00,attic.", "column 'room'.*use one spelling"),
         ("11:00,attic", "11:00,", r"row 5, column 'room': the cell is empty"),
         ("11:00,attic", "10:00,attic", r"row [35], column 'time': row [35] has other values"),
         ("2024-03-01 11:00,attic", "noon,attic", r"row 5, column 'time': 'noon' is not a time"),

@@ -88,7 +88,7 @@ def evidence(gains, second=None, model_error=0.0, unsupported=0.0):
 
 
 def judge(found):
-    return judged(found, Baseline(np.zeros((3, 4)), 0.0, 0.0, 0.0), np.zeros(4), 10, False)
+    return judged(found, Baseline(np.zeros((3, 4)), 0.0, 0.0, 0.0, 0.0), np.zeros(4), 10, False)
 
 
 def test_refits_that_disagree_widen_the_interval():
@@ -106,7 +106,7 @@ def test_a_doubt_withholds_the_verdict_and_says_why(doubt):
 
 
 def test_a_model_that_flatters_the_logged_controller_is_corrected():
-    baseline = Baseline.of(np.zeros(4), evidence([3, 3, 3]), np.ones((3, 4)))
+    baseline = Baseline.of(np.zeros(4), evidence([3, 3, 3]), np.ones((3, 4)), np.ones((3, 4)))
     result = judged(evidence([3, 3, 3]), baseline, np.zeros(4), 10, False)
     assert baseline.bias == 3 and result.gain == 0 and result.verdict == "cannot tell"
 
@@ -114,7 +114,7 @@ def test_a_model_that_flatters_the_logged_controller_is_corrected():
 def test_bad_input_is_refused_before_the_refits(monkeypatch):
     model, data = tanks.fitted()
     monkeypatch.setattr(WorldModel, "fit", None)
-    with pytest.raises(ActionError, match="'odd'.*'half'"):
+    with pytest.raises(ActionError, match=r"'odd'.*'half'"):
         compare(model, data, {"odd": lambda observations, infos: dict.fromkeys(observations, "half")})
     with pytest.raises(ConfigError, match="by name"):
         compare(model, data, [None])

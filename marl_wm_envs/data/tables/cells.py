@@ -87,7 +87,7 @@ class Cells:
         kept = sorted((text for text in texts if text.lower() not in absent), key=natural)
         spelled = dict[str, str]()
         for text in kept:
-            if (other := spelled.setdefault(text.lower(), text)) != text:
+            if (other := spelled.setdefault(unicodedata.normalize("NFKC", text).lower().rstrip("."), text)) != text:
                 position = (codes == (texts == text).argmax()).argmax()
                 raise self.error(position, name, f"{text!r} is spelled {other!r} in other rows: use one spelling")
         return np.append(pd.Index(kept, dtype=object).get_indexer(pd.Index(texts)), -1)[codes], kept
@@ -140,7 +140,7 @@ class Cells:
 def tidy(value: Any) -> str:
     """A name or a cell as text. A whole number is spelled the same whether or not its column has decimals."""
     text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-    return unicodedata.normalize("NFC", text).strip()
+    return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
 def natural(text: str) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from marl_wm_envs.core.errors import DataError
-from marl_wm_envs.core.policy import Policy
+from marl_wm_envs.core.policy import NoisyPolicy, Policy
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
@@ -23,6 +23,7 @@ from marl_wm_envs.world_model.trust.logs_check import tame_returns
 from marl_wm_envs.world_model.trust.policy_check import share_far
 
 MOST_STEPS, MOST_CELLS, FEWEST_BLOCKS, CLONE_UPDATES, CHUNK = 25_000, 20_000_000, 4, 3000, 4096
+CARELESS = 0.3  # of the actions are random
 UNUSUAL = 0.003  # of the logged actions are less likely than one that has no support
 
 
@@ -55,7 +56,7 @@ def refitted(model: WorldModel, data: Dataset, count: int, seed: int, progress: 
     known = _REFITS.setdefault(model, {}).setdefault((digest(data), seed), [])
     for index in range(len(known), count):
         half = split_episodes(data, 0.5, seed + index // 2)[index % 2]
-        options = {"dynamics": type(model.dynamics), "seed": seed + 1 + index, "device": model.device}
+        options = {"dynamics": model.dynamics.refit_type, "seed": seed + 1 + index, "device": model.device}
         known.append(Refit(WorldModel.fit(data.select(half), model.config, progress=progress, **options), ~half))  # type: ignore[arg-type]
     return known[:count]
 
@@ -79,9 +80,10 @@ class Study:
         self.fitted_q = FittedQ(data, self.usable, allowed_steps(data, model.spec.horizon), self.clone, hints, trainer)
         self.imagined, self.paid = self._one_step_ahead([refit.unseen[kept] for refit in refits[:2]])
 
-    def stand_ins(self) -> tuple[Evidence, np.ndarray]:
-        """For the logged controller, which we lack: a clone, and the returns under its own actions played blindly."""
-        return self.evidence(self.clone), self._returns(LoggedActions(self.data, self.clone))[0]
+    def stand_ins(self) -> tuple[Evidence, np.ndarray, np.ndarray]:
+        """For the logged controller, which we lack: a clone, and returns under its own actions and a noisy clone."""
+        others = LoggedActions(self.data, self.clone), NoisyPolicy(self.clone, CARELESS)
+        return self.evidence(self.clone), self._returns(others[0])[0], self._returns(others[1])[0]
 
     def evidence(self, policy: Policy) -> Evidence:
         data, clone, (returns, visited) = self.data, self.clone, self._returns(policy)

@@ -52,15 +52,18 @@ class Baseline(NamedTuple):
     bias: float
     shortfall: float  # what the stand-ins lack beyond that. It may be their own fault or the model's.
     model_error: np.ndarray | float  # [episodes], as in the clone's Opinion
+    variance: float  # between the refits, for any policy. Those of one policy may agree by luck.
 
     @classmethod
-    def of(cls, logged: np.ndarray, clone: Evidence, replayed: np.ndarray) -> Self:
+    def of(cls, logged: np.ndarray, clone: Evidence, replayed: np.ndarray, careless: np.ndarray) -> Self:
         """Neither stand-in can beat the controller. So an excess is the model's bias, but a shortfall need not be."""
         stand_in = max(clone.returns, replayed, key=lambda returns: returns[0].mean())
         excess = float(stand_in[0].mean() - logged.mean())
         error = 0.0 if clone.opinion is None else clone.opinion.model_error
         share = 1.0 if excess >= 0 else float(np.clip(np.sum(error) / excess, 0, 1))
-        return cls(logged + share * (stand_in - logged), share * excess, (share - 1) * excess, error)
+        returns = logged + share * (stand_in - logged)
+        variance = np.mean([_of_refits(probe - returns) for probe in (clone.returns, careless)])
+        return cls(returns, share * excess, (share - 1) * excess, error, float(variance))
 
 
 def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: float, randomised: bool) -> PolicyResult:
@@ -68,7 +71,7 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
     differences, opinion, notes = evidence.returns - baseline.returns, evidence.opinion, []
     whole, *halves = differences.mean(1)
     gain = float(whole + np.mean(halves)) / 2
-    of_refits = np.mean(np.square(np.subtract(halves, whole)))
+    of_refits = _of_refits(differences) + baseline.variance
     of_episodes = _standard_error(differences.mean(0) / len(logged)) ** 2
     variance = of_refits + of_episodes + (OF_CORRECTION * baseline.bias) ** 2 + (OF_GAIN * gain) ** 2
     # Welch and Satterthwaite: only the refits' part comes from few draws.
@@ -105,6 +108,11 @@ def robustness(gain: float, largest_bias: float) -> float:
     """
     ratio = (gain / max(largest_bias, 1e-12 * gain, 1e-300)) ** 2
     return float(2 / (1 + np.sqrt(1 + 4 / ratio))) if ratio else 0.0
+
+
+def _of_refits(returns: np.ndarray) -> float:
+    """The mean square by which they differ from the model, in `returns` [the model and then each refit, episodes]."""
+    return float(np.square((returns[1:] - returns[0]).mean(1)).mean())
 
 
 def _standard_error(terms: np.ndarray) -> float:

@@ -178,6 +178,10 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         """The starts of its episodes, given the logged `frames` [starts, frame_size] and `alive` [starts, agents]."""
         return frames, alive
 
+    def prepared(self, state: ModelState) -> ModelState:
+        """Called before each step of an imagined episode, for look-ups that an `accelerated` step cannot make."""
+        return state
+
     def exogenous_states(self, data: Dataset) -> Tensor | None:
         """[steps, ...]: what `told_exogenous` needs, if the rest of a step depends on the next exogenous features."""
         return None
@@ -185,6 +189,11 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
     def told_exogenous(self, state: ModelState, known: Tensor, where: Tensor) -> ModelState:
         """A state whose next step moves the exogenous features as `known` [batch, ...] says, `where` [batch]."""
         return state
+
+    @property
+    def refit_type(self) -> "type[Dynamics]":
+        """The class that `compare` fits on parts of the same logs."""
+        return type(self)
 
     @property
     def exogenous_columns(self) -> np.ndarray:

@@ -13,6 +13,7 @@ from marl_wm_envs.world_model.dynamics.latent.hints import logged_hints
 from marl_wm_envs.world_model.dynamics.latent.learning import learn
 from marl_wm_envs.world_model.dynamics.latent.logged import logged_outcomes
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs
+from marl_wm_envs.world_model.dynamics.latent.tape import Tape
 
 if TYPE_CHECKING:
     from marl_wm_envs.world_model.dynamics.latent.model import Latent
@@ -42,6 +43,8 @@ def adapt_parts(model: "Latent", data: Dataset, training: np.ndarray, held_out: 
         learn(f"dynamics-{index}", transition, own[0], own[1], config, trainer)
         for earlier, series in zip(states, own, strict=True):
             earlier.append(states_in(transition, series, index + 1 == len(system.transitions)))
+    if system.tape is not None:
+        system.tape = Tape.of(states[0][0], runs[0], system.visible, system.tape)
     wholes = [torch.cat([series.readings[:, :0], *parts], 1) for series, parts in zip(sides, states, strict=True)]
     logged = [
         logged_outcomes(model, system, data, *pair, model.outcome.shape[1] == 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.dynamics.latent.identification import Identified, pivots
-from marl_wm_envs.world_model.dynamics.latent.kalman import LEAST_NOISE, StateSpace, residuals, smooth
+from marl_wm_envs.world_model.dynamics.latent.kalman import LEAST_NOISE, StateSpace, residuals, smooth, solved
 from marl_wm_envs.world_model.dynamics.latent.runs import Series
 
 MOST_TOGETHER, MOST_IN_BLOCK = 200, 64
@@ -19,7 +19,7 @@ AT_LIMIT, MARGIN, PILED = 0.005, 0.02, 3  # shares of the rows and of the range,
 
 
 def stops(states: Tensor) -> Tensor:
-    """[2, state]: whether `states` [rows, state] rest on their lowest and their highest value, or pile up just there."""
+    """[2, state]: whether `states` [rows, state] rest on their lowest and their highest value, or pile up there."""
     low, high = states.aminmax(dim=0)
     gaps, least = torch.stack([states - low, high - states]), 2 + AT_LIMIT * len(states)
     near, nearby = ((gaps < count * MARGIN * (high - low)).sum(1) for count in (1, 2))
@@ -46,6 +46,7 @@ class Block(Tables):
     whiten: Tensor  # [state, surprises]
     colour: Tensor  # [surprises, state]
     reach: Tensor  # [2, state], which stops a runaway
+    spill: Tensor  # [state, state]: how all axes move when one is held at its limit, as the surprises do together
     # To scores of [state, inputs] that are uncorrelated in the logs, and the longest vector of them that was logged.
     centre: Tensor
     metric: Tensor
@@ -54,7 +55,7 @@ class Block(Tables):
 
     @classmethod
     def fit(cls, sensors: Tensor, inputs: Tensor, found: Identified, series: Series, outside: int) -> Self:
-        """Of the block's own `series`, whose last `outside` inputs are exogenous. A block with no inputs is so itself."""
+        """Of the block's own `series`, whose last `outside` inputs are exogenous. With no inputs, it is so itself."""
         model, smoothed = found.model, smooth(found.model, series)
         states, misses = smoothed.states, residuals(model, series, smoothed.states)
         if found.exact:
@@ -76,7 +77,10 @@ class Block(Tables):
         variances, axes = torch.linalg.eigh(causes.T @ causes / len(causes))
         metric = axes / (variances + LEAST_SPREAD**2).sqrt()
         metric[len(metric) - outside :] = 0
+        spill, held = torch.zeros_like(covariance), is_hard.any(0)
+        spill[held] = solved(covariance[held][:, held] + NEGLIGIBLE**2 * torch.eye(int(held.sum())), covariance[held])
         floats = {
+            "spill": spill,
             "whiten": whiten,
             "colour": whiten.T @ covariance,
             "reach": torch.stack([low - (high - low) * ~is_hard[0], high + (high - low) * ~is_hard[1]]),

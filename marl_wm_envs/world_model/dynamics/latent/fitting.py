@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +24,12 @@ from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.search import MOST_ROWS, Search
 from marl_wm_envs.world_model.dynamics.latent.stores import Stores
 from marl_wm_envs.world_model.dynamics.latent.system import System
+from marl_wm_envs.world_model.dynamics.latent.tape import Tape
 from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 from marl_wm_envs.world_model.dynamics.latent.wiring import wired
+
+if TYPE_CHECKING:
+    from marl_wm_envs.world_model.dynamics.latent.model import Latent
 
 MOST_STEPS, MOST_CELLS = 200_000, 20_000_000
 LINEAR_STEPS, FEWEST_LINEAR_STEPS, MOST_TESTED = 12_000, 2000, 20_000
@@ -44,7 +48,7 @@ class Sides(NamedTuple):
 
 
 def fit_parts(
-    model: Dynamics[WorldModelConfig], data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
+    model: "Latent", data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer
 ) -> tuple[System, Outcome, Recall | None]:
     config, most = model.config, min(MOST_STEPS, MOST_CELLS // model.frame_size)
     system, groups = wired(model, data, runs := Runs.cut(data, training, False, most))
@@ -52,7 +56,7 @@ def fit_parts(
     if hints is not None:
         tested = system.series(data, Runs.cut(data, training, False, MOST_TESTED))
         rewards = torch.from_numpy(data.rewards / (data.rewards[training].std() or 1)) if is_trial else None
-        if (matter := hints_matter(tested, hints.columns, rewards, trainer)) or is_trial:
+        if (matter := model.insists or hints_matter(tested, hints.columns, rewards, trainer)) or is_trial:
             system, groups = wired(model, data, runs, hints.columns.shape[1], matter and is_trial)
     columns, usual = hints if hints is not None and system.hints else (None, None)
     count = sum(map(len, groups))
@@ -102,6 +106,7 @@ def fit_parts(
     logged = [logged_outcomes(model, system, data, *pair) for pair in zip(sides[:2], wholes, strict=False)]
 
     if system.has_exogenous:
+        system.tape = Tape.of(states[0][0], sides.training.runs, system.visible)
         outer = system.visible * (torch.arange(system.size) < system.transitions[0].size)
         where = torch.nn.functional.pad(outer.repeat(2), (0, logged[0].inputs.shape[1] - 2 * system.size))
         logged = [steps._replace(inputs=_jittered(steps.inputs, where)) for steps in logged]

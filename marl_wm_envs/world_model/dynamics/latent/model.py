@@ -19,6 +19,7 @@ from marl_wm_envs.world_model.dynamics.latent.recall import Recall
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs
 from marl_wm_envs.world_model.dynamics.latent.starts import start_moves
 from marl_wm_envs.world_model.dynamics.latent.system import System
+from marl_wm_envs.world_model.dynamics.latent.transition import joined
 from marl_wm_envs.world_model.frames import ModelState
 
 # The filter starts at a multiple of this many steps, at least as many before a logged step, so that steps share it.
@@ -37,10 +38,14 @@ class SampledOutcome(NamedTuple):
 
 
 class Latent(Dynamics[WorldModelConfig]):
-    """Its memory is the hidden state, drawn at first from a Kalman filter's belief, and then what `Recall` keeps."""
+    """Its memory is the hidden state, drawn at first from a Kalman filter's belief.
+
+    After that come what `Recall` keeps and the place on the `Tape`, if it has those.
+    """
 
     config_type = WorldModelConfig
     accelerated = True
+    insists = False  # that hints matter, without a test
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         checked = held_out if len(held_out) else training
@@ -68,7 +73,15 @@ class Latent(Dynamics[WorldModelConfig]):
         memory = self.system.first_states(frame, shown, generator)
         if self.recall is not None:
             memory = nn.functional.pad(memory, (0, self.recall.size))
-        return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), memory)
+        return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), self._placed(memory, generator))
+
+    def _placed(self, memory: Tensor, generator: torch.Generator | None) -> Tensor:
+        if (tape := self.system.tape) is None:
+            return memory
+        outside, places = memory[:, : tape.states.shape[1]], memory.new_zeros(len(memory))
+        if generator is not None:
+            places = tape.find(outside, self.system.visible, generator)
+        return torch.cat([memory, places[:, None].float()], 1)
 
     @torch.no_grad()
     def logged_states(self, data: Dataset, rows: np.ndarray, generator: torch.Generator | None = None) -> ModelState:
@@ -78,17 +91,16 @@ class Latent(Dynamics[WorldModelConfig]):
         memory = self._believed(data, rows, 0, generator)
         if self.recall is not None:
             memory = torch.cat([memory, self.recall.logged(self.system, data, rows)], 1)
-        return ModelState.of(frame, alive, steps, memory)
+        return ModelState.of(frame, alive, steps, self._placed(memory, generator))
 
     def step(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """With no `generator`, it takes what is likeliest."""
         system, inputs = self.system, self.system.inputs(state.frame, state.alive, actions)
-        size = system.size + (0 if self.recall is None else self.recall.size)
-        moved = system(state.memory[:, : system.size], inputs, generator, state.memory[:, size:])
-        found = self._outcome(state._replace(memory=state.memory[:, :size]), moved.state, inputs, generator)
-        memory = moved.state
-        if self.recall is not None:
-            memory = torch.cat([memory, self.recall(system, found.rewards, state.alive, actions)], 1)
+        size, told = self._remembered, self._remembered + system.has_exogenous
+        moved = system(state.memory[:, : system.size], inputs, generator, state.memory[:, told:])
+        found = self._outcome(state, moved.state, inputs, generator)
+        recalled = [] if self.recall is None else [self.recall(system, found.rewards, state.alive, actions)]
+        memory = joined([moved.state, *recalled, *[state.memory[:, size:told]] * system.has_exogenous])
         return Prediction(
             system.frame(state.frame, moved.state, found.shown, generator),
             found.rewards,
@@ -136,6 +148,8 @@ class Latent(Dynamics[WorldModelConfig]):
     def varied_starts(self, frames: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
         if (moves := start_moves(self.system.first_states(frames, self.format.shown(alive), None).cpu())) is None:
             return frames, alive
+        if self.system.tape is not None:
+            moves[..., : self.system.tape.states.shape[1]] = 0
         frames, alive = frames.repeat(len(moves), 1), alive.repeat(len(moves), 1)
         moved = self.system.moved(frames, moves.flatten(0, 1).to(frames.device))
         return self.format.within_spaces(moved) * self.format.shown(alive), alive
@@ -147,7 +161,21 @@ class Latent(Dynamics[WorldModelConfig]):
         return self._believed(data, np.arange(data.n_transitions), 1, None)[:, : self.system.transitions[0].size]
 
     def told_exogenous(self, state: ModelState, known: Tensor, where: Tensor) -> ModelState:
-        return state._replace(memory=torch.cat([state.memory, known, where[:, None].float()], 1))
+        return self._told(state, torch.zeros_like(where), known, where)
+
+    def prepared(self, state: ModelState) -> ModelState:
+        if (tape := self.system.tape) is None or state.memory.shape[1] > self._remembered + 1:
+            return state
+        places = tape.following[state.memory[:, -1].long()]
+        return self._told(state, places, tape.states[places], places > 0)
+
+    def _told(self, state: ModelState, places: Tensor, known: Tensor, where: Tensor) -> ModelState:
+        parts = [state.memory[:, :-1], places[:, None].float(), known, where[:, None].float()]
+        return state._replace(memory=torch.cat(parts, 1))
+
+    @property
+    def _remembered(self) -> int:
+        return self.system.size + (0 if self.recall is None else self.recall.size)
 
     @property
     def exogenous_columns(self) -> np.ndarray:
@@ -160,6 +188,11 @@ class Latent(Dynamics[WorldModelConfig]):
     def uses_hints(self) -> bool:
         is_trial = self.system.hints > self.system.wiring.actions.mean.numel()
         return bool(self.system.hints and (is_trial or self.system.needs_past))
+
+    @property
+    def refit_type(self) -> type[Dynamics]:
+        is_trial = self.system.hints > self.system.wiring.actions.mean.numel()
+        return Hinted if (self.confounded if is_trial else self.uses_hints) else type(self)
 
     @property
     def confounded(self) -> bool:
@@ -211,7 +244,8 @@ class Latent(Dynamics[WorldModelConfig]):
         """The flags are the team's ending, who is absent and who was truncated, if any leave, then what is shown."""
         acting, agents, outcome = state.alive, self.spec.n_agents, self.outcome
         step = self.system.whole_step(state.frame, state.steps, state.memory[:, : after.shape[1]], after, inputs)
-        outputs = outcome(step if self.recall is None else torch.cat([step, state.memory[:, after.shape[1] :]], 1))
+        recalled = state.memory[:, after.shape[1] : self._remembered]
+        outputs = outcome(step if self.recall is None else torch.cat([step, recalled], 1))
         flags, alive, truncated, last, variance = acting[:, :0], acting, None, None, None
         if outcome.flags:
             chances = outputs[..., : outcome.flags].sigmoid()
@@ -232,3 +266,9 @@ class Latent(Dynamics[WorldModelConfig]):
         return SampledOutcome(
             rewards.expand(-1, agents), members.expand(-1, -1, agents), alive, truncated, flags, disagreement
         )
+
+
+class Hinted(Latent):
+    """For a part of some logs, in which the hints that all of them showed may be too faint to find."""
+
+    insists = True

@@ -12,6 +12,7 @@ from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.dynamics.latent.readings import Readings
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
+from marl_wm_envs.world_model.dynamics.latent.tape import Tape
 from marl_wm_envs.world_model.dynamics.latent.transition import Moved, Transition, joined
 from marl_wm_envs.world_model.frames import FrameFormat
 
@@ -38,6 +39,7 @@ class System(nn.Module):
     def __init__(self, format: FrameFormat, wiring: Wiring, exogenous: bool) -> None:
         super().__init__()
         self.format, self.wiring, self.parts = format, wiring, nn.ModuleList()
+        self.tape: Tape | None = None
         self.register_buffer("visible", torch.ones(0), persistent=False)
         self.changing, self.joining = bool(wiring.changing), bool(wiring.joining)
         self.has_gaps, self.has_exogenous = self.changing or len(wiring.readings.coded) > 0, exogenous
@@ -52,6 +54,7 @@ class System(nn.Module):
         self = cls(format, Wiring.read(tensors, f"{prefix}.wiring"), exogenous)
         for transition in transitions:
             self.add(transition)
+        self.tape = Tape.read(tensors, f"{prefix}.tape") if exogenous else None
         self.register_buffer("change_std", tensors[f"{prefix}.change_std"].clone())
         return self
 

@@ -129,7 +129,10 @@ class Transition(nn.Module):
         ):
             read = causes if len(self.sizes) == 1 else torch.cat([own, inputs[:, block.inputs]], 1)
             linear = torch.addmm(single.drift, read, single.moves)
-            after, expected = (torch.addmm(linear, part, block.colour).clamp(*block.reach) for part in parts[:2])
+            free = [torch.addmm(linear, part, block.colour) for part in parts[:2]]
+            if len(self.stores.shift):  # what an empty store cannot give must not arrive anywhere else
+                free = [torch.addmm(part, part.clamp(*block.reach) - part, block.spill) for part in free]
+            after, expected = (part.clamp(*block.reach) for part in free)
             length = torch.addmm(block.centre, read, block.metric).square().sum(1).sqrt()
             variance = (parts[2] * single.sizes).sum(1) + (length * block.standard_error).square() / len(self.sizes)
             moved.append(Moved(after, expected, variance, length - block.furthest))
