@@ -11,7 +11,6 @@ import torch
 import tyro
 
 from degraded_plants import Ant, Foraging, Navigation, Tag
-from marl_wm_agents import CQL
 from marl_wm_envs import BatchPolicy, Dataset, WorldModel, WorldModelConfig, compare, report
 from marl_wm_envs.interop.sb3 import WorldModelVecEnv
 from marl_wm_envs.world_model.comparison.reruns import Reruns
@@ -32,6 +31,8 @@ PLANTS: dict[str, type[Plant]] = {
 }
 UNDECIDABLE = "unmarked"  # nothing in its logs shows the hidden cause, so it is not pooled with the others
 PPO_STEPS, RIGHT, CLEAR_GAIN = 200_000, 0.1, 0.2  # the last two are shares of the range of the true gains
+# With its usual width, PPO only ever sees a battery that is full or empty.
+BATTERY_PPO = {"steps": 500_000, "gamma": 0.95, "log_std": -2.0}
 FEW_UPDATES, FEW_EPISODES = 20, 0.08
 
 
@@ -44,7 +45,8 @@ def valued(model: WorldModel, data: Dataset, policies: dict[str, BatchPolicy], s
 
 def decide(plant: Plant, data: Dataset, model: WorldModel, seed: int) -> Figures:
     policies = plant.policies(data.spec)
-    policies["learned"] = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, seed, PPO_STEPS)
+    settings = BATTERY_PPO if isinstance(plant, District) else {"steps": PPO_STEPS}
+    policies["learned"] = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, seed, **settings)
     began = time.process_time()
     found = compare(model, data, policies, seed=seed).to_dict() | {"seconds": time.process_time() - began}
     few = data.select(np.arange(round(FEW_EPISODES * data.n_episodes)))
@@ -55,14 +57,9 @@ def decide(plant: Plant, data: Dataset, model: WorldModel, seed: int) -> Figures
     found["models"]["default"]["warnings"] = [warning["code"] for warning in found["warnings"]]
     found["models"]["short"]["returns"] = valued(models["short"][0], data, policies, seed)["returns"]
     truth = {name: plant.true_return(policy) for name, policy in policies.items()}
+    if isinstance(plant, District):
+        found["later"] = {name: plant.true_return(policies[name], later=True) for name in ("learned", "controller")}
     return found | {"truth": truth, "logger": plant.true_return(None)}
-
-
-def learn(plant: District, data: Dataset, model: WorldModel, seed: int) -> Figures:
-    """In the weeks after the table."""
-    agent = CQL(seed=seed, device="cpu").learn(data, model=model).policy(greedy=True)
-    policies = {"learned": agent, "controller": plant.policies(data.spec)["controller"]}
-    return {name: plant.true_return(policy, later=True) for name, policy in policies.items()}
 
 
 def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
@@ -73,7 +70,7 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     data = Dataset.from_table(table, **plant.arguments)
     if not path.exists():
         WorldModel.fit(data, seed=seed, device="cpu").save(path)
-    return {"decide": decide, "learn": learn}[row](plant, data, WorldModel.load(path, "cpu"), seed)
+    return decide(plant, data, WorldModel.load(path, "cpu"), seed)
 
 
 def scored(run: Figures) -> dict[str, np.ndarray]:
@@ -121,21 +118,19 @@ def lines(results: Results) -> Iterator[str]:
                 pairs.append((np.sqrt(np.square(errors).mean()) <= RIGHT * np.ptp(true), bool(model["warnings"])))
         right, warned = np.transpose(pairs)
         yield f"| {kind or 'all'} | {count(warned[right])} | {count(warned[~right])} |"
-    for seed, run in results.get("citylearn", {}).get("learn", {}).items():
-        yield f"\nLater weeks, seed {seed}: CQL {run['learned']:.2f}, the controller {run['controller']:.2f}"
+    for run in runs.get("citylearn", ()):
+        yield "\nCityLearn's later weeks: PPO {learned:.2f}, the controller {controller:.2f}".format(**run["later"])
 
 
 def main(
     plants: tuple[str, ...] = tuple(PLANTS),
-    rows: tuple[str, ...] = ("decide", "learn"),
     seeds: tuple[int, ...] = (0, 1),
     workers: int = 2,
     out: Path = Path("runs/decisions"),
 ) -> None:
     """Widths, errors and regrets are shares of the range of the true gains. The figures are kept in `out`."""
     out.mkdir(parents=True, exist_ok=True)
-    planned = [(name, row, seed) for row in rows for seed in seeds for name in plants]
-    planned = [run for run in planned if run[1] == "decide" or PLANTS[run[0]] is District]
+    planned = [(name, "decide", seed) for seed in seeds for name in plants]
     print("\n".join(lines(complete(out / "decisions.json", planned, partial(measure, out), workers))))
 
 

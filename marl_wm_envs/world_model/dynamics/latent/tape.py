@@ -24,7 +24,7 @@ class Tape(Tables):
 
     @classmethod
     def of(cls, states: Tensor, runs: Runs, visible: Tensor, earlier: "Tape | None" = None) -> Self:
-        """From the `states` [moments, exogenous state] of `runs`, and then an `earlier` tape, as far as there is room."""
+        """From the `states` [moments, exogenous state] of `runs`, and then an `earlier` tape if there is room."""
         order, following = np.lexsort((runs.ages, runs.run)), np.zeros(len(states) + 1, int)
         places = 1 + order.argsort()
         following[places[runs.before]] = places[runs.after]
