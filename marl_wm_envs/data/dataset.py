@@ -150,7 +150,8 @@ class Dataset(Episodes):
         from marl_wm_envs.data.tables.reading import read_table  # pandas is slow to import
 
         del given["cls"]
-        data = cls(**read_table(**given | {"task": (spec := _spec_of(task))}))
+        given["task"] = spec = _spec_of(task)
+        data = cls(**read_table(**given))
         return data if spec is None else recoded(data, spec) if spec.table else as_task(data, spec)
 
     @classmethod

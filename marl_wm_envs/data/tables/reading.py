@@ -98,7 +98,8 @@ class TableReader:
         spec = self._spec(table, [part.shape[1] for part in seen], values, action_space, dtype)
         actions = padded([joint_actions(*pair) for pair in zip(columns, values, strict=True)])
         self._check_within(spec, actions)
-        fields = self._episodes(spec, padded(seen)) | {
+        fields: dict[str, Any] = self._episodes(spec, padded(seen))
+        fields |= {
             "actions": (actions * self.alive[..., None]).reshape(-1, *spec.action_shape),
             "rewards": rewards,
             "filled": filled if filled.any() else None,
