@@ -8,6 +8,7 @@ import marl_wm_agents as agents
 from marl_wm_envs import PlateauGate, WorldModel, WorldModelConfig, make, record, scripted_policy
 
 sys.path.append(str(TESTS := Path(__file__).parents[1] / "tests"))
+import tanks
 from stored import behaviour
 
 
@@ -33,6 +34,11 @@ def main(version: str) -> None:
     ]
     for learner in learners:
         learner.save(folder / f"{learner.algorithm.lower()}.safetensors")
+    (table := tanks.logs(10, randomised="trial")).save(folder / "table.h5")
+    WorldModel.fit(table, WorldModelConfig(members=2, updates=60), device="cpu").save(
+        folder / "table-model.safetensors"
+    )
+    agents.export_onnx(agents.BC(agents.BCConfig(**narrow)).learn(table), folder / "table-policy.onnx")
     expected = {path.name: behaviour(path) for path in sorted(folder.iterdir())}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 

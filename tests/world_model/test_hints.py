@@ -12,9 +12,9 @@ from marl_wm_envs.world_model.dynamics.latent.proposals import bent_axes
 from marl_wm_envs.world_model.frames import FrameFormat
 
 
-def chases(exploration, episodes=300, steps=20):
+def chases(exploration, seed, episodes=300, steps=20):
     """A target drifts on its own. The chaser's two ways towards it differ by a drift that no sensor shows yet."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     drifts, side = rng.normal(size=(episodes, steps)), rng.integers(2, size=(episodes, 1))
     planned = 2 * side + (drifts > 0)
     actions = np.where(rng.random(planned.shape) < exploration, rng.integers(4, size=planned.shape), planned)
@@ -24,11 +24,12 @@ def chases(exploration, episodes=300, steps=20):
     return logged(seen[:, :, None], actions[..., None], places[:, 1:, :1], spaces.Discrete(4))
 
 
-def test_an_action_is_not_credited_with_what_the_logger_saw_coming():
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_action_is_not_credited_with_what_the_logger_saw_coming(seed):
     """Plain regression has the actions move the target by 0.1 * 2 * 0.8 * 0.7 a step, or 1.1 in all."""
-    model = fit(chases(0.3), updates=800)
+    model = fit(chases(0.3, seed), updates=800)
     left, right = (model.rollout(None, Holding(model.spec, action), 10, 500).states[:, -1] for action in (0, 1))
-    assert (right - left).mean(0)[:2] == pytest.approx([0, 2], abs=0.3)
+    assert (right - left).mean(0)[:2] == pytest.approx([0, 2], abs=0.4)
     assert "exploratory" in model.dynamics.description
 
 

@@ -26,7 +26,7 @@ class Errors(NamedTuple):
     model: np.ndarray
     linear: np.ndarray
     noise: np.ndarray
-    luck: np.ndarray  # the standard error of `model`
+    luck: np.ndarray  # the standard error of `model`, if it were all noise
     plain: np.ndarray  # of no change for a feature, and else of the mean
 
     def avoidable(self, columns: Any) -> float:
@@ -98,7 +98,8 @@ def one_step_errors(
     if len(fitted) >= FEWEST_ROWS:
         own = squares_of_model(fitted[:MOST_JUDGED])
         floors.append(np.where(np.isnan(own).all(0), model, mean(own)))
-    return Errors(model, linear, np.min(floors, 0), np.sqrt(variance), of_plain)
+    noise = np.min(floors, 0)
+    return Errors(model, linear, noise, np.sqrt(variance) * noise / model.clip(min=1e-300), of_plain)
 
 
 def _inputs(data: Dataset, steps: np.ndarray, features: LoggedFeatures) -> Tensor:

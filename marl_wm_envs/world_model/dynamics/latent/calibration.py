@@ -27,7 +27,7 @@ def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, 
 
         def forecasts(buffer: Tensor, value: float, part: Transition = part) -> Forecasts:
             buffer.fill_(value)
-            own = np.concatenate([sensors[block.sensors.cpu()] for block in part.parts])
+            own = np.concatenate([sensors[block.sensors.cpu().numpy()] for block in part.parts])
             return Forecasts.of(model, data, rows, lengths, BAND_PATHS).of_features(own)
 
         # Under a hidden cause, the model that forecasts the logs best is the one that mistakes it for the actions.

@@ -90,7 +90,8 @@ def exploration_limit(chances: Tensor, taken: Tensor) -> float | None:
     bins = chances.argsort().tensor_split(BINS)
     rates = torch.stack([taken[rows].mean() for rows in bins])
     floor = rates[: FLAT - 1].mean()
-    flat = int((rates <= LEEWAY * floor + (floor / len(bins[0])).sqrt()).cumprod(0).sum())
+    luck = (floor / len(bins[0])).sqrt()
+    flat = int((rates <= floor + max((LEEWAY - 1) * floor + luck, 3.5 * luck)).cumprod(0).sum())
     return (
         float(chances[bins[flat - 1]].max()) if flat >= FLAT and FLOORS[0] < floor / rates.mean() < FLOORS[1] else None
     )

@@ -13,7 +13,7 @@ from marl_wm_envs.nn.tables import Tables
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs
 
 MOST_CELLS, MOST_MOMENTS, CHUNK = 4_000_000, 100_000, 256
-SAME = 2e-3  # in standard scores
+SAME, TIED, HIDDEN_WEIGHT = 2e-3, 1e-5, 1e-3  # the first two are in standard scores
 
 
 class Tape(Tables):
@@ -40,11 +40,16 @@ class Tape(Tables):
         return tape
 
     def find(self, states: Tensor, visible: Tensor, generator: torch.Generator) -> Tensor:
-        """[batch]: a random place that goes on and shows the same as `states` [batch, exogenous state], or else 0."""
-        own, found = (self.states * visible[: states.shape[1]]).double(), []
-        for chunk in (states * visible[: states.shape[1]]).double().split(CHUNK):
-            counts = ((torch.cdist(chunk, own) < SAME) & (self.following > 0)).cumsum(1, dtype=torch.int32)
+        """[batch]: a place that goes on and shows the same as `states` [batch, exogenous state], or else 0.
+
+        Of several, it is the one with the likest past, as the hidden axes tell it, and then one at random.
+        """
+        shown, found = visible[: states.shape[1]].double(), []
+        own = self.states * (shown + HIDDEN_WEIGHT)
+        for chunk in states.split(CHUNK):
+            gaps = torch.cdist(chunk * (shown + HIDDEN_WEIGHT), own).masked_fill(self.following == 0, torch.inf)
+            counts = (gaps <= gaps.amin(1, keepdim=True) + TIED).cumsum(1, dtype=torch.int32)
             dice = torch.rand(len(chunk), 1, generator=generator, device=chunk.device)
-            picked = torch.searchsorted(counts, (dice * counts[:, -1:]).int(), right=True)[:, 0]
-            found.append(torch.where(picked < len(own), picked, 0))
+            picked = torch.searchsorted(counts, (dice * counts[:, -1:]).int(), right=True)[:, 0].clamp(max=len(own) - 1)
+            found.append(picked * (((self.states[picked] - chunk) * shown).norm(dim=1) < SAME))
         return torch.cat(found)
