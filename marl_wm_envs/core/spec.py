@@ -11,7 +11,7 @@ from gymnasium import spaces
 from marl_wm_envs.core import spaces as flat
 from marl_wm_envs.core.errors import ConfigError, DataError, SpaceError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
-from marl_wm_envs.core.table import Column, TableFormat
+from marl_wm_envs.core.table import Column, TableFormat, tidy
 
 MAX_AGENTS = 128
 MAX_EPISODE_STEPS = 100_000
@@ -175,7 +175,7 @@ class TaskSpec:
         if not (isinstance(rows, dict) and all(hasattr(row, "keys") for row in rows.values())):
             rows, key = [rows] if isinstance(rows, dict) else list(rows), self._columns.arguments.get("agent")
             pairs = [
-                (str(row.get(key)) if key else agent, row)
+                (tidy(row.get(key)) if key else agent, row)
                 for row in rows
                 for agent in self.agents[: 1 if key else None]
             ]
@@ -201,7 +201,7 @@ class TaskSpec:
     def _by_agent(self, given: Mapping[Any, Any]) -> Iterator[tuple[int, str, Any]]:
         places = {str(agent): index for index, agent in enumerate(self.agents)}
         for key, value in given.items():
-            if (index := places.get(str(key).strip())) is None:
+            if (index := places.get(tidy(key))) is None:
                 raise DataError(f"there is no agent {key!r}: the agents are {list(self.agents)}")
             yield index, self.agents[index], value
 

@@ -1,9 +1,11 @@
 """How the columns of a table stand in observations and actions, in both directions."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from datetime import timedelta, timezone
 from functools import cached_property
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
@@ -15,6 +17,8 @@ from marl_wm_envs.core.errors import ActionError, DataError
 TIME_OF_DAY, DAY_OF_WEEK = "time of day", "day of week"
 WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat"})
+NO_NUMBER = NO_VALUE | {"none", "-"}
+OFFSET, ISO = re.compile(r"(?<=[\dM])\s?(?:Z|UTC|([-+])(\d\d):?(\d\d)?)$"), "ISO8601"
 TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -57,17 +61,18 @@ class Column:
         # Through its shortest spelling, so that 0.3 comes back as 0.3 and not as float32's nearest number.
         return math.nan if float(features[0]) == self.code else float(str(features[0]))
 
-    def read(self, value: Any) -> float:
+    def read(self, value: Any, decimal: str = ".") -> float:
         """A cell, as one of the values that `encoded` takes."""
-        text = str(value).strip()
+        text = tidy(value)
         if self.kind == "text" and text in self.levels:
             return self.levels.index(text)
-        if text.lower() in {*NO_VALUE, "none"}:
+        if text.lower() in NO_NUMBER:
             return -1 if self.kind == "text" else math.nan
         if self.kind == "text":
             raise DataError(f"{self.name!r} is {text!r}, but the logs had only {[v for v in self.levels if v]}")
         try:
-            if math.isfinite(number := TRUTHS[text.lower()] if text.lower() in TRUTHS else float(text)):
+            plain = plain_number(text, decimal) if isinstance(value, str) else text
+            if math.isfinite(number := TRUTHS[text.lower()] if text.lower() in TRUTHS else float(plain)):
                 return number
         except ValueError:
             pass
@@ -116,13 +121,14 @@ class TableFormat:
         return {column.name: column.decoded(observation[place]) for column, place in self.places(agent)}
 
     def encode(self, agent: int, row: Mapping[str, Any]) -> np.ndarray:
-        cells, columns = {str(name).strip(): value for name, value in row.items()}, self.observations[agent]
+        cells, columns = {tidy(name): value for name, value in row.items()}, self.observations[agent]
         if (time := self.arguments.get("time")) in cells and {TIME_OF_DAY, DAY_OF_WEEK} & {c.name for c in columns}:
             cells = self._clock(cells[time]) | cells
         if lacking := [column.name for column in columns if column.name not in cells]:
             needed = time if lacking[0] in (TIME_OF_DAY, DAY_OF_WEEK) else lacking[0]
             raise DataError(f"the row has no {needed!r}. Give None for a reading that is missing")
-        return np.concatenate([column.encoded(np.array([column.read(cells[column.name])]))[0] for column in columns])
+        decimal = self.arguments.get("decimal", ".")
+        return np.concatenate([c.encoded(np.array([c.read(cells[c.name], decimal)]))[0] for c in columns])
 
     def decode_action(self, agent: int, action: Any) -> dict[str, Any]:
         columns, values = self.actions[agent], np.ravel(action).tolist()
@@ -144,7 +150,7 @@ class TableFormat:
             return given
         try:
             values = [
-                v if c.kind == "text" and isinstance(v, int | float) else c.read(v)
+                v if c.kind == "text" and isinstance(v, int | float) and not isinstance(given, Mapping) else c.read(v)
                 for c, v in zip(columns, cells, strict=True)
             ]
         except DataError as error:
@@ -155,17 +161,34 @@ class TableFormat:
         return joint_actions(columns, np.array([values]))[0]
 
     def _clock(self, cell: Any) -> dict[str, Any]:
+        import pandas as pd  # slow to import
+
         form, zone = self.arguments.get("time_format"), self.arguments.get("zone")
-        try:
-            time = (
-                datetime.strptime(cell, form)
-                if form and isinstance(cell, str)
-                else datetime.fromisoformat(str(cell).strip())
-            )
-        except ValueError as error:
-            raise DataError(f"{self.arguments['time']!r} is {cell!r}, which is not a time as in the logs") from error
-        time = time.astimezone(ZoneInfo(zone)) if zone and time.tzinfo else time
+        written, offset = without_offset(tidy(cell))
+        time = pd.to_datetime(written, format=ISO if hasattr(cell, "year") else form or ISO, errors="coerce")
+        if pd.isna(time):
+            raise DataError(f"{self.arguments['time']!r} is {cell!r}, which is not a time as in the logs")
+        if zone and not math.isnan(offset):
+            time = time.tz_localize(timezone(timedelta(seconds=offset))).tz_convert(ZoneInfo(zone))
         return {TIME_OF_DAY: time.hour + time.minute / 60 + time.second / 3600, DAY_OF_WEEK: WEEKDAYS[time.weekday()]}
+
+
+def tidy(value: Any) -> str:
+    """A name or a cell as text. A whole number is spelled the same whether or not its column has decimals."""
+    text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    return unicodedata.normalize("NFC", text).strip("\0").strip()
+
+
+def plain_number(text: str, decimal: str) -> str:
+    return text.translate(str.maketrans("\N{MINUS SIGN},.", "-.," if decimal == "," else "-,."))
+
+
+def without_offset(time: str) -> tuple[str, float]:
+    """A timestamp as the clock showed it, and its offset from UTC in seconds, which is NaN if it has none."""
+    if ":" not in time or not (found := OFFSET.search(time)):
+        return time, math.nan
+    sign, hours, minutes = found.groups("0")
+    return time[: found.start()], (3600 * int(hours) + 60 * int(minutes)) * (-1 if sign == "-" else 1)
 
 
 def joint_actions(columns: Sequence[Column], values: np.ndarray) -> np.ndarray:

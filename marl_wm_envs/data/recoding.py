@@ -31,14 +31,14 @@ def recoded(data: Data, spec: TaskSpec) -> Data:
 
         acting, size = data.alive[data.step_frames, index], data.spec.action_sizes[index]
         distinct, which = np.unique(
-            data.actions[acting, index].reshape(acting.sum(), -1)[:, :size], axis=0, return_inverse=True
+            data.actions[:, index].reshape(len(acting), -1)[acting, :size], axis=0, return_inverse=True
         )
         try:
             values = [theirs.encode_action(place, ours.decode_action(index, action)) for action in distinct]
         except ActionError as error:
             raise DataError(f"these logs do not fit {spec.name}: {error}") from None
         taken.append(np.zeros((len(acting), spec.action_sizes[place])))
-        taken[-1][acting] = np.reshape(values, (len(distinct), -1))[which.ravel()]
+        taken[-1][acting] = np.reshape(values, (-1, spec.action_sizes[place]))[which.ravel()]
         action_spaces[agent] = _holding(spec.action_spaces[agent], data.spec.action_spaces[agent], taken[-1][acting])
     spec = replace(spec, action_spaces=action_spaces, name=data.spec.name, horizon=data.spec.horizon)
     by_agent = ("alive", "rewards", "terminated", "truncated", *["randomised"] * (data.randomised is not None))

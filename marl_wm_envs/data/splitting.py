@@ -15,7 +15,7 @@ def split_episodes(data: Episodes, share: float, seed: int) -> tuple[np.ndarray,
     """
     blocks = np.unique(data.blocks, return_inverse=True)[1]
     if (count := int(blocks.max()) + 1) < 2:
-        raise DataError("one episode cannot be split: log more, or cut it with from_arrays(..., horizon=...)")
+        raise DataError("one episode cannot be split: log more, or pass a shorter horizon when you read it")
     wanted, rng = int(np.clip(round(share * count), 1, count - 1)), np.random.default_rng(seed)
     episodes, parts = shared_parts(data)
     nodes = count + parts.max(initial=-1) + 1

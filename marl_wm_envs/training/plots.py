@@ -45,5 +45,5 @@ def draw_metrics(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
         for (stage, counter), points in stages.items():
             axis.plot(*zip(*points, strict=True), label=stage, marker="." if len(points) < 30 else "")
             axis.set_xlabel(counter)
-        axis.legend()
+        axis.legend(fontsize="xx-small" if len(stages) > 6 else None).set_in_layout(False)
     save(figure, path)

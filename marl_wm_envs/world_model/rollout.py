@@ -216,5 +216,7 @@ def _act(
     for row in range(len(samples)):
         views, infos = unpack_observations(spec, observations[row], masks[row], alive[row])
         infos = {agent: info | {"uncertainty": float(uncertainty[row])} for agent, info in infos.items()}
-        chosen.append(pack_actions(spec, policy(views, infos), alive[row], masks[row], where(row)))
+        if isinstance(given := policy(views, infos), dict) and spec.table is not None:
+            given = spec.encode_actions(given)  # it may answer in the table's own values
+        chosen.append(pack_actions(spec, given, alive[row], masks[row], where(row)))
     return np.stack(chosen), None

@@ -235,3 +235,68 @@ def test_real_games_end_where_their_rows_do(real_logs):
     assert sorted(data.lengths) == sorted(table.groupby("game")["round"].nunique())
     assert data.rewards.sum(dtype=float) == pytest.approx(table["payoff"].sum(), rel=1e-5)
     assert data.team_ended.sum() > 0.99 * data.n_episodes
+
+
+def test_a_reward_function_gets_the_same_table_from_a_file(read):
+    text = CLEAN.replace("hall", "1").replace("attic", "2")
+    for reward in (lambda t: (t["room"] == 1) * t["time"].dt.hour, lambda row: row.time.hour if row.room == 1 else 0):
+        for data in (read(text, reward=reward), Dataset.from_table(frame(text), **COLUMNS | {"reward": reward})):
+            assert data.rewards.tolist() == [[10, 0], [11, 0], [12, 0]]
+
+
+def test_rewards_by_agent_go_by_name_and_must_be_there():
+    table, wide = hourly(np.arange(4), b=0.5), {"action": {1: "a", 2: "b"}, "horizon": 4}
+    assert single(table, **wide, reward=lambda t: {2: 200 * t.r, 1: 100 * t.r}).rewards[0].tolist() == [100, 200]
+    with pytest.raises(ConfigError, match="the agents are"):
+        single(table, **wide, reward=lambda t: {1: t.r})
+    with pytest.raises(DataError, match="Write 0"):
+        single(table.assign(r=[None, None, None, 1]))
+
+
+def test_categories_that_look_like_numbers_and_numbers_with_units():
+    table = hourly(np.arange(30), a=["none", "1", "2"] * 10, net=["2G", "3G"] * 15)
+    spec = (data := single(table, clock=False)).spec
+    assert data.filled is None and spec.feature_names["agent_0"] == ("x", "net = 2G", "net = 3G")
+    assert spec.decode_actions(spec.encode_actions({"agent_0": {"a": 2}})) == {"agent_0": {"a": "2"}}
+    with pytest.raises(DataError, match="'0 m3/h' is not a number"):
+        single(table.assign(net=[f"{n} m3/h" for n in range(30)]))
+
+
+@pytest.mark.parametrize(
+    ("form", "given"),
+    [
+        ("%Y/%m/%d %H:%M", None),
+        ("%Y-%m-%d %H:%M:%S UTC", None),
+        ("%Y-%m-%dT%H:%M:%S-05:30", "%Y-%m-%dT%H:%M:%S%z"),
+        ("%d.%m.%Y %H:%M +01:00", "%d.%m.%Y %H:%M"),
+    ],
+)
+def test_a_live_row_may_be_written_as_the_tables_own(form, given):
+    table = hourly(np.arange(30), x=["20,5", "-", "19,25"] * 10, who=1.0)
+    table["time"] = table["time"].dt.strftime(form)
+    data = single(table, agent="who", time_format=given, decimal=",", zone="Asia/Tokyo", horizon=30)
+    for step in (0, 1, 17):
+        np.testing.assert_array_equal(data.spec.encode(table.iloc[[step]])["1"], data.observations[step, 0])
+
+
+def test_jitter_polling_and_whole_dates():
+    rng, hours = np.random.default_rng(0), np.arange(240)
+    assert single(hourly(hours + rng.uniform(-1, 1, 240) / 6)).spec.horizon == 24
+    polled = pd.concat([hourly(hours + turn / 3, who=turn, x=hours) for turn in range(3)])
+    data = single(polled, agent="who")
+    assert data.n_transitions == 240 and (data.observations[data.step_frames, :, 0] == hours[:, None]).all()
+    days = hourly(24 * hours).assign(time=lambda t: t["time"].dt.strftime("%Y%m%d").astype(int))
+    assert single(days, horizon=240).lengths.tolist() == [240]
+
+
+def test_a_later_table_may_lack_an_agent_and_readings_and_have_more_columns(read):
+    table = frame().query("room == 'hall'").assign(degrees=None, mode=None, note=["a", "b", "c"])
+    later = Dataset.from_table(table, task=(spec := read(CLEAN).spec))
+    assert later.alive[0].tolist() == [False, True] and later.spec.feature_names == spec.feature_names
+    np.testing.assert_equal(spec.decode(later.observations[0])["hall"], {"degrees": math.nan, "mode": math.nan})
+
+
+def test_a_large_team_learns_from_steps_in_which_a_few_rows_are_missing():
+    table = pd.concat([hourly(np.arange(50), who=who) for who in range(40)]).sample(frac=0.95, random_state=0)
+    data = single(table, agent="who")
+    assert data.filled is None or data.filled.mean() < 0.15

@@ -13,7 +13,7 @@ from marl_wm_envs import ActionError, ConfigError, DataError, Dataset, WorldMode
 from marl_wm_envs.world_model.comparison.evidence import Evidence
 from marl_wm_envs.world_model.comparison.fitted_q import Opinion
 from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
-from marl_wm_envs.world_model.comparison.reruns import Reruns, chains, in_table_terms
+from marl_wm_envs.world_model.comparison.reruns import Reruns, chains
 
 LIMITS = {"early": 0.2, "as logged": 1.0, "late": 1.8}
 QUICK = {"refits": 2, "episodes": 150}
@@ -49,11 +49,11 @@ def test_the_page_keeps_names_as_text(tmp_path):
 
 def test_no_action_moves_the_rain_and_reruns_replay_it():
     model, data = tanks.fitted()
-    rules = [in_table_terms(tanks.above(limit, data.spec), data.spec) for limit in (-9, 9)]
+    rules = [tanks.above(limit, data.spec) for limit in (-9, 9)]
     always, never = (model.rollout(None, rule, 10, 8).observations for rule in rules)
     np.testing.assert_allclose(always[..., 1], never[..., 1], atol=1e-5)
     assert (always[:, -1, :, 0] < never[:, -1, :, 0] - 1).all()
-    played = Reruns(model, data, 1, 0).play(rules[0]).observations[:, :-1, :, 1]
+    played = Reruns(model, data, 1, 0).play(rules[0])[0].observations[:, :-1, :, 1]
     np.testing.assert_array_equal(played.reshape(-1, 2), data.observations[data.step_frames, :, 1])
 
 
@@ -77,9 +77,32 @@ def test_days_that_go_on_are_played_in_one_go():
         level -= 0.1 * drawn
     data = Dataset.from_table(pd.DataFrame(rows), time="step", action="drawn", reward="paid", horizon=5)
     assert chains(data).tolist() == (np.arange(300) // 50).tolist() and np.ptp(chains(tanks.logs(20))) == 19
-    reruns = Reruns(WorldModel.fit(data, WorldModelConfig(updates=100), dynamics="latent"), data, 1, 0)
+    reruns = Reruns(model := WorldModel.fit(data, WorldModelConfig(updates=100), dynamics="latent"), data, 1, 0)
     returns = reruns.returns(reruns.play(lambda observations, infos: {"agent_0": np.float32([0.02])}))
     assert returns[49] - returns[0] == pytest.approx(-5 * 245 * 0.002, abs=0.8)
+
+    class Counting:
+        def reset(self, seed):
+            self.steps = 0
+
+        def __call__(self, observations, infos):
+            self.steps += 1
+            return {"agent_0": np.float32([0.1 * self.steps])}
+
+    played = Reruns(model, data.select(np.arange(3)), 1, 0).play(Counting())
+    np.testing.assert_allclose([rollout.actions.ravel() for rollout in played], [np.arange(1, 6) / 10] * 3, atol=1e-6)
+
+
+def test_the_clock_runs_on_for_agents_that_work_in_shifts():
+    rng, hours = np.random.default_rng(0), np.arange(24 * 12)
+    table = pd.concat(
+        pd.DataFrame({"who": who, "time": pd.Timestamp(0) + pd.to_timedelta(own, "h"), "a": rng.random(len(own))})
+        for who, own in (("early", hours[hours % 24 < 16]), ("late", hours[hours % 24 >= 8]))
+    ).assign(x=lambda t: rng.random(len(t)), r=lambda t: t["a"])
+    data = Dataset.from_table(table, agent="who", time="time", action="a", reward="r", terminated=False)
+    played = WorldModel.fit(data, WorldModelConfig(updates=20)).rollout(None, None, 20, 30)
+    shown = np.arctan2(played.observations[..., 1], played.observations[..., 2]) * 12 / np.pi
+    assert abs((shown - np.arange(21)[:, None] + 12) % 24 - 12)[played.alive].max() < 0.1
 
 
 def evidence(gains, second=None, model_error=0.0, unsupported=0.0):

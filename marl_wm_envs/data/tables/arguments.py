@@ -6,7 +6,7 @@ from typing import Any
 
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spec import check_horizon
-from marl_wm_envs.data.tables.cells import tidy
+from marl_wm_envs.core.table import tidy
 
 Names = str | Sequence[str]
 ByAgent = Names | Mapping[str, Names]

@@ -17,12 +17,13 @@ import pandas as pd
 from marl_wm_envs.core.errors import ConfigError, DataError, FileFormatError
 from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import PathLike, check_fits_memory, existing_file, expanded
-from marl_wm_envs.core.table import NO_VALUE, TRUTHS
+from marl_wm_envs.core.table import NO_NUMBER, NO_VALUE, TRUTHS, plain_number, tidy
 
 PARQUET, SEPARATORS, MOST_TITLE_LINES = (".parquet", ".pq"), ",;\t|", 30
 PEAK = 4  # times a file's size
 # A number with a unit or with other signs, as in 21,5 or 40% or $3. A time or a name has more to it.
-NEARLY_A_NUMBER = r"[^\w]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?\s?[^\d\s]{0,4}"
+NEARLY_A_NUMBER = r"[^\w]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?\s?([^\d\s:/-]\S{0,11})?"
+FEW_CATEGORIES, OFTEN = 8, 3
 FLAGS = TRUTHS | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0, "1": 1.0, "0": 0.0}
 
 
@@ -98,23 +99,36 @@ class Cells:
             raise self.error(codes.argmin(), name, "the cell is empty. Fill it, or delete the row")
         return codes, texts
 
-    def numbers(self, name: str, or_text: bool = False) -> np.ndarray | None:
-        """[rows], with NaN for an empty cell. With `or_text`, it is None for a column of words."""
+    def is_text(self, name: str, absent: Collection[str] = NO_NUMBER) -> bool:
+        """Whether the column holds categories, and not numbers with a few faults. Those `absent` count as empty."""
+        column = self.table[name]
+        if pd.api.types.is_numeric_dtype(column):
+            return False
+        codes, texts = self.distinct(name)
+        is_cell, counts = ~texts.str.lower().isin(absent), np.bincount(codes + 1)[1:]
+        if not (words := (self._parsed(texts).isna() & is_cell)).any():
+            return False
+        # A few that each come often, such as off, 1 and 2, or 1st and 2nd, lose nothing as categories.
+        is_few = is_cell.sum() <= FEW_CATEGORIES and counts[words].min() >= OFTEN
+        if (is_few and not texts.str.contains(r"\d[.,]\d").any()) or isinstance(column.dtype, pd.CategoricalDtype):
+            return True
+        nearly = (~words | texts.str.fullmatch(NEARLY_A_NUMBER))[is_cell]
+        return bool(2 * nearly.sum() <= len(nearly) and not (len(nearly) == 2 and words.sum() == 1))
+
+    def _parsed(self, texts: pd.Series) -> pd.Series:
+        lower = texts.str.lower()
+        plain = lower.map(lambda text: plain_number(text, self.decimal))
+        return pd.to_numeric(plain.where(~lower.isin(TRUTHS), lower.map(TRUTHS)), errors="coerce").astype(float)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """[rows], with NaN for an empty cell."""
         column = self.table[name]
         if pd.api.types.is_numeric_dtype(column):
             values = column.to_numpy(float, na_value=np.nan)
         else:
             codes, texts = self.distinct(name)
-            lower = texts.str.lower().str.replace("\N{MINUS SIGN}", "-")
-            plain = lower.str.translate(str.maketrans(",.", ".,")) if self.decimal == "," else lower
-            parsed = pd.to_numeric(plain.where(~lower.isin(TRUTHS), lower.map(TRUTHS)), errors="coerce").astype(float)
-            is_cell = ~lower.isin([*NO_VALUE, "none", "-"])
-            if (bad := (parsed.isna() & is_cell).to_numpy()).any():
-                nearly = (parsed.notna() | lower.str.fullmatch(NEARLY_A_NUMBER))[is_cell]
-                if or_text and 2 * nearly.sum() <= len(nearly) - (
-                    nearly.sum() == 1 == len(nearly) - 1 and parsed.notna().any()
-                ):
-                    return None
+            parsed = self._parsed(texts)
+            if (bad := (parsed.isna() & ~texts.str.lower().isin(NO_NUMBER)).to_numpy()).any():
                 position = np.append(bad, False)[codes].argmax()
                 text = texts[codes[position]]
                 cure = "Correct it, or leave the cell empty"
@@ -135,12 +149,6 @@ class Cells:
             position = np.isnan(values).argmax()
             raise self.error(position, name, f"{texts[codes[position]]!r} is not true or false, yes or no, 1 or 0")
         return values > 0
-
-
-def tidy(value: Any) -> str:
-    """A name or a cell as text. A whole number is spelled the same whether or not its column has decimals."""
-    text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-    return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
 def natural(text: str) -> list[Any]:

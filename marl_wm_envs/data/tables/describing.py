@@ -18,10 +18,10 @@ MOST_CATEGORIES = 64
 DAILY, WEEKLY = 0.5, 13.0
 
 
-def read_column(cells: Cells, name: str, exogenous: bool = False) -> tuple[Column, np.ndarray]:
-    """With its values [rows], as `Column.encoded` takes them."""
-    if (numbers := cells.numbers(name, or_text=True)) is not None:
-        return Column(name, exogenous=exogenous), numbers
+def read_column(cells: Cells, name: str, exogenous: bool = False, is_text: bool = False) -> tuple[Column, np.ndarray]:
+    """With its values [rows], as `Column.encoded` takes them. It may be known that the column `is_text`."""
+    if not is_text and not cells.is_text(name):
+        return Column(name, exogenous=exogenous), cells.numbers(name)
     codes, levels = cells.labels(name, NO_VALUE)
     if len(levels) > MOST_CATEGORIES:
         raise DataError(

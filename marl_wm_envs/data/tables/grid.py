@@ -22,18 +22,27 @@ class Grid(NamedTuple):
     step: float
 
     @classmethod
-    def of(cls, cells: Cells, time: str, instants: np.ndarray, agents: np.ndarray, episodes: np.ndarray) -> Self:
-        """From the rows' `instants`, and the numbers of their `agents` and `episodes`, all [rows]."""
+    def of(
+        cls, cells: Cells, time: str, instants: np.ndarray, agents: np.ndarray, episodes: np.ndarray, count: int
+    ) -> Self:
+        """From the rows' `instants`, and the numbers of their `agents` and `episodes`, all [rows]. `count` may act."""
         np.minimum.at(starts := np.full(episodes.max() + 1, np.inf), episodes, instants)
         episodes = starts.argsort(kind="stable").argsort()[episodes]
         order = np.lexsort((instants, agents, episodes))
         waits = np.diff(instants[order])[(np.diff(agents[order]) == 0) & (np.diff(episodes[order]) == 0)]
         step = float(np.quantile(waits[waits > 0], 0.4, method="lower")) if (waits > 0).any() else 1.0
+        step = float(usual.mean()) if len(usual := waits[abs(waits / step - 1) <= GAP - 1]) and np.ptp(usual) else step
 
         order = np.lexsort((instants, episodes))
+        if (np.diff(instants[order]) > step / 2).sum() < len(order) / count / 2 and len(order) > 3 * count:
+            # Agents that are polled in turn leave no pause between the steps. Each one's own delay is taken off.
+            turns = np.exp(2j * np.pi * (instants - starts.min()) / step)
+            angles = np.angle(np.bincount(agents, turns.real) + 1j * np.bincount(agents, turns.imag))
+            instants = instants - step * (((angles - angles[agents[order[0]]]) / (2 * np.pi) + 1e-9) % 1)[agents]
+            order = np.lexsort((instants, episodes))
         opens = np.diff(episodes[order], prepend=-1) != 0
         is_new = opens | (np.diff(instants[order], prepend=-np.inf) > step / 2)
-        steps, count = np.cumsum(is_new) - 1, int(agents.max()) + 1
+        steps = np.cumsum(is_new) - 1
         check_memory(8 * int(is_new.sum()) * count, "reading the table", steps=int(is_new.sum()), agents=count)
         rows = np.full((is_new.sum(), count), -1)
         rows[steps, agents[order]] = order

@@ -16,7 +16,7 @@ from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spaces import MAX_FEATURES, unbounded
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec, default_agents, joined_state_space, padded
-from marl_wm_envs.core.table import Column, TableFormat, joint_actions
+from marl_wm_envs.core.table import DAY_OF_WEEK, NO_VALUE, TIME_OF_DAY, Column, TableFormat, joint_actions, tidy
 from marl_wm_envs.data import cutting
 from marl_wm_envs.data.action_bounds import with_tame_bounds
 from marl_wm_envs.data.episodes import ranges, without_far_actions
@@ -25,11 +25,13 @@ from marl_wm_envs.data.plain_arrays import LONGEST_UNCUT
 from marl_wm_envs.data.resets import overwritten_finals
 from marl_wm_envs.data.tables import describing
 from marl_wm_envs.data.tables.arguments import Arguments, names_in
-from marl_wm_envs.data.tables.cells import Cells, tidy
+from marl_wm_envs.data.tables.cells import Cells
 from marl_wm_envs.data.tables.grid import Grid
+from marl_wm_envs.data.tables.rewards import paid_by
 from marl_wm_envs.data.tables.times import DAY, Times
 
 FEWEST_IN_A_DAY = 8
+FEW_UNKNOWN = 0.1  # of a large team, which would otherwise have hardly a whole step
 
 
 def read_table(
@@ -53,13 +55,17 @@ def _shared_space(task: TaskSpec) -> spaces.Space | None:
 
 
 class TableReader:
-    """`like` is the spec of an earlier table. The clock's features are then as they were there."""
+    """`like` is the spec of an earlier table. Its agents, columns and kinds of column are then taken over."""
 
     def __init__(self, source: PathLike | pd.DataFrame, given: Arguments, like: TaskSpec | None) -> None:
         needed = [*given.roles, *names_in(given.observations), *names_in(given.exogenous)]
         labels = names_in([name for name in (given.agent, given.time, given.episode) if name])
         self.cells = cells = Cells.read(source, needed, labels, given.decimal, given.encoding)
-        self.given, self.like, rows = given, like, len(cells.table)
+        self.given, rows = given, len(cells.table)
+        earlier = (
+            [c for own in (*like.table.observations, *like.table.actions) for c in own] if like and like.table else []
+        )
+        self.earlier = {column.name: column.kind == "text" for column in earlier}
         self.name = "table" if isinstance(source, pd.DataFrame) else Path(source).stem
         owners, episodes = np.zeros((2, rows), int)
         self.agents = list(map(tidy, given.action)) if isinstance(given.action, Mapping) else default_agents(1)
@@ -67,13 +73,17 @@ class TableReader:
             owners, self.agents = cells.required_labels(given.agent)
             if len(self.agents) > MAX_AGENTS:
                 raise DataError(f"the column {given.agent!r} names {len(self.agents):,} agents, over {MAX_AGENTS}")
+            if like and like.table and set(self.agents) <= set(like.agents):  # some may have stayed away
+                owners, self.agents = np.array([*map(like.agents.index, self.agents)])[owners], list(like.agents)
         if given.episode is not None:
             episodes = cells.required_labels(given.episode)[0]
         if given.time is None:
             self.times = Times(pd.Series(owners).groupby([episodes, owners]).cumcount().to_numpy(float))
         else:
             self.times = Times.read(cells, given.time, given.zone, given.time_format)
-        grid = Grid.of(cells, given.time or "", self.times.instants, owners, episodes)
+        grid = Grid.of(
+            cells, given.time or "", self.times.instants, owners, episodes, len(self.agents) if given.agent else 1
+        )
         self.grid = grid if given.agent is not None else grid._replace(rows=grid.rows.repeat(len(self.agents), 1))
         self.ends = self._flags("terminated")
         self.grid = self._parted_at_endings()
@@ -83,7 +93,11 @@ class TableReader:
         """Those of a Dataset."""
         readings, (columns, values), rewards = self._readings(), self._actions(action_space), self._rewards()
         unknown = np.isnan(rewards) | np.stack([np.isnan(own).any(1) for own in values], 1)
-        filled = (unknown & self.alive).any(1)
+        filled = (unknown & self.alive).sum(1) > FEW_UNKNOWN * self.alive.sum(1)
+        if (empty := np.isnan(rewards)[self.grid.rows >= 0]).mean() > 0.5:
+            raise DataError(
+                f"{self.cells.source} has no reward in {empty.mean():.0%} of its rows. Write 0 where nothing was paid"
+            )
         if filled.all():
             raise DataError(f"{self.cells.source} has no step with an action and a reward for each of its agents")
         values = [self._filled(own, False) for own in values]
@@ -131,7 +145,11 @@ class TableReader:
     def _readings(self) -> list[list[tuple[Column, np.ndarray]]]:
         """For each agent, its columns with their values [steps]."""
         cells, given, grid, exogenous = self.cells, self.given, self.grid, names_in(self.given.exogenous)
-        others = [n for n in cells.table.columns if n not in given.roles and cells.table[n].notna().any()]
+        others = list(self.earlier) or [n for n in cells.table.columns if cells.table[n].notna().any()]
+        others = [
+            n for n in others if n not in given.roles and (n in cells.table or n not in (TIME_OF_DAY, DAY_OF_WEEK))
+        ]
+        cells.check_has(others if given.observations is None else ())
         names = [others if given.observations is None else given.of("observations", agent) for agent in self.agents]
         everyones = [name for name in exogenous if not any(name in own for own in names)]
         names = [list(dict.fromkeys(own + everyones)) for own in names]
@@ -142,7 +160,7 @@ class TableReader:
         check_memory(16 * grid.rows.size * widest, "reading the table", steps=len(grid.rows), columns=widest)
         read = {}
         for name in dict.fromkeys(name for own in names for name in own):
-            column, values = describing.read_column(cells, name, name in exogenous)
+            column, values = describing.read_column(cells, name, name in exogenous, self.earlier.get(name, False))
             values = grid.take(values, -1 if column.kind == "text" else np.nan)
             values = _shared(values, column) if column.exogenous else values
             if column.kind == "text" and (values[self.alive] < 0).any():
@@ -150,8 +168,7 @@ class TableReader:
             read[name] = column, values
         clock = []
         if given.clock and self.times.local is not None:
-            earlier = self.like and self.like.table and [column.name for column in self.like.table.observations[0]]
-            clock = describing.clock_columns(self.times.local[grid.rows.max(1)], grid.step, earlier or None)
+            clock = describing.clock_columns(self.times.local[grid.rows.max(1)], grid.step, list(self.earlier) or None)
         clock = [pair for pair in clock if pair[0].name not in read]
         found = [[(read[n][0], read[n][1][:, index]) for n in own] + clock for index, own in enumerate(names)]
         if not all(found):
@@ -170,7 +187,8 @@ class TableReader:
         """For each agent, its columns and their values [steps, columns], with NaN where one is unknown."""
         read, names = {}, [self.given.of("action", agent) for agent in self.agents]
         for name in dict.fromkeys(name for own in names for name in own):
-            column, values = describing.read_column(self.cells, name)
+            is_text = self.earlier.get(name, False) or self.cells.is_text(name, NO_VALUE | {"-"})  # "none" is an action
+            column, values = describing.read_column(self.cells, name, is_text=is_text)
             values = self.grid.take(np.where(values < 0, np.nan, values) if column.kind == "text" else values, np.nan)
             if np.isnan(values).all():
                 raise DataError(f"{self.cells.source}, column {name!r}: it holds no action")
@@ -183,33 +201,9 @@ class TableReader:
         cells, grid, reward = self.cells, self.grid, self.given.reward
         if not callable(reward):
             names = [self.given.single("reward", agent) for agent in self.agents]
-            read = {name: np.append(np.asarray(cells.numbers(name)), np.nan) for name in dict.fromkeys(names)}
+            read = {name: np.append(cells.numbers(name), np.nan) for name in dict.fromkeys(names)}
             return np.stack([read[name][rows] for name, rows in zip(names, grid.rows.T, strict=True)], 1)
-        order = pd.unique(grid.rows[grid.rows >= 0])
-        table = cells.table.iloc[order].copy()
-        for name in (n for n in table.columns if n not in (self.given.agent, self.given.time, self.given.episode)):
-            if not pd.api.types.is_numeric_dtype(table[name]) and not pd.api.types.is_datetime64_any_dtype(table[name]):
-                numbers = cells.numbers(name, or_text=True)
-                table[name] = table[name].map(tidy, na_action="ignore") if numbers is None else numbers[order]
-        try:
-            paid = reward(table)
-        except (ValueError, TypeError):  # it was written for one row, with an `if` or a `max`
-            paid = pd.DataFrame([reward(row) for row in table.to_dict("records")], table.index)
-        paid = pd.DataFrame(paid) if isinstance(paid, Mapping) else paid
-        if isinstance(paid, pd.DataFrame) and set(paid) == set(self.agents):
-            paid = paid[self.agents]
-        if isinstance(paid, pd.Series | pd.DataFrame) and paid.index.is_unique and table.index.isin(paid.index).all():
-            paid = paid.loc[table.index]
-        paid = np.asarray(paid, float)
-        if paid.shape not in ((len(order),), (len(order), 1), (len(order), len(self.agents))):
-            raise ConfigError(
-                f"reward must give a number for each of the {len(order):,} rows, not the shape {paid.shape}"
-            )
-        by_row = np.full((len(cells.table) + 1, len(self.agents)), np.nan)
-        by_row[order] = paid.reshape(len(order), -1)
-        if np.isinf(by_row).any():
-            raise cells.error(np.isinf(by_row).any(1).argmax(), "reward", "the function gave an infinite value")
-        return np.take_along_axis(by_row, grid.rows, 0)
+        return paid_by(reward, cells, self.given, self.times, self.agents, grid.rows)
 
     def _filled(self, values: np.ndarray, smooth: bool) -> np.ndarray:
         """`values` [steps, columns] with each NaN replaced from its neighbours. Nothing learns from such a step."""
@@ -225,7 +219,8 @@ class TableReader:
         dtype: type[np.floating],
     ) -> TaskSpec:
         by_agent = {agent: unbounded(size, dtype=dtype) for agent, size in zip(self.agents, sizes, strict=True)}
-        values = [np.concatenate(values)] * len(values) if self.given.agent is not None else values
+        if self.given.agent is not None:
+            values = [np.stack(values, 1)[self.alive]] * len(values)
         found = [describing.action_space_of(*pair, dtype) for pair in zip(table.actions, values, strict=True)]
         for own in found:
             if space is not None and (

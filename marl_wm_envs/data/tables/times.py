@@ -1,5 +1,6 @@
 """A table's column of times: the order of its rows, and what a clock on the wall showed."""
 
+import re
 import warnings
 from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -9,11 +10,11 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.table import ISO, without_offset
 from marl_wm_envs.data.tables.cells import Cells
 
 DAY = 86_400.0
-OFFSET = r"(?<=\d)\s?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$"
-ISO, CLOCKS = "ISO8601", ("%H:%M", "%H:%M:%S")
+CLOCKS, WHOLE_DATE = ("%H:%M", "%H:%M:%S"), r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 
 
 class Times(NamedTuple):
@@ -35,27 +36,25 @@ class Times(NamedTuple):
         if pd.api.types.is_timedelta64_dtype(column):
             return cls(column.dt.total_seconds().to_numpy())
         codes, texts = cells.distinct(name)
+        form = re.sub(r"\s?%[zZ]$", "", form) if form else "%Y%m%d" if texts.str.fullmatch(WHOLE_DATE).all() else None
         if form is None and texts.str.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?").mean() > 0.5:
-            numbers = cells.numbers(name)
-            if numbers is None or np.isnan(numbers).any():
-                raise cells.error(np.isnan(numbers).argmax() if numbers is not None else 0, name, "the time is missing")
+            if np.isnan(numbers := cells.numbers(name)).any():
+                raise cells.error(np.isnan(numbers).argmax(), name, "the time is missing")
             return cls(numbers)
 
         def refuse(bad: pd.Series, cause: str) -> None:
             if (rows := np.append(bad.to_numpy(bool), True)[codes]).any():
                 raise cells.error(rows.argmax(), name, f"{column.iloc[rows.argmax()]!r} {cause}")
 
-        with_clock = texts.str.contains(":")
-        written = texts.where(~with_clock, texts.str.replace(OFFSET, "", regex=True))
+        written, offsets = map(pd.Series, zip(*map(without_offset, texts), strict=True))
         readings = {each: _parsed(written, each) for each in ([form] if form else _forms(str(written[0])))}
         form, local = min(readings.items(), key=lambda reading: reading[1].isna().sum())
         refuse(local.isna(), "is not a time like the others. Write it as 2024-12-31 13:45, or pass time_format")
         for other in (other for other in readings.values() if other.notna().all()):
             refuse(other != local, "may have the day or the month first. Pass time_format, such as '%d/%m/%Y %H:%M'")
-        if (aware := written != texts).any():
-            refuse(~aware, "has no time zone, and other rows have one")
-            instants = _parsed(texts, form if form == ISO else f"{form}{' ' * (texts[0][len(written[0])] == ' ')}%z")
-            refuse(instants.isna(), "has a time zone that cannot be read. Write it as +01:00")
+        if offsets.notna().any():
+            refuse(offsets.isna(), "has no time zone, and other rows have one")
+            instants = local - pd.to_timedelta(offsets, "s")
             local = instants.dt.tz_convert(_zone(zone)).dt.tz_localize(None) if zone else local
         elif zone:
             instants = local.dt.tz_localize(None).dt.tz_localize(_zone(zone), ambiguous="NaT", nonexistent="NaT")

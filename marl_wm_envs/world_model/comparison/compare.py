@@ -13,7 +13,6 @@ from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.comparison.evidence import Study, refitted
 from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
-from marl_wm_envs.world_model.comparison.reruns import in_table_terms
 from marl_wm_envs.world_model.comparison.result import Comparison
 from marl_wm_envs.world_model.model import WorldModel, logs_for
 from marl_wm_envs.world_model.trust.cautions import Caution
@@ -76,8 +75,6 @@ def _player(name: str, policy: Policy | None, model: WorldModel) -> Policy:
     check_policy(policy)
     if isinstance(spec := getattr(policy, "spec", None), TaskSpec) and spec.table and model.spec.table:
         check_shapes(spec, f"the policy {name!r}", model.spec, "the model")
-    if model.spec.table is not None and not hasattr(policy, "act_batch"):
-        policy = in_table_terms(policy, model.spec)
     try:
         model.rollout(None, policy, 3, 4)
     except ActionError as error:

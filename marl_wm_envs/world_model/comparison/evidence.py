@@ -113,8 +113,9 @@ class Study:
     def _returns(self, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
         """[models, episodes], and the states [rows, features] that the policy visits in the first model."""
         first = self.reruns[0].play(policy)
+        visited = np.concatenate([rollout.states[:, :-1][rollout.taken] for rollout in first])
         others = [reruns.returns(reruns.play(policy)) for reruns in self.reruns[1:]]
-        return np.stack([self.reruns[0].returns(first), *others]), first.states[:, :-1][first.taken]
+        return np.stack([self.reruns[0].returns(first), *others]), visited
 
     def _one_step_ahead(self, unseen: list[np.ndarray]) -> tuple[Frames, np.ndarray]:
         """What follows each logged step, and the team's reward [steps], by a refit that has not seen its episode."""

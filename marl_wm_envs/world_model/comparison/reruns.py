@@ -1,14 +1,12 @@
 """Plays the logged episodes again in a model, under another policy: same starts, lengths and exogenous features."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from marl_wm_envs.core.policy import BatchPolicy, Memory, Policy
-from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.world_model.frames import ModelState
 from marl_wm_envs.world_model.imagination import Step, StepRules
@@ -45,32 +43,37 @@ class Reruns:
 
     def __init__(self, model: WorldModel, data: Dataset, repeats: int, seed: int) -> None:
         self.data, self.seed, self.imagination = data, seed, imagination_of(model, StepRules(), seed)
-        self.dynamics, self.repeats = model.dynamics, repeats
-        heads = np.flatnonzero(np.diff(chains(data), prepend=-1))
-        self.first = np.tile(data.first_steps[heads], repeats)
-        self.lengths, self.allowed = (
-            np.tile(np.add.reduceat(steps, heads), repeats)
-            for steps in (data.lengths, allowed_steps(data, model.spec.horizon))
+        self.dynamics, self.repeats, numbers = model.dynamics, repeats, chains(data)
+        self.episodes, self.allowed = (
+            np.tile(np.arange(data.n_episodes), repeats),
+            allowed_steps(data, model.spec.horizon),
         )
-        self.starts, later = self.imagination.logged(data, self.first), data.step_frames + 1
+        self.places = (np.arange(data.n_episodes) - np.searchsorted(numbers, numbers))[self.episodes]
+        self.starts, later = self.imagination.logged(data, data.first_steps[self.episodes]), data.step_frames + 1
         self.columns = self.dynamics.exogenous_columns
-        known = (
-            self.dynamics.format.logged(data, later)[:, self.columns],
-            data.logged_frames[later] & data.alive[later].all(1),
-        )
-        self.readings, self.has_readings = (torch.from_numpy(part).to(model.device) for part in known)
+        format, acting = self.dynamics.format, torch.from_numpy(data.alive[later] & data.logged_frames[later, None])
+        self.readings = torch.from_numpy(format.logged(data, later)[:, self.columns]).to(model.device)
+        self.has_readings = (format.shown(acting := acting.to(model.device)) & acting.any(1, True))[:, self.columns]
         self.hidden = self.dynamics.exogenous_states(data)
 
-    def play(self, policy: Policy) -> Rollout:
+    def play(self, policy: Policy) -> list[Rollout]:
+        """The first episode of each chain, then the second, and so on. The plant goes on, and the policy is reset."""
         self.imagination.seed(self.seed)
-        memory = np.stack([self.first, self.first + self.lengths], 1) if isinstance(policy, LoggedActions) else None
-        return play(self.imagination, self.starts, policy, int(self.allowed.max()), self.seed, memory, self._step)
+        starts, played = ModelState(*map(torch.clone, self.starts)), []
+        for place in range(self.places.max() + 1):
+            own = np.flatnonzero(self.places == place)
+            first, lengths = self.data.first_steps[self.episodes[own]], self.data.lengths[self.episodes[own]]
+            memory = np.stack([first, first + lengths], 1) if isinstance(policy, LoggedActions) else None
+            begun, advance = starts.take(torch.from_numpy(own)), partial(self._step, own, starts)
+            played.append(
+                play(self.imagination, begun, policy, int(self.allowed.max()), self.seed + place, memory, advance)
+            )
+        return played
 
-    def returns(self, rollout: Rollout) -> np.ndarray:
+    def returns(self, played: list[Rollout]) -> np.ndarray:
         """[episodes]: the mean over the repeats."""
-        paid = rollout.rewards.sum(2, dtype=float) / np.maximum(rollout.alive[:, :-1].sum(2), 1)
-        rows = self.first[:, None] + np.minimum(np.arange(paid.shape[1]), self.lengths[:, None] - 1)
-        return np.bincount(self.data.step_episodes[rows].ravel(), paid.ravel(), self.data.n_episodes) / self.repeats
+        episodes = self.episodes[self.places.argsort(kind="stable")]
+        return np.bincount(episodes, np.concatenate([rollout.returns for rollout in played])) / self.repeats
 
     def after(self, state: ModelState, actions: Tensor, rows: np.ndarray, is_logged: np.ndarray) -> Step:
         """A step in which the exogenous features move as in the steps `rows` [batch], where that `is_logged`."""
@@ -79,14 +82,22 @@ class Reruns:
             state = self.dynamics.told_exogenous(state, self.hidden[rows], given)
         step = self.imagination.step(state, actions, timed=False)
         frame, shown = step.state.frame, self.dynamics.format.shown(step.state.alive)[:, self.columns]
-        given = (given & self.has_readings[rows])[:, None] & shown
+        given = given[:, None] & self.has_readings[rows] & shown
         frame[:, self.columns] = torch.where(given, self.readings[rows].to(frame), frame[:, self.columns])
         return step
 
-    def _step(self, state: ModelState, actions: Tensor, samples: np.ndarray, age: int) -> Step:
-        lengths = self.lengths[samples]
-        step = self.after(state, actions, self.first[samples] + np.minimum(age, lengths - 1), age < lengths)
-        return step._replace(cut=step.cut | torch.from_numpy(age + 1 >= self.allowed[samples]).to(actions.device))
+    def _step(
+        self, own: np.ndarray, starts: ModelState, state: ModelState, actions: Tensor, samples: np.ndarray, age: int
+    ) -> Step:
+        """`own` are the episodes that are played, among the `starts`. One that is cut leaves its state to the next."""
+        episodes, nexts = self.episodes[own[samples]], (own[samples] + 1) % len(self.places)
+        first, lengths = self.data.first_steps[episodes], self.data.lengths[episodes]
+        step = self.after(state, actions, first + np.minimum(age, lengths - 1), age < lengths)
+        cut = step.cut | torch.from_numpy(age + 1 >= self.allowed[episodes]).to(actions.device)
+        handed = (cut & step.state.alive.any(1)).cpu() & torch.from_numpy(self.places[nexts] > 0)
+        for start, end in zip(starts, step.state._replace(steps=0 * step.state.steps), strict=True):
+            start[torch.from_numpy(nexts)[handed]] = end[handed].to(start)
+        return step._replace(cut=cut)
 
 
 class LoggedActions(BatchPolicy):
@@ -115,13 +126,3 @@ class LoggedActions(BatchPolicy):
         others = self.act_batch(observations, masks).reshape(logged.shape)
         actions = np.where(fits[..., None], logged.clip(*spec.action_bounds), others)
         return actions.reshape(-1, *spec.action_shape), memory + np.array([1, 0])
-
-
-def in_table_terms(rule: Callable[..., Any], spec: TaskSpec) -> Policy:
-    """A function that may give its actions as the table's own values."""
-
-    def policy(observations: dict[str, Any], infos: dict[str, Any]) -> dict[str, Any]:
-        return spec.encode_actions(actions) if isinstance(actions := rule(observations, infos), dict) else actions
-
-    vars(policy).update({"reset": rule.reset} if hasattr(rule, "reset") else {})
-    return policy

@@ -1,6 +1,7 @@
 """One imagined step: the hidden state moves, the outcome pays for it, and the sensors read it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,17 +71,20 @@ class Latent(Dynamics[WorldModelConfig]):
         return self._first(frame, alive, self.format.shown(alive), generator)
 
     def _first(self, frame: Tensor, alive: Tensor, shown: Tensor, generator: torch.Generator | None) -> ModelState:
-        memory = self.system.first_states(frame, shown, generator)
+        memory = (believed := partial(self.system.first_states, frame, shown))(generator)
         if self.recall is not None:
             memory = nn.functional.pad(memory, (0, self.recall.size))
-        return ModelState.of(frame, alive, alive.new_zeros(len(alive)).long(), self._placed(memory, generator))
+        return ModelState.of(
+            frame, alive, alive.new_zeros(len(alive)).long(), self._placed(memory, believed, generator)
+        )
 
-    def _placed(self, memory: Tensor, generator: torch.Generator | None) -> Tensor:
+    def _placed(self, memory: Tensor, believed: Callable[..., Tensor], generator: torch.Generator | None) -> Tensor:
+        """The tape holds the filter's means, which `believed` gives without a generator."""
         if (tape := self.system.tape) is None:
             return memory
-        outside, places = memory[:, : tape.states.shape[1]], memory.new_zeros(len(memory))
+        places = memory.new_zeros(len(memory))
         if generator is not None:
-            places = tape.find(outside, self.system.visible, generator)
+            places = tape.find(believed(None)[:, : tape.states.shape[1]], self.system.visible, generator)
         return torch.cat([memory, places[:, None].float()], 1)
 
     @torch.no_grad()
@@ -88,10 +92,10 @@ class Latent(Dynamics[WorldModelConfig]):
         now, ages, device = data.step_frames[rows], data.step_ages[rows], self.format.limits.device
         arrays = self.format.logged(data, now), data.alive[now], ages
         frame, alive, steps = (torch.from_numpy(array).to(device) for array in arrays)
-        memory = self._believed(data, rows, 0, generator)
+        memory = (believed := partial(self._believed, data, rows, 0))(generator)
         if self.recall is not None:
             memory = torch.cat([memory, self.recall.logged(self.system, data, rows)], 1)
-        return ModelState.of(frame, alive, steps, self._placed(memory, generator))
+        return ModelState.of(frame, alive, steps, self._placed(memory, believed, generator))
 
     def step(self, state: ModelState, actions: Tensor, generator: torch.Generator | None) -> Prediction:
         """With no `generator`, it takes what is likeliest."""

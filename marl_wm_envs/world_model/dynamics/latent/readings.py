@@ -30,6 +30,7 @@ class Readings(Tables):
     codes: Tensor  # [coded sensors]
     gap: Tensor  # [coded sensors]: sensors that are always missing together share one number
     witnesses: Tensor  # [gaps]: one of the coded sensors for each
+    copies: Tensor  # [groups, most]: columns of a frame that show one thing, so that an absent agent's is known too
 
     @classmethod
     def fit(
@@ -39,11 +40,13 @@ class Readings(Tables):
         previous: np.ndarray,
         sensors: np.ndarray,
         declared: Mapping[int, float | None],
+        copies: np.ndarray,
     ) -> Self:
         """From `frames` [rows, columns], of which `shown` are real. Row `previous` [rows] came just before each.
 
         `declared` has the codes for missing readings that are known, by column.
         """
+        frames, shown = (part.numpy() for part in _shared(*map(torch.from_numpy, (copies, frames, shown))))
         usual, seen = frames[shown.argmax(0), np.arange(frames.shape[1])], shown.copy()
         tables, codes, limits, static = {}, {}, [], []
         for sensor, column in enumerate(sensors):
@@ -83,17 +86,20 @@ class Readings(Tables):
             codes=list(codes.values()),
             gap=gap.ravel(),
             witnesses=witnesses,
+            copies=copies,
         )
 
     def widen(self, frames: np.ndarray, shown: np.ndarray) -> None:
         """So that what newer `frames` [rows, columns] have `shown` is within its limits."""
-        scores, seen = self(frame := torch.from_numpy(frames), torch.from_numpy(shown))
+        frame, known = _shared(self.copies, torch.from_numpy(frames), torch.from_numpy(shown))
+        scores, seen = self(frame, known)
         for side, (pick, far) in enumerate(((torch.amin, torch.inf), (torch.amax, -torch.inf))):
             for table, values in ((self.limits, frame[:, self.column]), (self.plausible, FAR * scores)):
                 table[side] = pick(torch.cat([table[None, side], torch.where(seen, values, far)]), 0)
 
     def forward(self, frame: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         """Standard scores and whether each was seen, [batch, sensors], from `frame` and `shown` [batch, columns]."""
+        frame, shown = _shared(self.copies, frame, shown)
         values = frame[:, self.column]
         scores = self.scale(values)
         seen = shown[:, self.column] & (scores >= self.plausible[0]) & (scores <= self.plausible[1])
@@ -113,6 +119,16 @@ class Readings(Tables):
         if len(self.coded):
             values[:, self.coded] = torch.where(gaps[:, self.gap], self.codes, values[:, self.coded])
         return values
+
+
+def _shared(copies: Tensor, frame: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
+    """`frame` and `shown` [batch, columns], where each of the `copies` has the value of one that is shown."""
+    if not len(copies):
+        return frame, shown
+    frame, shown, there = frame.clone(), shown.clone(), shown[:, copies]
+    frame[:, copies] = frame[:, copies].gather(2, there.byte().argmax(2, keepdim=True))
+    shown[:, copies] = there.any(2, keepdim=True)
+    return frame, shown
 
 
 def _code(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> float | None:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.world_model.dynamics.base import Dynamics
@@ -34,7 +35,7 @@ def wired(
     parts = [list(split_sensors(columns[rows], format.owners)) for rows in (outside, ~outside) if rows.any()]
     ordered = np.concatenate([columns[:0], *(block for part in parts for block, _ in part)])
     codes = {place[0]: column.code for column, place in (spec.table.joined_places() if spec.table else ())}
-    readings = Readings.fit(frames, shown, runs.previous, ordered, codes)
+    readings = Readings.fit(frames, shown, runs.previous, ordered, codes, _copies(spec, frames, shown))
 
     sources = np.arange(format.size)
     moving = ~readings.static.numpy() | model.agents_join
@@ -56,3 +57,15 @@ def wired(
     places = {column: place for place, column in enumerate(ordered.tolist())}
     groups = [[(torch.tensor([places[c] for c in block]), owner) for block, owner in part] for part in parts]
     return System(format, wiring, bool(outside.any())), groups
+
+
+def _copies(spec: TaskSpec, frames: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """[groups, agents]: a table's exogenous features on which all agents agree, if some are ever absent."""
+    names, groups = [name for own in spec.feature_names.values() for name in own], []
+    for name in dict.fromkeys(names[index] for index in spec.exogenous):
+        own = [index for index in spec.exogenous if names[index] == name]
+        values = np.where(shown[:, own], frames[:, own], np.nan)
+        differ = (np.fmin.reduce(values, 1) < np.fmax.reduce(values, 1)).any()
+        if not differ and (shown[:, own].any(1) > shown[:, own].all(1)).any():
+            groups.append(np.resize(own, spec.n_agents))
+    return np.array(groups, int).reshape(-1, spec.n_agents)
