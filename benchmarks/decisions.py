@@ -11,6 +11,7 @@ import torch
 import tyro
 
 from degraded_plants import Ant, Foraging, Navigation, Tag
+from linear_search import search
 from marl_wm_envs import BatchPolicy, Dataset, WorldModel, WorldModelConfig, compare, report
 from marl_wm_envs.interop.sb3 import WorldModelVecEnv
 from marl_wm_envs.world_model.comparison.reruns import Reruns
@@ -31,8 +32,6 @@ PLANTS: dict[str, type[Plant]] = {
 }
 UNDECIDABLE = "unmarked"  # nothing in its logs shows the hidden cause, so it is not pooled with the others
 PPO_STEPS, RIGHT, CLEAR_GAIN = 200_000, 0.1, 0.2  # the last two are shares of the range of the true gains
-# With its usual width, PPO only ever sees a battery that is full or empty.
-BATTERY_PPO = {"steps": 500_000, "gamma": 0.95, "log_std": -2.0}
 FEW_UPDATES, FEW_EPISODES = 20, 0.08
 
 
@@ -45,8 +44,10 @@ def valued(model: WorldModel, data: Dataset, policies: dict[str, BatchPolicy], s
 
 def decide(plant: Plant, data: Dataset, model: WorldModel, seed: int) -> Figures:
     policies = plant.policies(data.spec)
-    settings = BATTERY_PPO if isinstance(plant, District) else {"steps": PPO_STEPS}
-    policies["learned"] = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, seed, **settings)
+    if isinstance(plant, District):
+        policies["learned"] = search(model, data, seed)
+    else:
+        policies["learned"] = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, seed, PPO_STEPS)
     began = time.process_time()
     found = compare(model, data, policies, seed=seed).to_dict() | {"seconds": time.process_time() - began}
     few = data.select(np.arange(round(FEW_EPISODES * data.n_episodes)))
@@ -119,7 +120,7 @@ def lines(results: Results) -> Iterator[str]:
         right, warned = np.transpose(pairs)
         yield f"| {kind or 'all'} | {count(warned[right])} | {count(warned[~right])} |"
     for run in runs.get("citylearn", ()):
-        yield "\nCityLearn's later weeks: PPO {learned:.2f}, the controller {controller:.2f}".format(**run["later"])
+        yield "\nCityLearn's later weeks: learned {learned:.2f}, the controller {controller:.2f}".format(**run["later"])
 
 
 def main(

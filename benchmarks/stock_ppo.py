@@ -15,20 +15,18 @@ def train_ppo(model: WorldModel, seed: int) -> SB3Policy:
     return train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, seed, IMAGINED_STEPS)
 
 
-def train_ppo_in(
-    env: VecEnv, spec: TaskSpec, seed: int, steps: int, gamma: float = GAMMA, log_std: float = 0.0
-) -> SB3Policy:
+def train_ppo_in(env: VecEnv, spec: TaskSpec, seed: int, steps: int) -> SB3Policy:
     learner = PPO(
         "MlpPolicy",
-        VecNormalize(env, gamma=gamma),
+        VecNormalize(env, gamma=GAMMA),
         learning_rate=lambda remaining: 2e-3 * min(1, 2 * remaining),
         n_steps=25,
         batch_size=1600,
         n_epochs=5,
-        gamma=gamma,
+        gamma=GAMMA,
         gae_lambda=0.8,
         ent_coef=0.01,
-        policy_kwargs={"net_arch": [128, 128], "log_std_init": log_std},
+        policy_kwargs={"net_arch": [128, 128]},
         seed=seed,
         device="cpu",
     )
