@@ -1,6 +1,6 @@
 """Learns a linear policy in a model, by the cross-entropy method.
 
-All candidates play the same logged days. That cancels the weather and the demand, whose variation drowns PPO's gradient.
+All candidates play the same logged days. That cancels the weather and the demand, which drown PPO's gradient.
 """
 
 import numpy as np
