@@ -93,6 +93,8 @@ def test_sb3_shaping(printed):
 
 
 def test_table_to_verdict(printed, tmp_path):
-    printed("table_to_verdict", out=tmp_path, days=20, updates=100, episodes=20)
+    """By hand: a thermostat holds a room near its setting, so each degree towards 21 gains about 24 a day."""
+    printed("table_to_verdict", out=tmp_path, days=30, updates=100, episodes=20)
     found = json.loads((tmp_path / "comparison.json").read_text())["policies"]
-    assert (found["heat below 19 °C"]["verdict"], found["heat below 17 °C"]["verdict"]) == ("better", "worse")
+    cold, mild, warm = (found[f"heat below {below} °C"] for below in (17, 19, 21))
+    assert cold["gain"] < 0 < mild["gain"] == pytest.approx(20, abs=8) and warm["low"] < 45 < warm["high"]

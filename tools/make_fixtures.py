@@ -38,7 +38,7 @@ def main(version: str) -> None:
     WorldModel.fit(table, WorldModelConfig(members=2, updates=60), device="cpu").save(
         folder / "table-model.safetensors"
     )
-    agents.export_onnx(agents.BC(agents.BCConfig(**narrow)).learn(table), folder / "table-policy.onnx")
+    agents.export_onnx(agents.BC(agents.BCConfig(width=8)).learn(table, 400), folder / "table-policy.onnx")
     expected = {path.name: behaviour(path) for path in sorted(folder.iterdir())}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 

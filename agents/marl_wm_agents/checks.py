@@ -53,6 +53,11 @@ def check_same_task(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name:
     raise DataError(f"{our_name} ({ours.name}) does not fit {their_name} ({theirs.name}): it has {difference}")
 
 
+def check_can_play(ours: TaskSpec, our_name: str, theirs: TaskSpec, their_name: str) -> None:
+    """Playing needs no state, so logs that had none may come from a task that has one."""
+    check_same_task(ours, our_name, theirs.without_state() if ours.state_is_observations else theirs, their_name)
+
+
 def check_model(spec: TaskSpec, model: Any, *needs: str) -> None:
     """`model` is None, or has the methods that the caller `needs` and is of the task."""
     if model is not None:

@@ -310,6 +310,13 @@ def imagination_of(model: WorldModel, rules: StepRules, seed: int | None = None)
     return Imagination(model._stepper, rules, seed)
 
 
+def without_fading(model: WorldModel) -> WorldModel:
+    """The same dynamics, which pay every gain, however far from the logs."""
+    provenance = deepcopy(model._provenance)
+    provenance.mean_rewards.fill_(1e30)  # only what lies above it fades
+    return WorldModel(model.dynamics, provenance, model._fitted_logs, model._choice)
+
+
 def logs_for(model: WorldModel, data: Dataset, caller: str) -> Dataset:
     """`data` as the `model` reads it."""
     imagination = imagination_of(model, StepRules())

@@ -128,6 +128,11 @@ def test_a_doubt_withholds_the_verdict_and_says_why(doubt):
     assert result.verdict == "cannot tell" and result.low == pytest.approx(-1) and result.notes
 
 
+def test_a_gain_beyond_the_logs_is_neither_promised_nor_ruled_out():
+    result = judge(evidence([0, 0, 0])._replace(faded=8.0))
+    assert (result.low, result.gain, result.high, result.verdict) == (0, 4, 8, "cannot tell")
+
+
 def test_a_model_that_flatters_the_logged_controller_is_corrected():
     baseline = Baseline.of(np.zeros(4), evidence([3, 3, 3]), np.ones((3, 4)), np.ones((3, 4)))
     result = judged(evidence([3, 3, 3]), baseline, np.zeros(4), 10, False)

@@ -118,7 +118,9 @@ def test_no_action_moves_an_exogenous_feature():
     data = logged(np.stack([room, weather], 2)[:, :, None], heat[..., None, None], -abs(room[:, 1:, None]))
     model = WorldModel.fit(data, WorldModelConfig(updates=200, members=2, exogenous=[1]))
     cold, warm = (model.rollout(data.at(0, 5), Holding(model.spec, push), 8, 64).states for push in (-0.5, 0.5))
-    assert np.array_equal(cold[..., 1], warm[..., 1]) and cold[:, -1, 1].std() > 0.3
+    assert np.array_equal(cold[..., 1], warm[..., 1]) and cold[0, :, 1] == pytest.approx(weather[0, 5:14], abs=1e-3)
+    new = [model.rollout([0.0, 9.0], Holding(model.spec, push), 8, 64).states[..., 1] for push in (-0.5, 0.5)]
+    assert np.array_equal(*new) and new[0][:, -1].std() > 0.3
     assert (warm - cold)[:, -1, 0].mean() == pytest.approx(sum(0.7**k for k in range(8)), rel=0.05)
     with pytest.raises(ConfigError, match="has only 2"):
         WorldModel.fit(data, WorldModelConfig(exogenous=[2]))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from tyro.conf import Positional
 
-from marl_wm_agents.checks import check_same_task
+from marl_wm_agents.checks import check_can_play, check_same_task
 from marl_wm_agents.cli.commands import describe
 from marl_wm_agents.cli.flags import RunsOneMethod, UsesModels, changed_tables, config_of, method_help, table_of
 from marl_wm_agents.cli.job import Summary, TrainingJob
@@ -114,7 +114,7 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
         if spec.simulator is None:
             raise ConfigError(f"--evaluations plays the real task, but {spec.name} is not built in")
         env = opened.enter_context(closing(make(spec.name)))
-        check_same_task(spec, "what the agent learns from", env.task_spec, "the task")
+        check_can_play(spec, "what the agent learns from", env.task_spec, "the task")
 
         def score(policy: Policy) -> float:
             return evaluate(env, policy, self.evaluation_episodes, UNSEEN_SEEDS + self.seed).mean

@@ -8,7 +8,7 @@ import numpy as np
 
 from marl_wm_agents.agent import KIND, Agent
 from marl_wm_agents.algorithms.omiga import OMIGA
-from marl_wm_agents.checks import check_same_task
+from marl_wm_agents.checks import check_can_play
 from marl_wm_agents.continual.progress import PROGRESS
 from marl_wm_envs.core.errors import MarlWmError
 from marl_wm_envs.core.files import atomic_path, read_json
@@ -70,7 +70,7 @@ def policy_for(agent: Agent[Any], path: Path, spec: TaskSpec, what: str) -> Batc
     policy: Any = agent.policy(index) if isinstance(agent, OMIGA) else agent
     if padded and index is not None and not _same_columns(policy.spec, spec):
         policy = UnpaddedPolicy(policy, paddings(tasks, "stream")[index])
-    check_same_task(policy.spec, "the agent", spec, what)
+    check_can_play(policy.spec, "the agent", spec, what)
     return policy
 
 

@@ -17,7 +17,7 @@ from marl_wm_envs.world_model.clone import Clone
 from marl_wm_envs.world_model.comparison.fitted_q import FittedQ, Frames, Opinion
 from marl_wm_envs.world_model.comparison.reruns import LoggedActions, Reruns, allowed_steps, chains
 from marl_wm_envs.world_model.dynamics.latent.hints import logged_hints
-from marl_wm_envs.world_model.model import WorldModel
+from marl_wm_envs.world_model.model import WorldModel, without_fading
 from marl_wm_envs.world_model.rollout import actions_along
 from marl_wm_envs.world_model.trust.logs_check import tame_returns
 from marl_wm_envs.world_model.trust.policy_check import share_far
@@ -41,6 +41,7 @@ class Evidence(NamedTuple):
     unsupported: float  # the share of its actions that the logs hardly ever show in such a situation
     far: float  # the share of its imagined steps that are far from any logged state
     departure: float  # from the usual action, in the logged actions' own deviations from that
+    faded: float = 0.0  # what the model withholds of its return, for being earned beyond the logs
 
 
 _REFITS = WeakKeyDictionary[WorldModel, dict[tuple, list[Refit]]]()
@@ -74,6 +75,7 @@ class Study:
         self.logged = tame_returns(data, self.usable | (False if data.filled is None else data.filled))
         repeats = -(-episodes // data.n_episodes)
         self.reruns = [Reruns(each, data, repeats, seed) for each in (model, *(refit.model for refit in refits))]
+        self.unfaded = Reruns(without_fading(model), data, repeats, seed)
         self.clone = Clone(data, min(CLONE_UPDATES, model.config.updates), trainer, self.usable[:, None])
         found = logged_hints(data, model.config.updates, trainer) if model.dynamics.uses_hints else None
         hints = torch.zeros(data.n_transitions, 0) if found is None else found.columns
@@ -108,6 +110,7 @@ class Study:
             float(unsupported.float().mean()),
             share_far(visited, *sides, self.seed),  # type: ignore[call-arg]
             float(departure),
+            float((self.unfaded.returns(self.unfaded.play(policy)) - returns[0]).mean()),
         )
 
     def _returns(self, policy: Policy) -> tuple[np.ndarray, np.ndarray]:

@@ -84,6 +84,9 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
             ends.append(to)
             notes.append(note)
 
+    if evidence.faded > width:
+        note = "Much of its gain lies beyond what the logs show. The interval runs from none of that to all of it."
+        widen(ends[1] + evidence.faded, note)
     if opinion is not None:
         second, errors = opinion.value - float(logged.mean()), opinion.model_error - baseline.model_error
         if abs(error := float(errors.sum())) > CLEAR * _standard_error(errors):
@@ -94,6 +97,7 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
     if evidence.unsupported > MOST_UNSUPPORTED:
         note = f"The logs hardly show {evidence.unsupported:.0%} of its actions, so their effect is a guess."
         widen(-evidence.unsupported * gain, note)
+    gain += evidence.faded / 2 * (evidence.faded > width)
     noise = opinion.unexplained if opinion is not None else float(logged.std() / np.sqrt(steps))
     strength = None if randomised else robustness(abs(gain), steps * noise * evidence.departure)
     distances = evidence.distance, evidence.unsupported, evidence.far
