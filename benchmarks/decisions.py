@@ -129,9 +129,9 @@ def main(
     workers: int = 2,
     out: Path = Path("runs/decisions"),
 ) -> None:
-    """Widths, errors and regrets are shares of the range of the true gains. The figures are kept in `out`."""
+    """Widths, errors and regrets are shares of the range of the true gains. CityLearn's seed 0 was used for tuning."""
     out.mkdir(parents=True, exist_ok=True)
-    planned = [(name, "decide", seed) for seed in seeds for name in plants]
+    planned = [(name, "decide", seed + (name == "citylearn")) for seed in seeds for name in plants]
     print("\n".join(lines(complete(out / "decisions.json", planned, partial(measure, out), workers))))
 
 

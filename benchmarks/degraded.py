@@ -163,7 +163,7 @@ def main(
     """Prints scores as mean ± standard deviation (seeds), and keeps the figures behind them in `out`/degraded.json."""
     out.mkdir(parents=True, exist_ok=True)
     planned = [
-        (SAME_TASK.get(row, row) if cell == TRUE else row, cell, seed)
+        (SAME_TASK.get(row, row) if cell == TRUE else row, cell, seed + (row == "tag"))  # its seed 0 was tuned on
         for seed in seeds
         for cell in cells
         for row in rows
