@@ -15,8 +15,10 @@ SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 1.75, 2.0, 0.4, 0.25)
 TOLERATED = 0.02  # by which a band's coverage may miss before the noise is changed
 
 
-def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray) -> None:
-    """Drop a network that forecasts worse than its linear part, and scale the process noise until the bands hold."""
+def calibrate(
+    model: Dynamics[WorldModelConfig], system: System, data: Dataset, held_out: np.ndarray, noise: bool = True
+) -> None:
+    """Drop a network that forecasts worse than its linear part, and scale the process `noise` until the bands hold."""
     rows, lengths = band_stretches(
         data, held_out, min(CALIBRATION_STARTS, CALIBRATION_CELLS // model.frame_size + 2), 0
     )
@@ -34,6 +36,8 @@ def calibrate(model: Dynamics[WorldModelConfig], system: System, data: Dataset, 
         if part.surprises and not part.gated and not (system.wiring.confounded and len(part.parts[0].inputs)):
             errors = {gain: forecasts(part.gain, gain).feature_error() for gain in (0.0, 1.0)}
             part.gain.fill_(min(errors, key=errors.__getitem__))
+        if not noise:
+            continue
         misses = {}
         for spread in SPREADS:
             shares = forecasts(part.spread, spread).coverage().values()

@@ -56,7 +56,8 @@ class Latent(Dynamics[WorldModelConfig]):
     def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         checked = held_out if len(held_out) else training
         adapt_parts(self, data, training, checked, trainer.within("adapted"))
-        calibrate(self, self.system, data, checked)
+        # The networks have learned the new noise. Bands on a few drifted episodes would inflate it.
+        calibrate(self, self.system, data, checked, noise=False)
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.system = System.read(tensors, "system", self.format, self.config.members)
