@@ -25,7 +25,8 @@ def test_a_wetter_season_is_flagged_until_the_model_is_updated():
     assert "drift" not in dict(report(old, tanks.logs(60, seed=5)).warnings)
     assert "rain" in dict(report(old, wet).warnings)["drift"]
     before = {name: tensor.clone() for name, tensor in old.dynamics.state_dict().items()}
-    assert "drift" not in dict(report(new := old.update(wet), wet).warnings)
+    new = old.update(wet)
+    assert "drift" not in dict(report(new, wet).warnings)
     spread = new.rollout(wet.at(0, 0), tanks.above(99, new.spec), 1, 400).observations[:, 1, :, 0].std(0)
     assert spread == pytest.approx([0.05, 0.05], abs=0.025)  # the plant's own noise
     torch.testing.assert_close(old.dynamics.state_dict(), before, equal_nan=True, rtol=0, atol=0)
