@@ -8,7 +8,6 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.bundled_config import WorldModelConfig
 from marl_wm_envs.world_model.dynamics.forecasts import BAND, BAND_PATHS, Forecasts, band_stretches
 from marl_wm_envs.world_model.dynamics.latent.system import System
-from marl_wm_envs.world_model.dynamics.latent.transition import Transition
 
 CALIBRATION_CELLS, CALIBRATION_STARTS = 12_000, 128
 SPREADS = (1.0, 0.8, 1.25, 0.6, 1.5, 1.75, 2.0, 0.4, 0.25)
@@ -24,23 +23,23 @@ def calibrate(
     )
     if not len(rows):
         return
+
+    def forecasts(buffer: Tensor, value: float, columns: np.ndarray) -> Forecasts:
+        buffer.fill_(value)
+        return Forecasts.of(model, data, rows, lengths, BAND_PATHS).of_features(columns)
+
     sensors = system.wiring.readings.column.cpu().numpy()
     for part in system.transitions:  # the exogenous one first, since the other follows it
-
-        def forecasts(buffer: Tensor, value: float, part: Transition = part) -> Forecasts:
-            buffer.fill_(value)
-            own = np.concatenate([sensors[block.sensors.cpu().numpy()] for block in part.parts])
-            return Forecasts.of(model, data, rows, lengths, BAND_PATHS).of_features(own)
-
+        own = np.concatenate([sensors[block.sensors.cpu().numpy()] for block in part.parts])
         # Under a hidden cause, the model that forecasts the logs best is the one that mistakes it for the actions.
         if part.surprises and not part.gated and not (system.wiring.confounded and len(part.parts[0].inputs)):
-            errors = {gain: forecasts(part.gain, gain).feature_error() for gain in (0.0, 1.0)}
+            errors = {gain: forecasts(part.gain, gain, own).feature_error() for gain in (0.0, 1.0)}
             part.gain.fill_(min(errors, key=errors.__getitem__))
         if not noise:
             continue
         misses = {}
         for spread in SPREADS:
-            shares = forecasts(part.spread, spread).coverage().values()
+            shares = forecasts(part.spread, spread, own).coverage().values()
             misses[spread] = max((abs(share - BAND) for share in shares), default=0)
             if misses[spread] <= TOLERATED:
                 break

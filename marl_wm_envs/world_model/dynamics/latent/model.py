@@ -191,13 +191,11 @@ class Latent(Dynamics[WorldModelConfig]):
 
     @property
     def uses_hints(self) -> bool:
-        is_trial = self.system.hints > self.system.wiring.actions.mean.numel()
-        return bool(self.system.hints and (is_trial or self.system.needs_past))
+        return bool(self.system.hints and (self.system.is_trial or self.system.needs_past))
 
     @property
     def refit_type(self) -> type[Dynamics]:
-        is_trial = self.system.hints > self.system.wiring.actions.mean.numel()
-        return Hinted if (self.confounded if is_trial else self.uses_hints) else type(self)
+        return Hinted if (self.confounded if self.system.is_trial else self.uses_hints) else type(self)
 
     @property
     def confounded(self) -> bool:

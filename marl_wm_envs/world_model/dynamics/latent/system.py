@@ -76,6 +76,11 @@ class System(nn.Module):
     def size(self) -> int:
         return sum(part.size for part in self.transitions)
 
+    @property
+    def is_trial(self) -> bool:
+        """Marked rows add a hint for each agent, beside those of the actions."""
+        return self.hints > self.wiring.actions.mean.numel()
+
     def hint_columns(self, first: int) -> slice:
         """Among columns whose inputs start at `first`. They act linearly: a network would take them for actions."""
         return slice(start := first + self.wiring.actions.mean.numel(), start + self.hints)
