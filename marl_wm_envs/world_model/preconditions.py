@@ -74,9 +74,14 @@ class Preconditions(Tables):
         usual = _surprise(found, scale(seen[gains]), taken[gains]).median()
         return cls(scale=scale, first=first, second=second, last=last, usual=usual)
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the logs left the precondition of a gain to this clone."""
+        return bool(len(self.first))
+
     def unmet(self, format: FrameFormat, frame: Tensor, actions: Tensor) -> Tensor | None:
         """[batch], from 0 to 1: the share of a gain that the encoded `actions` cannot claim at `frame`."""
-        if not len(self.first):
+        if not self.in_doubt:
             return None
         surprise = _surprise(
             [self.first, self.second, self.last], self.scale(format.observations(frame)), actions.float()

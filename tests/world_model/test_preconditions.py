@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from fitted import always, tiny
-from marl_wm_envs import Dataset, WorldModel
+from marl_wm_envs import Dataset, WorldModel, report
 
 WALK, OPEN, DOOR = 0, 1, 7
 
@@ -36,4 +36,5 @@ def test_a_door_opens_only_at_the_door(tries, tmp_path):
     model = WorldModel.load(tmp_path / "model", "cpu")
     far, near = (model.rollout([place], always(agent_0=OPEN), 1, 50).returns.mean() for place in (2, DOOR))
     assert near > 0.95 and far < 0.15  # the logs' mean reward is 0.14
-    assert bool(len(model._provenance.preconditions.first)) == (tries == 0)  # failed tries teach the model itself
+    codes = [warning.code for warning in report(model, door_logs(tries)).warnings]
+    assert ("untested-gain" in codes) == (tries == 0)  # failed tries teach the model itself

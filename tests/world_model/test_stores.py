@@ -35,6 +35,12 @@ def test_a_limit_is_where_values_rest_or_pile_up():
     assert stops(torch.from_numpy(columns)).tolist() == [[0, 0, 1, 0], [0, 0, 0, 1]]
 
 
+def test_a_limit_that_wears_away_is_still_a_limit():
+    capacity = np.linspace(1, 0.965, 2000)
+    level = np.minimum(1.2 * np.random.default_rng(0).random(2000), capacity)
+    assert stops(torch.from_numpy(level[:, None])).tolist() == [[0], [1]]
+
+
 @pytest.mark.parametrize(("flow", "limit"), [(-0.5, 0), (0.5, 1)])
 def test_an_empty_store_gives_nothing_and_a_full_one_takes_nothing(flow, limit):
     model, data = battery()

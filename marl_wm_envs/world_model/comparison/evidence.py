@@ -77,6 +77,12 @@ class Study:
         self.reruns = [Reruns(each, data, repeats, seed) for each in (model, *(refit.model for refit in refits))]
         self.unfaded = Reruns(without_fading(model), data, repeats, seed)
         self.clone = Clone(data, min(CLONE_UPDATES, model.config.updates), trainer, self.usable[:, None])
+        self.acting = self.clone.acting & torch.from_numpy(self.usable)[:, None]
+        likelihoods = self.clone.log_likelihood(self.clone.taken, self.clone.law)[self.acting]
+        self.least_likely = np.quantile(likelihoods, UNUSUAL)
+        self.references, self.others = (
+            data.states[data.step_frames[side[data.step_episodes]]] for side in split_episodes(data, 0.1, seed)
+        )
         found = logged_hints(data, model.config.updates, trainer) if model.dynamics.uses_hints else None
         hints = torch.zeros(data.n_transitions, 0) if found is None else found.columns
         self.fitted_q = FittedQ(data, self.usable, allowed_steps(data, model.spec.horizon), self.clone, hints, trainer)
@@ -92,23 +98,18 @@ class Study:
         actions = actions_along(policy, data, data.observations, data.masks, data.alive, self.seed)
         its_actions = actions_along(policy, data, *self.imagined[1:], self.seed)
         now = data.step_frames
-        codes, acting = (
-            clone.codes(actions[now], data.alive[now]),
-            clone.acting & torch.from_numpy(self.usable)[:, None],
-        )
-        least = np.quantile(clone.log_likelihood(clone.taken, clone.law)[acting], UNUSUAL)
-        unsupported = clone.log_likelihood(codes, clone.law)[acting] < least
+        codes, acting = clone.codes(actions[now], data.alive[now]), self.acting
+        unsupported = clone.log_likelihood(codes, clone.law)[acting] < self.least_likely
         scales = torch.where(clone.encoder.discrete[:, 0], 2, clone.box.sum(1))
         distance = ((codes - clone.taken).square().sum(2) / scales).sqrt()[acting].mean()
         spread = (clone.taken - clone.means)[self.usable].square().mean(0).sum(1).clamp(min=1e-6)
         departure = ((codes - clone.means).square().sum(2) / spread * acting).sum(1).sqrt()[self.usable].mean()
-        sides = (data.states[now[side[data.step_episodes]]] for side in split_episodes(data, 0.1, self.seed))
         return Evidence(
             returns,
             self.fitted_q.opinion(actions, self.imagined, its_actions, self.paid),
             float(distance),
             float(unsupported.float().mean()),
-            share_far(visited, *sides, self.seed),  # type: ignore[call-arg]
+            share_far(visited, self.references, self.others, self.seed),
             float(departure),
             float((self.unfaded.returns(self.unfaded.play(policy)) - returns[0]).mean()),
         )

@@ -51,6 +51,12 @@ def _about_data(data: Measures) -> Iterator[Caution]:
             "Actions had other results in the randomised rows than in the rest, so the controller seems to follow "
             "something that is not logged. The model takes the effects from the randomised rows. Log that cause too.",
         )
+    if data["gains_seldom_fail"]:
+        yield Caution(
+            "untested-gain",
+            "The action that earns a rare reward is hardly ever logged in vain, so the model can only guess where it "
+            "fails. A policy that is trained here may rely on that guess. Log some failed tries.",
+        )
     if data["wild_cells"]:
         yield Caution(
             "wild-cells",

@@ -99,6 +99,7 @@ def report(
             "frozen_features": _frozen(imagination, features),
             "drifted": drifted(data, usable & newer, typical, features),
             "confounded": model.dynamics.confounded,
+            "gains_seldom_fail": imagination.provenance.preconditions.in_doubt,
         },
         "error_by_horizon": by_horizon(imagination, data, rows, features, seed),
         "bands": bands(imagination, data, rows, seed),

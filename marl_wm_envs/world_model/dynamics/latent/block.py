@@ -15,15 +15,17 @@ from marl_wm_envs.world_model.dynamics.latent.runs import Series
 MOST_TOGETHER, MOST_IN_BLOCK = 200, 64
 NEGLIGIBLE = 3 * LEAST_NOISE
 LEAST_SPREAD = 0.2  # in standard scores: the unit of a direction in which the logs never vary
-AT_LIMIT, MARGIN, PILED = 0.005, 0.02, 3  # shares of the rows and of the range, and a ratio of counts
+AT_LIMIT, MARGIN, PILED = 0.005, 0.02, 3  # shares of the rows and of the range, and a ratio of densities
+INNER = 5  # margins. A limit that wears, as a battery's capacity does, smears its pile over the first of them.
 
 
 def stops(states: Tensor) -> Tensor:
     """[2, state]: whether `states` [rows, state] rest on their lowest and their highest value, or pile up there."""
     low, high = states.aminmax(dim=0)
     gaps, least = torch.stack([states - low, high - states]), 2 + AT_LIMIT * len(states)
-    near, nearby = ((gaps < count * MARGIN * (high - low)).sum(1) for count in (1, 2))
-    return ((gaps < NEGLIGIBLE).sum(1) > least) | (near > least + PILED * (nearby - near))
+    within = torch.stack([(gaps < (count + 1) * MARGIN * (high - low)).sum(1) for count in range(1 + INNER)])
+    usual = within.diff(dim=0).median(0).values
+    return ((gaps < NEGLIGIBLE).sum(1) > least) | (within[0] > least + PILED * usual)
 
 
 def split_sensors(sensors: np.ndarray, owners: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:

@@ -83,8 +83,7 @@ def fit_parts(
         system.add(Transition(blocks, _no_distances(inputs), stores, config.members))
         pushes, frames_of = list[Distance](), partial(_frames_before, system)
         if is_acted_on:
-            whole = torch.cat([*states[0], smoothed], 1)
-            causes = _causes(model, system, data, sides.training, whole)
+            causes = _causes(model, system, data, sides.training, torch.cat([*states[0], smoothed], 1))
             pushes = _pushes(system, inputs, targets, steps, causes)
             rows = _sample(len(inputs))
             stores = Stores.fit(inputs[rows], smoothed[steps.after[rows]], _fold(steps, rows))
@@ -167,7 +166,8 @@ def _causes(
     changes = states[runs.after] - states[runs.before]
     system.register_buffer("change_std", changes.square().mean(0).sqrt().clamp(min=LEAST_CHANGE))
     steps = logged_outcomes(model, system, data, series, states)
-    search = Search(model.format, _frames(system, steps.inputs[rows]), steps.inputs[rows], _fold(runs, rows))
+    steps = steps._replace(inputs=steps.inputs[rows])  # wide logs have no room for both
+    search = Search(model.format, _frames(system, steps.inputs), steps.inputs, _fold(runs, rows))
     rewards = torch.from_numpy(steps.rewards[rows]).double()
     found = search.distances(((rewards - rewards.mean(0)) / rewards.std(0, correction=0).clamp(min=1e-300)).float())
     if model.agents_leave and (leaves := torch.from_numpy(steps.paid[rows, -1])).any(1).sum() >= FEWEST_EVENTS:
@@ -185,7 +185,7 @@ def _pushes(
         return []
     size = surprised.float() if not surprised.all() else scores.square().mean(1, keepdim=True).sqrt()
     scores = scores[:, _sample(scores.shape[1])[:MOST_PUSHED]] if scores.shape[1] > MOST_PUSHED else scores
-    search = Search(system.format, _frames_before(system, inputs[rows]), inputs[rows], _fold(runs, rows))
+    search = Search(system.format, _frames_before(system, inputs := inputs[rows]), inputs, _fold(runs, rows))
     return search.pushes(scores, [*search.distances(size), *causes])
 
 
