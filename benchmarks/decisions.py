@@ -125,13 +125,13 @@ def lines(results: Results) -> Iterator[str]:
 
 def main(
     plants: tuple[str, ...] = tuple(PLANTS),
-    seeds: tuple[int, ...] = (0, 1),
+    seeds: tuple[int, ...] = (3, 4),
     workers: int = 2,
     out: Path = Path("runs/decisions"),
 ) -> None:
-    """Widths, errors and regrets are shares of the range of the true gains. CityLearn's seed 0 was used for tuning."""
+    """Widths, errors and regrets are shares of the range of the true gains. Seeds below 3 were used for tuning."""
     out.mkdir(parents=True, exist_ok=True)
-    planned = [(name, "decide", seed + (name == "citylearn")) for seed in seeds for name in plants]
+    planned = [(name, "decide", seed) for seed in seeds for name in plants]
     print("\n".join(lines(complete(out / "decisions.json", planned, partial(measure, out), workers))))
 
 

@@ -33,7 +33,7 @@ def simulated_rows(task: str, real: list[float], runs: list[Figures]) -> Iterato
         yield Row("The same with float32 rounding ranked as error", each("held_out", "spearman_with_rounding"))
     gaps = [(np.array(imagined) - real) / span for imagined in each("fixed_policies", "imagined")]
     yield Row("Six fixed policies: worst imagined minus real score", [max(gap, key=abs) for gap in gaps])
-    for stage in ("ppo", "cql"):
+    for stage in (stage for stage in ("ppo", "cql") if stage in runs[0]):
         name, gaps = stage.upper(), (np.array(each(stage, "imagined")) - each(stage, "real")) / span
         yield Row(f"{name}: real score", [(value - random) / span for value in each(stage, "real")])
         yield Row(f"{name}: imagined minus real score", list(gaps))
@@ -49,6 +49,8 @@ def family_rows(real: list[float] | None, runs: list[Figures]) -> Iterator[Row]:
         gaps = [(np.array(imagined) - real) / (real[0] - real[-1]) for imagined in each("fixed_policies", "imagined")]
         yield Row("Six fixed policies: worst imagined minus real score", [max(gap, key=abs) for gap in gaps])
     yield Row("Logs' return", each("fit", "data_return"))
+    if "cql" not in runs[0]:
+        return
     yield Row("CQL: imagined return", each("cql", "imagined"))
     yield Row("CQL: real return", each("cql", "real"))
     yield Row("CQL: real return minus the logs'", list(np.subtract(each("cql", "real"), each("fit", "data_return"))))

@@ -21,6 +21,7 @@ from simulated import Figures, Run
 
 PLANS = {
     **dict.fromkeys(simulated.LOG_NOISE, (Run, simulated.STAGES)),
+    f"cn/3{simulated.NO_LAYOUT}": (simulated.Undeclared, simulated.STAGES),
     starcraft.TASK: (starcraft.Battles, starcraft.STAGES),
     **families.PLANS,
 }
@@ -48,6 +49,7 @@ def main(
     seeds: tuple[int, ...] = (0, 1, 2),
     workers: int = 2,
     fit_threads: int = 1,
+    cql: bool = True,
     out: Path = Path("runs/benchmarks"),
 ) -> None:
     """Prints a table for each task, and writes its figures as JSON in `out`. Delete that folder to measure afresh.
@@ -57,6 +59,7 @@ def main(
         seeds: Each has its own logs, model and learners.
         workers: Processes of one thread each.
         fit_threads: Threads while a model is fitted. To time a fit on two cores, give 2 and one worker.
+        cql: Whether to train CQL too, which takes longer than all the rest.
         out: Keeps the logs, the models and each stage's figures.
     """
     if unknown := set(tasks) - set(TASKS):
@@ -73,6 +76,7 @@ def main(
         runs, references = {}, {}
         for task in tasks:
             kind, stages = PLANS[task]
+            stages = [stage for stage in stages if cql or stage is not simulated.cql]
             planned = [kind(task, seed, folder(task, seed), fit_threads) for seed in seeds]
             runs[task] = {run.seed: pool.submit(measure, run, stages) for run in planned}
             if simulated.fixed_policies in stages:

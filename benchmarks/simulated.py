@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from marl_wm_envs.core.policy import Policy
 from stock_ppo import train_ppo
 
 LOG_NOISE = {"lbf/6x6-2p-1f-coop": 0.85, "cn/3": 0.55}
+NO_LAYOUT = "-no-layout"
 LOGGED_EPISODES = 2000
 FIXED_NOISES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 FIXED_EPISODES = 2000
@@ -58,6 +59,16 @@ class Run:
         return evaluate(make(self.task), policy, episodes, EVALUATION_SEED + self.seed, max_steps=steps).mean
 
 
+class Undeclared(Run):
+    """The same logs without their Layout."""
+
+    def __init__(self, task: str, seed: int, folder: Path, fit_threads: int = 1) -> None:
+        super().__init__(task.removesuffix(NO_LAYOUT), seed, folder, fit_threads)
+
+    def logs(self) -> Dataset:
+        return replace(data := super().logs(), spec=replace(data.spec, layout=None))
+
+
 def real_logs(file: str) -> Path | None:
     folder = os.environ.get("MARL_WM_TEST_DATA")
     return Path(folder, "pymarl", file) if folder else None
@@ -77,7 +88,8 @@ def fit(run: Run) -> Figures:
     model = WorldModel.fit(data, seed=run.seed, device="cpu")
     seconds = time.perf_counter() - started
     model.save(run.folder / "model.safetensors")
-    return {"seconds": seconds, "threads": run.fit_threads, "data_return": float(data.returns.mean())}
+    figures = {"seconds": seconds, "threads": run.fit_threads, "data_return": float(data.returns.mean())}
+    return figures | {"model": model.dynamics.description}
 
 
 def held_out(run: Run) -> Figures:
