@@ -66,6 +66,11 @@ def check_model(spec: TaskSpec, model: Any, *needs: str) -> None:
         check_same_task(spec, "the dataset", model.spec, "the model")
 
 
+def check_discrete(spec: TaskSpec, method: str) -> None:
+    if boxes := [agent for agent, count in zip(spec.agents, spec.action_counts, strict=True) if not count]:
+        raise DataError(f"{method} needs discrete actions, but those of {boxes[0]} are continuous: try BCQ or IQL")
+
+
 def check_outcomes(dataset: Dataset) -> None:
     if not steps_with_outcome(dataset).any():
         raise DataError("no step has a known outcome: log the final observations, or mark endings as terminated")

@@ -56,10 +56,12 @@ class MemoryConfig(NetworkConfig):
     """If recurrent: the sequences in each update, in place of batch_size."""
     sequence_length: int = 32
     """If recurrent: the most steps in a sequence, which is how far back the agent can learn to remember."""
+    paired_entities: int = 16
+    """The most entities of which an actor relates every pair. In a larger crowd, it relates each only to itself."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(sequences=self.sequences, sequence_length=self.sequence_length)
+        check_counts(**{name: getattr(self, name) for name in ("sequences", "sequence_length", "paired_entities")})
         check_choice("recurrent", self.recurrent, (True, False))
 
     def batch_shape(self) -> tuple[int, int | None]:
@@ -171,6 +173,35 @@ class ShapedConfig(RolloutConfig):
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(ShapedConfig, MemoryConfig):
     """The settings of an agent of your own. Subclass it, as a frozen dataclass, to add some or to change defaults."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineConfig(AgentConfig):
+    """What the baselines of the papers share."""
+
+    updates: int = 3000
+    """Gradient steps of one call to `learn`."""
+    target_rate: float = 0.02
+    """Share of the way that a target network moves towards its online one at each update."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(1e-6, 1, target_rate=self.target_rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceConfig(AgentConfig):
+    """Of an agent that learns from sequences even if it has no memory, as one with returns over several steps does."""
+
+    updates: int = 3000
+    """Gradient steps of one call to `learn`."""
+    sequences: int = 16
+    """The sequences in each update, in place of batch_size."""
+    sequence_length: int = 12
+    """The most steps in a sequence."""
+
+    def batch_shape(self) -> tuple[int, int | None]:
+        return self.sequences, self.sequence_length
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

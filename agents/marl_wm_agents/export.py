@@ -134,7 +134,10 @@ def _check_acts_alike(exported: OnnxPolicy, agent: Agent[Any]) -> None:
         found, ours = exported.act_with_memory(seen, spec.full_masks[None], ours)
         differing += not np.allclose(found, expected, 1e-6, 1e-2 * unit)
     if differing > 1:  # rounding may break one tie the other way
-        raise ConfigError(f"the exported {agent.algorithm} acts otherwise than the agent, so it was not written")
+        raise ConfigError(
+            f"the exported {agent.algorithm} acts otherwise than the agent, so it was not written. "
+            "If its act draws at random, export agent.policy(greedy=True)"
+        )
 
 
 @contextmanager

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from marl_wm_agents.batch import Batch, combine
 from marl_wm_agents.config import RolloutConfig, ShapingConfig
 from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.networks.values import ValueScale
-from marl_wm_agents.replay import Batch, Replay, Steps, combine, steps_with_outcome
+from marl_wm_agents.replay import Replay, Steps, steps_with_outcome
 from marl_wm_agents.shaping import PotentialFeatures
 from marl_wm_envs.core.policy import BatchPolicy, Memory
 from marl_wm_envs.data.dataset import Dataset
@@ -45,7 +46,7 @@ class ImaginedReplay(Replay):
         self.raw_bounds = self.value_bounds.clone()
         """As `value_bounds`, but without the room that shaping needs."""
         self.rollouts: Steps = tree_map(lambda tensor: tensor[:0], self.steps)
-        self.origins = self.steps.starts[:0]  # the logged step at which each rollout starts, for a recurrent agent
+        self.origins = self.steps.starts[:0]  # the logged step at which each rollout starts, for sequences
         self._applied: Tensor | None = None
         self.weights: dict[str, float] = {}
         """The weight of each feature of the potential."""
@@ -114,7 +115,7 @@ class ImaginedReplay(Replay):
 
     def _imagine(self) -> None:
         config, policy, starts = self.config, self.policy(), dict[str, Any]()
-        if getattr(config, "recurrent", False):
+        if config.batch_shape()[1] is not None:
             self.origins = torch.randint(len(self.steps.starts), (config.rollout_episodes,), device=self.device)
             steps = np.flatnonzero(steps_with_outcome(self.data))[self.origins.cpu().numpy()]
             starts = {"steps": steps, "memory": self._memory_before(policy, steps)}
@@ -135,7 +136,8 @@ class ImaginedReplay(Replay):
     def _warm_up_steps(self, origins: Tensor) -> Tensor:
         """How many logged steps precede each rollout in its sequence. They only warm up the agent's memory."""
         length = self.sequences(self.config.sequence_length).length  # type: ignore[attr-defined]
-        return self.steps.ages[origins].clamp(max=max(length - self.config.rollout_steps(), length // 2))
+        most = max(length - self.config.rollout_steps(), length // 2) * getattr(self.config, "recurrent", False)
+        return self.steps.ages[origins].clamp(max=most)
 
     def _memory_before(self, policy: BatchPolicy, steps: np.ndarray) -> Memory:
         data, counts, memory = self.data, self._warm_up_steps(self.origins).cpu().numpy(), None

@@ -44,7 +44,8 @@ def _actor_critic(header: Header, tensors: Tensors) -> tuple[Header, State]:
         state["critic"] = _renamed(critic, bent="nonlinear", straight="linear")
     if "history" in header:
         state["history"] = header["history"]
-    return header, state | {"scaling": _prefixed("tables", tables)}
+    config = header["config"] | {"paired_entities": 2**31}  # its actors paired the entities of any crowd
+    return header | {"config": config}, state | {"scaling": _prefixed("tables", tables)}
 
 
 def _mappo(header: Header, tensors: Tensors) -> tuple[Header, State]:

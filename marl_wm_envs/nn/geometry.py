@@ -68,27 +68,31 @@ class Geometry(Tables):
         axes = len(self.places.bias) // len(self.presence.bias)
         return 2 * axes + len(self.knots) + 4 if len(self.knots) else 0
 
-    def offsets(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Offsets [entities, entities, axes, batch], then distances and validity [entities, entities, batch]."""
-        present = self.presence(columns) != 0
+    def offsets(self, columns: Tensor, first_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Offsets [entities, entities, axes, batch], then distances and validity [entities, entities, batch].
+
+        With `first_only`, the first axis holds only the first entity.
+        """
+        present, rows = self.presence(columns) != 0, slice(1 if first_only else None)
         places = self.places(columns).unflatten(0, (len(present), -1))
         # Subtracted first, so that a distant origin costs no precision.
-        offsets = ((places[None] - places[:, None]) / self.unit).clamp(-FARTHEST, FARTHEST).float()
+        offsets = ((places[None] - places[rows, None]) / self.unit).clamp(-FARTHEST, FARTHEST).float()
         distance = offsets.square().sum(2).sqrt()
-        others = ~torch.eye(len(present), dtype=torch.bool, device=columns.device)
-        return offsets, distance, present[None] & present[:, None] & others[..., None] & (distance <= self.reach)
+        others = ~torch.eye(len(present), dtype=torch.bool, device=columns.device)[rows]
+        return offsets, distance, present[None] & present[rows, None] & others[..., None] & (distance <= self.reach)
 
-    def forward(self, columns: Tensor) -> Tensor:
-        """[columns, batch] to float32 [entities, entities, size, batch]."""
+    def forward(self, columns: Tensor, first_only: bool = False) -> Tensor:
+        """[columns, batch] to float32 [entities, or 1 if `first_only`, entities, size, batch]."""
         if not self.size:
             return columns.new_zeros(len(self.presence.bias), len(self.presence.bias), 0, columns.shape[1]).float()
-        offsets, distance, related = self.offsets(columns)
+        offsets, distance, related = self.offsets(columns, first_only)
         rivals = torch.where(self.same_kind[:, None, :, None] & related, distance, FAR)
         closest = (rivals <= rivals.amin(2, keepdim=True) + TIED).logical_and(rivals < FAR).any(0).float()[:, :, None]
         distance = distance[:, :, None]
         within = ((self.knots[1:, None] - distance) / self.knots.diff()[:, None]).clamp(0, 1).float()
         parts = [offsets, offsets / distance.clamp(min=1e-6), distance, within, closest, closest * distance]
-        return torch.cat([*parts, closest.transpose(0, 1), torch.ones_like(distance)], 2) * related[:, :, None]
+        mutual = 0 * closest if first_only else closest.transpose(0, 1)
+        return torch.cat([*parts, mutual, torch.ones_like(distance)], 2) * related[:, :, None]
 
 
 def with_unlimited_reach(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

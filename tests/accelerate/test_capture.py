@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from fitted import barely_fitted, logs, tiny
 from marl_wm_agents import BC, COMAD, CQL, SOLAR, BCConfig, COMADConfig, CQLConfig, SOLARConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.registry import METHODS
 from marl_wm_envs import PlateauGate, VectorWorldModelEnv, WorldModel
 from marl_wm_envs._accelerate import Captured, cuda_graphs
 from marl_wm_envs._accelerate.cuda_graphs import WARM_UP
@@ -138,6 +139,8 @@ def moving_to_meta(prepare):
 
     def moved(agent, *arguments):
         prepare(agent, *arguments)
+        if (length := agent.config.batch_shape()[1]) is not None:
+            agent.replay.sequences(length)
         for tensor in Weights(agent).tensors:
             torch._C._swap_tensor_impl(tensor, tensor.detach().to("meta").requires_grad_(tensor.requires_grad))
         agent.device = agent.replay.device = torch.device("meta")
@@ -213,6 +216,18 @@ def test_replaying_the_first_calls_kernels_gives_the_same_bits(work, task, monke
     monkeypatch.setattr(Captured, "__call__", replaying)
     for ours, theirs in zip(tree_leaves(work(task)), tree_leaves(plain), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["iql", "omar", "qmix", "icq", "mappo-offline", "marie"])
+def test_so_does_a_baseline_that_is_accelerated(name, monkeypatch):
+    def weights():
+        config = kind.config_type(**SMALL, sequences=4, rollout_every=2, rollout_episodes=4, rollout_horizon=2)
+        return kind(config, device="cpu").learn(logs(task, 30), model=barely_fitted(task))._networks().state_dict()
+
+    kind, task = METHODS.find(name), "corridor" if name == "qmix" else "mixed"
+    plain = weights()
+    monkeypatch.setattr(Captured, "__call__", replaying)
+    assert kind.accelerated and all(map(torch.equal, weights().values(), plain.values()))
 
 
 @pytest.mark.parametrize("inside", [range(9), range(WARM_UP + 1), [WARM_UP], range(WARM_UP + 1, 9), range(0, 9, 2)])
@@ -299,6 +314,25 @@ def test_an_agents_update_stays_on_its_device(kind, task, monkeypatch):
     monkeypatch.setattr(kind, "prepare", moving_to_meta(kind.prepare))
     agent.learn(data)
     assert losses[0].is_meta
+
+
+@pytest.mark.parametrize(
+    "name", ["iql", "td3bc", "omar", "qmix", "bcq", "icq", "mappo-offline", "madt", "madiff", "odis", "hissd"]
+)
+def test_a_baselines_updates_and_actions_stay_on_its_device(name, monkeypatch):
+    def two_updates(agent, *_, **__):
+        with OnlyMeta():
+            for agent.updates_done in (0, 6):  # ODIS has two stages
+                found.extend(agent.update(agent.sample(0)).values())
+            frames = agent.replay.sample(2).now
+            found.extend(tree_leaves(agent.act(frames.observations, frames.masks, None)[0])[:1])
+
+    kind, data, found = METHODS.find(name), logs("corridor" if name == "qmix" else "mixed", 30), []
+    agent = kind(kind.config_type(**SMALL), device="cpu").learn(data, 1)
+    monkeypatch.setattr(kind, "train", two_updates)
+    monkeypatch.setattr(kind, "prepare", moving_to_meta(kind.prepare))
+    agent.learn(data)
+    assert found and all(tensor.is_meta for tensor in found)
 
 
 @every_task

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from marl_wm_agents.agent import Agent
+from marl_wm_agents.batch import Batch
 from marl_wm_agents.config import MemoryConfig
+from marl_wm_agents.losses import mean_where
 from marl_wm_agents.networks import ActionDistribution, Actors, Optimiser, Scaling
-from marl_wm_agents.replay import Batch
 from marl_wm_envs.data.dataset import Dataset
 
 
@@ -37,8 +38,7 @@ class BC(Agent[BCConfig]):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         policy, _ = self.actors(batch.now.observations, batch.now.masks)
-        acting = batch.now.alive & batch.valid[..., None]
-        loss = -(policy.log_prob(batch.actions) * acting).sum() / acting.sum()
+        loss = -mean_where(batch.acting, policy.log_prob(batch.actions))
         self.optimiser.minimise(loss)
         return {"actor_loss": loss.detach()}
 

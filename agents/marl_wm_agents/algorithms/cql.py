@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.agent import Agent
+from marl_wm_agents.batch import Batch
 from marl_wm_agents.config import MemoryConfig, RolloutConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.losses import mean_where
 from marl_wm_agents.networks import ActionDistribution, Actors, Critic, Optimiser, Scaling, soft_update, target_copy
 from marl_wm_agents.networks.candidates import draw, list_candidates
 from marl_wm_agents.networks.critic import previous_actions
 from marl_wm_agents.networks.inputs import thinned
-from marl_wm_agents.replay import Batch
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.core.memory import check_memory
 from marl_wm_envs.core.scaling import scale_of
@@ -150,10 +151,6 @@ class CQL(Agent[CQLConfig]):
 def by_agent(policy: ActionDistribution) -> ActionDistribution:
     """From [..., agents, width] to [agents, steps, width]."""
     return policy.map(lambda part: part.flatten(0, -3).transpose(0, 1))
-
-
-def mean_where(counted: Tensor, values: Tensor) -> Tensor:
-    return (values * counted).sum() / counted.sum()
 
 
 def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.checks import check_same_task
 from marl_wm_agents.config import check_choice
+from marl_wm_agents.losses import clipped_surrogate, generalised_advantages
 from marl_wm_agents.networks import ActionDistribution, Scaling
 from marl_wm_agents.networks.mlp import MLPActors, StateValue, scaling_from_bounds
 from marl_wm_agents.networks.running import ROUNDING
@@ -209,21 +210,3 @@ class MAPPO(Agent[MAPPOConfig]):
         std = advantages.std(correction=0)
         standard = torch.where(std > ROUNDING * targets.abs().max(), (advantages - advantages.mean()) / std, 0)
         return standard.float(), ((targets - returns.mean) * returns.scale).float()
-
-
-def generalised_advantages(
-    rewards: Tensor, values: Tensor, next_values: Tensor, over: Tensor, gamma: float, trace: float
-) -> Tensor:
-    """Schulman et al. (2016), eq. 16. All are [episodes, steps], and a trace stops where an episode is `over`.
-
-    `next_values` are zero after an ending, but not after a time limit.
-    """
-    advantages = rewards + gamma * next_values - values
-    for step in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, step] += gamma * trace * ~over[:, step] * advantages[:, step + 1]
-    return advantages
-
-
-def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Schulman et al. (2017), eq. 7, element by element."""
-    return torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)

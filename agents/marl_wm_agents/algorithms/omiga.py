@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from marl_wm_agents.agent import Agent
+from marl_wm_agents.batch import Batch
 from marl_wm_agents.checks import check_model, check_outcomes
 from marl_wm_agents.config import ShapedConfig
 from marl_wm_agents.continual.anchors import AnchorPenalty, named_weights
@@ -24,7 +25,7 @@ from marl_wm_agents.networks.population.scales import fit_task_scales
 from marl_wm_agents.networks.population.task import TaskInputs
 from marl_wm_agents.networks.population.team import TeamNetworks
 from marl_wm_agents.networks.values import ValueScale
-from marl_wm_agents.replay import Batch, Replay
+from marl_wm_agents.replay import Replay
 from marl_wm_envs.core.arrays import readable
 from marl_wm_envs.core.errors import ConfigError, DataError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike

@@ -10,10 +10,10 @@ import numpy as np
 from torch.utils._pytree import tree_leaves
 
 from marl_wm_agents.algorithms.cql import CQL, CQLConfig
+from marl_wm_agents.batch import Batch
 from marl_wm_agents.checks import check_model
 from marl_wm_agents.config import ShapingConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
-from marl_wm_agents.replay import Batch
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset

@@ -90,6 +90,10 @@ class ActionCodec(Tables):
         codes = _scores(unscaled, self.mean.cpu().numpy(), self.std.cpu().numpy()) * acted[..., None]
         return torch.tensor(codes, dtype=torch.float32, device=self.box.device)
 
+    def clipped(self, codes: Tensor) -> Tensor:
+        """`codes` [..., agents, width] with each Box within its limits."""
+        return torch.where(self.box, codes.clamp(self.low, self.high), codes)
+
     def decode(self, spec: TaskSpec, codes: np.ndarray) -> np.ndarray:
         """[batch, agents, width] to joint actions within their spaces. A discrete action is its largest entry."""
         low, high = self.limits.cpu().numpy()

@@ -1,7 +1,9 @@
 """Decentralised actors: each agent chooses from its own observations alone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from marl_wm_agents.config import NetworkConfig
 from marl_wm_agents.networks.distribution import ActionDistribution, bounded_log_std
 from marl_wm_agents.networks.inputs import MOST_EXAMPLES, acting_rows, aim_table, fit_inputs, seen_by
 from marl_wm_agents.networks.layers import Recurrence
+from marl_wm_agents.networks.observer import ObserverEncoder
 from marl_wm_agents.networks.scaling import Scaling
 from marl_wm_envs.core.entities import Entity, observed_entities
 from marl_wm_envs.core.scaling import ENOUGH_ROWS
@@ -18,36 +21,63 @@ from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.encoder import EntityEncoder, EntityInputs
 from marl_wm_envs.nn.features import CLIP, Features, Token
 from marl_wm_envs.nn.geometry import Geometry
-from marl_wm_envs.nn.layers import EnsembleLinear, normalised
+from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, normalised
 from marl_wm_envs.nn.tables import SparseLinear
 
 
+class Encoding(NamedTuple):
+    """What each agent makes of its own observations."""
+
+    scores: Tensor
+    """[..., agents, width]: a number for each discrete action, which reads the entity at which the action aims."""
+    features: Tensor
+    """[..., agents, 2 * config.width]"""
+    memory: Tensor | None
+
+
 class Actors(nn.Module):
-    """The team's actors: a Transformer over the entities that each agent sees, and a GRU if `config.recurrent`."""
+    """The team's actors: a Transformer over the entities that each agent sees, and a GRU if `config.recurrent`.
+
+    Each may also be told a vector of size `conditions`, such as a skill.
+    """
 
     order: Tensor
 
-    def __init__(self, scaling: Scaling, config: NetworkConfig) -> None:
+    def __init__(self, scaling: Scaling, config: NetworkConfig, conditions: int = 0) -> None:
         super().__init__()
         self.has_boxes, members = not all(scaling.spec.action_counts), scaling.groups().members
         self.box: Tensor = nn.Buffer(scaling.actions().box.clone(), persistent=False)
-        self.groups = nn.ModuleList(SharedActor(scaling, index, config) for index in range(len(members)))
+        self.groups = nn.ModuleList(SharedActor(scaling, index, config, conditions) for index in range(len(members)))
         self.register_buffer("order", torch.tensor(np.concatenate(members).argsort()), persistent=False)
 
     def forward(
-        self, observations: Tensor, masks: Tensor, memory: Tensor | None = None
+        self, observations: Tensor, masks: Tensor, memory: Tensor | None = None, conditions: Tensor | None = None
     ) -> tuple[ActionDistribution, Tensor | None]:
         """From raw `observations` [batch, agents, features] and their `masks`, with or without time as a second axis.
 
         The `memory` [batch, agents, features] is None at an episode's start, and for actors that are not recurrent.
         """
-        sequences = observations.reshape(len(observations), -1, *observations.shape[-2:])
-        outputs, memories = zip(*(group(sequences, memory) for group in self.groups), strict=True)
-        joined = torch.cat(outputs, 2).index_select(2, self.order).reshape(*observations.shape[:-1], -1)
-        memory = None if memories[0] is None else torch.cat(memories, 1).index_select(1, self.order)
-        scores, widths = joined.chunk(2, -1)
+        outputs, _, memory = self._by_group(observations, memory, conditions)
+        scores, widths = self._joined(outputs, observations).chunk(2, -1)
         log_std = bounded_log_std(widths) if self.has_boxes else None
         return ActionDistribution.of(scores, masks, log_std, self.box), memory
+
+    def encode(self, observations: Tensor, memory: Tensor | None = None) -> Encoding:
+        """For a network that needs more than a distribution. The arguments are as for `forward`."""
+        outputs, features, memory = self._by_group(observations, memory, None)
+        scores = self._joined(outputs, observations).chunk(2, -1)[0]
+        return Encoding(scores, self._joined(features, observations), memory)
+
+    def _by_group(
+        self, observations: Tensor, memory: Tensor | None, conditions: Tensor | None
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Tensor | None]:
+        sequences = observations.reshape(len(observations), -1, *observations.shape[-2:])
+        found = (group(sequences, memory, conditions) for group in self.groups)
+        outputs, features, memories = zip(*found, strict=True)
+        return outputs, features, None if memories[0] is None else torch.cat(memories, 1).index_select(1, self.order)
+
+    def _joined(self, parts: Sequence[Tensor], observations: Tensor) -> Tensor:
+        return torch.cat(list(parts), 2).index_select(2, self.order).reshape(*observations.shape[:-1], -1)
 
 
 class SharedActor(nn.Module):
@@ -56,7 +86,7 @@ class SharedActor(nn.Module):
     agents: Tensor
     aims: Tensor
 
-    def __init__(self, scaling: Scaling, index: int, config: NetworkConfig) -> None:
+    def __init__(self, scaling: Scaling, index: int, config: NetworkConfig, conditions: int) -> None:
         super().__init__()
         spec, group, width = scaling.spec, scaling.groups().members[index], scaling.actions().box.shape[1]
         first, size = spec.agents[group[0]], config.encoder_size(1)
@@ -69,13 +99,22 @@ class SharedActor(nn.Module):
         else:
             self.own_scales = scaling.table(f"actor_{index}", Features, partial(_own_scales, group=group))
             inputs = _as_they_are(self.own_scales.size, len(group))
-        self.encoder = EntityEncoder(inputs, size)
+        is_crowd = len(inputs.features.kinds) > getattr(config, "paired_entities", np.inf)
+        self.encoder = ObserverEncoder(inputs, size, bool(aims.any())) if is_crowd else EntityEncoder(inputs, size)
         self.head = EnsembleLinear(1, 2 * size.width, 2 * width, gain=0.1)
         self.aim_head = EnsembleLinear(1, size.width, width, gain=0.1) if aims.any() else None
         self.recurrence = Recurrence(2 * size.width) if getattr(config, "recurrent", False) else None
+        if conditions:
+            self.told = EnsembleLinear(1, conditions, 2 * size.width)
+            self.heeding = FeedForward(1, 2 * size.width, 4 * size.width)
 
-    def forward(self, observations: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """[batch, time, all agents, features] to logits or means and then widths, [batch, time, group, 2 * width]."""
+    def forward(
+        self, observations: Tensor, memory: Tensor | None, conditions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """[batch, time, all agents, features] to logits or means and then widths, [batch, time, group, 2 * width].
+
+        It also gives the features from which those were read, and the memory.
+        """
         count, steps = len(self.agents), observations.shape[:2]
         identity = torch.eye(count, device=observations.device)[..., None].expand(-1, -1, steps.numel())
         seen = observations.flatten(0, 1).index_select(1, self.agents).permute(2, 1, 0)
@@ -87,11 +126,14 @@ class SharedActor(nn.Module):
             own = None if memory is None else memory.index_select(1, self.agents)
             remembered, memory = self.recurrence(features.view(count, *steps, -1).movedim(0, 2), own)
             features = remembered.movedim(2, 0).reshape(features.shape)
+        if conditions is not None:
+            told = self.told(conditions.flatten(0, -3).index_select(1, self.agents).transpose(0, 1).flatten(0, 1)[None])
+            features, tokens = self.heeding(features + told), tokens * (1 + told[:, None, :, : tokens.shape[3]])
         outputs = self.head(features)[0]
         if self.aim_head is not None:
             aimed = (self.aim_head(tokens[:, :-1])[0] * self.aims.T[:, None]).sum(0)
             outputs = outputs + nn.functional.pad(aimed, (0, len(self.aims)))
-        return outputs.view(count, *steps, -1).movedim(0, 2), memory
+        return outputs.view(count, *steps, -1).movedim(0, 2), features.view(count, *steps, -1).movedim(0, 2), memory
 
 
 def _entity_inputs(data: Episodes, group: list[int]) -> EntityInputs:

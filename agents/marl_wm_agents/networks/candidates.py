@@ -1,13 +1,14 @@
 """A finite list of actions for each agent, so that one update serves discrete and Box actions alike."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from marl_wm_agents.batch import Frames
 from marl_wm_agents.networks.actions import ActionCodec
-from marl_wm_agents.networks.distribution import ActionDistribution
-from marl_wm_agents.replay import Frames
+from marl_wm_agents.networks.distribution import ILLEGAL, ActionDistribution
 
 NOISE_REACH = 3.0  # standard deviations of the logged actions, where a Box allows that much
 
@@ -56,6 +57,43 @@ def list_candidates(
         # A Gaussian fitted to far-flung noise would straddle the critic's peaks instead of climbing one.
         legal, eligible = legal | is_box, legal | (is_box & (place <= draws))
     return Candidates(actions, taken[:, :, None], policy, legal, eligible & frames.alive.T[..., None])
+
+
+class Options(NamedTuple):
+    """What each agent may do: every discrete action, or for a Box some points around the actor's mean."""
+
+    actions: Tensor
+    """[..., agents, options, width], as codes."""
+    chances: Tensor
+    """[..., agents, options]: the actor's. A Box's points are equally likely."""
+    legal: Tensor
+    """[..., agents, options]"""
+
+    @classmethod
+    def of(cls, policy: ActionDistribution, codec: ActionCodec, offsets: Tensor) -> "Options":
+        """The `offsets` [..., points, width] are in the actor's deviations. There are at least `width` points."""
+        width = policy.log_probs.shape[-1]
+        count = width if policy.box is None else offsets.shape[-2]
+        log_probs = nn.functional.pad(policy.log_probs.detach(), (0, count - width), value=ILLEGAL)
+        actions = torch.eye(count, width, device=log_probs.device).expand(*log_probs.shape, -1)
+        if policy.mean is not None and policy.log_std is not None:
+            points = (policy.mean[..., None, :] + policy.log_std.exp()[..., None, :] * offsets).detach()
+            points = points.clamp(codec.low[:, None], codec.high[:, None])
+            actions = torch.where(codec.box[:, :1, None], points, actions)
+            log_probs = log_probs.masked_fill(codec.box[:, :1], -math.log(count))
+        return cls(actions, log_probs.exp(), log_probs > ILLEGAL / 2)
+
+    @classmethod
+    def drawn(cls, policy: ActionDistribution, codec: ActionCodec, points: int) -> "Options":
+        """With at least that many draws from a Box's Gaussian."""
+        *rows, width = policy.log_probs.shape
+        shape = (*rows, max(points, width), width) if policy.box is not None else (0,)
+        return cls.of(policy, codec, policy.log_probs.new_empty(shape).normal_())
+
+    def best(self, values: Tensor, allowed: Tensor) -> Tensor:
+        """[..., agents, width]: the one with the highest of `values` that is `allowed`, both [..., agents, options]."""
+        place = values.masked_fill(~allowed, ILLEGAL).argmax(-1)[..., None, None]
+        return self.actions.gather(-2, place.expand(*place.shape[:-1], self.actions.shape[-1]))[..., 0, :]
 
 
 def draw(chances: Tensor, samples: int) -> Tensor:

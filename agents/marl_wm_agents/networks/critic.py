@@ -49,22 +49,38 @@ def previous_actions(actions: Tensor) -> Tensor | None:
     return nn.functional.pad(actions[:, :-1], (0, 0, 0, 0, 1, 0)) if actions.ndim == 4 else None
 
 
-class Critic(nn.Module):
+class StateEncoder(nn.Module):
+    """A Transformer over the entities of the state, for a network that sees all of it."""
+
+    observed: Tensor
+
+    def __init__(self, scaling: Scaling, config: NetworkConfig, members: int) -> None:
+        super().__init__()
+        sizes = scaling.spec.observation_sizes
+        observed = np.flatnonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])
+        self.register_buffer("observed", torch.tensor(observed), persistent=False)
+        inputs = scaling.table("critic", CriticInputs, CriticInputs.fit)
+        self.encoder = EntityEncoder(inputs.entities, config.encoder_size(members))
+
+    def tokens(self, states: Tensor, observations: Tensor) -> Tensor:
+        """[members, entities + 1, rows, width], where a row is one step. The agents come first, and their sum last."""
+        seen = observations.flatten(-2).flatten(0, -2).T.index_select(0, self.observed)
+        return self.encoder(torch.cat([states.flatten(0, -2).T, seen]))
+
+
+class Critic(StateEncoder):
     """Q(s, a) of each of several `members`, in the units of a batch's rewards. It has a GRU if `config.recurrent`."""
 
     kinds: Tensor
     aims: Tensor
-    observed: Tensor
 
     def __init__(self, scaling: Scaling, config: NetworkConfig, members: int = 2) -> None:
-        super().__init__()
+        super().__init__(scaling, config, members)
         spec, inputs = scaling.spec, scaling.table("critic", CriticInputs, CriticInputs.fit)
         width, action_width, entities = config.width, scaling.actions().box.shape[1], state_entities(spec)
         aims = np.stack([aim_table(spec, agent, entities, action_width) for agent in spec.agents])
-        observed = np.arange(max(spec.observation_sizes)) < np.array(spec.observation_sizes)[:, None]
-        for name, table in {"aims": aims, "observed": np.flatnonzero(observed), "kinds": inputs.kinds.tolist()}.items():
+        for name, table in {"aims": aims, "kinds": inputs.kinds.tolist()}.items():
             self.register_buffer(name, torch.tensor(table), persistent=False)
-        self.encoder = EntityEncoder(inputs.entities, config.encoder_size(members))
         self.base = EnsembleLinear(members, width, width)
         self.own = EnsembleLinear(members, width, 2 * width)
         self.action = KindLinear(members, int(self.kinds.max()) + 1, action_width, 2 * width)
@@ -85,8 +101,7 @@ class Critic(nn.Module):
         keeps the encoded actions `causes` [..., agents, width] that led to each step, since an action whose effect
         shows only later could not be valued otherwise.
         """
-        seen = observations.flatten(-2).flatten(0, -2).T.index_select(0, self.observed)
-        tokens = self.encoder(torch.cat([states.flatten(0, -2).T, seen]))
+        tokens = self.tokens(states, observations)
         if self.recurrence is None:
             return tokens, None
         if causes is not None:  # zeros add nothing
@@ -99,8 +114,11 @@ class Critic(nn.Module):
 
     def forward(self, states: Tensor, observations: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
         """Each member's value [members, ...] of the encoded joint `actions` [..., agents, width]."""
+        return self.value_of(self.encode(states, observations, None, previous_actions(actions))[0], alive, actions)
+
+    def value_of(self, tokens: Tensor, alive: Tensor, actions: Tensor) -> Tensor:
+        """As `forward`, from the `tokens` that `encode` gave."""
         candidates = actions.flatten(0, -3).transpose(0, 1)[:, :, None]
-        tokens, _ = self.encode(states, observations, None, previous_actions(actions))
         found = self.effects(tokens, alive.flatten(0, -2), candidates)
         return self._read_out(found.base + found.effects.sum(1)).reshape(-1, *alive.shape[:-1])
 

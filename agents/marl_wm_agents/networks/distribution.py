@@ -45,12 +45,43 @@ class ActionDistribution(NamedTuple):
             terms = torch.where(self.box, gaussian_log_density(actions, self.mean, self.log_std), terms)
         return terms.sum(-1)
 
+    def distance_to(self, actions: Tensor) -> Tensor:
+        """[..., agents]: the cross-entropy of encoded discrete `actions`, or the mean square error of a Box's mean."""
+        squares = None
+        if self.box is not None and self.mean is not None:
+            squares = (self.mean - actions).square() / self.box.sum(-1, keepdim=True).clamp(min=1)
+        return self.by_kind(-actions * self.log_probs, squares).sum(-1)
+
     def entropy(self) -> Tensor:
         """[..., agents], up to a constant for a Box."""
         terms = -self.log_probs.exp() * self.log_probs
         if self.box is not None and self.log_std is not None:
             terms = torch.where(self.box.any(-1, keepdim=True), self.log_std * self.box, terms)
         return terms.sum(-1)
+
+    def expected(self) -> Tensor:
+        """The mean encoded action: the chance of each discrete one, or a Box's mean."""
+        return self.by_kind(self.log_probs.exp(), self.mean)
+
+    def sample(self, greedy: bool = False) -> Tensor:
+        """Encoded actions, drawn from torch. A discrete one has the gradient of its Gumbel-softmax."""
+        scores, mean = self.log_probs, self.mean
+        if not greedy:
+            scores = scores - torch.empty_like(scores).exponential_().clamp(min=1e-20).log()
+            if mean is not None and self.log_std is not None:
+                mean = mean + self.log_std.exp() * torch.randn_like(mean)
+        places, soft = torch.arange(scores.shape[-1], device=scores.device), scores.softmax(-1)
+        return self.by_kind((scores.argmax(-1, keepdim=True) == places) + (soft - soft.detach()), mean)
+
+    def with_std(self, std: float = 1e-6) -> "ActionDistribution":
+        """With that deviation for every Box, in those of the logged actions. By default it has next to none."""
+        return self if self.mean is None else self._replace(log_std=0 * self.mean.detach() + math.log(std))
+
+    def by_kind(self, discrete: Tensor, continuous: Tensor | None) -> Tensor:
+        """`continuous` for an agent with a Box, and `discrete` for the others. All are [..., agents, width]."""
+        if self.box is None or continuous is None:
+            return discrete
+        return torch.where(self.box[..., :1], continuous * self.box, discrete)
 
     def choose(self, rng: np.random.Generator | None) -> np.ndarray:
         """Actions [..., agents, width] for `ActionCodec.decode`: drawn from `rng`, or without one the likeliest."""
@@ -61,6 +92,14 @@ class ActionDistribution(NamedTuple):
         if mean is None or log_std is None or box is None:
             return scores
         return np.where(box, mean if rng is None else rng.normal(mean, np.exp(log_std)), scores)
+
+
+def nearly_greedy(values: Tensor, allowed: Tensor, epsilon: float) -> ActionDistribution:
+    """The best of the `allowed` among `values` [..., agents, actions], but any of them with the chance `epsilon`."""
+    values = values.masked_fill(~allowed, ILLEGAL)
+    best, legal = (values >= values.amax(-1, keepdim=True)).float(), allowed.float()
+    chances = (1 - epsilon) * best / best.sum(-1, True) + epsilon * legal / legal.sum(-1, True).clamp(min=1)
+    return ActionDistribution(torch.where(chances > 0, chances.clamp(min=1e-30).log(), ILLEGAL))
 
 
 def bounded_log_std(outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Small parts that algorithms share: recurrence, a mixer and target networks."""
+"""Small parts that algorithms share: heads, recurrence and target networks."""
 
 from copy import deepcopy
 from typing import TypeVar
@@ -6,7 +6,20 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from marl_wm_envs.nn.layers import EnsembleLinear
+
 Network = TypeVar("Network", bound=nn.Module)
+
+
+class Head(nn.Module):
+    """One hidden layer, from [..., inputs] to [..., outputs]. Its outputs start small."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.hidden, self.last = EnsembleLinear(1, inputs, width), EnsembleLinear(1, width, outputs, gain=0.1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.last(self.hidden(features[None]).relu())[0]
 
 
 class Recurrence(nn.Module):
@@ -38,22 +51,6 @@ class Recurrence(nn.Module):
         hidden = None if memory is None else memory.flatten(0, -2)[None].contiguous()
         outputs, hidden = self.gru(by_row.flatten(0, -3), hidden)
         return features + outputs.reshape(by_row.shape).movedim(-2, 1), hidden.reshape(features[:, 0].shape)
-
-
-class MonotonicMixer(nn.Module):
-    """QMIX's mixer (Rashid et al., 2018). The team's value never falls when an agent's value rises."""
-
-    def __init__(self, n_agents: int, state_size: int, width: int = 32) -> None:
-        super().__init__()
-        self.first, self.first_bias = nn.Linear(state_size, n_agents * width), nn.Linear(state_size, width)
-        self.second = nn.Linear(state_size, width)
-        self.second_bias = nn.Sequential(nn.Linear(state_size, width), nn.ReLU(), nn.Linear(width, 1))
-
-    def forward(self, values: Tensor, states: Tensor) -> Tensor:
-        """`values` [..., agents] and scaled `states` [..., features] to the team's value [...]."""
-        weights = self.first(states).abs().unflatten(-1, (values.shape[-1], -1))
-        hidden = nn.functional.elu((values[..., None] * weights).sum(-2) + self.first_bias(states))
-        return (hidden * self.second(states).abs()).sum(-1) + self.second_bias(states)[..., 0]
 
 
 def target_copy(online: Network) -> Network:

@@ -1,7 +1,7 @@
 """The base class of every kind of model. A subclass writes `build`, `initial`, `step` and `loss`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,6 +109,10 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
 
     # What it may replace.
 
+    def stages(self) -> dict[str, tuple[nn.Module, Callable[[Sequences], Tensor]]]:
+        """By name, the parts that are fitted one after another, each with its loss. By default there is one."""
+        return {"dynamics": (self, self.loss)}
+
     def observe(self, state: ModelState, actions: Tensor, frame: Tensor) -> Tensor:
         """The memory after a logged step to `frame`. The default is right unless `step` remembers what it sampled."""
         return self._checked_step(state, actions, None).memory
@@ -134,22 +138,36 @@ class Dynamics(nn.Module, ABC, Generic[Config]):
         if len(held_out):
             held = LoggedSequences(data, held_out, self.format, self.history)
             checks = [held.sample(config.batch_size) for _ in range(HELD_OUT_BATCHES)]
-        optimiser = Optimiser(self, config.learning_rate, config.updates, config.weight_decay)
-        best = BestWeights(self)
+        for name, (part, loss) in self.stages().items():
+            self._train_stage(name, part, loss, logs, checks, trainer)
+
+    def _train_stage(
+        self,
+        name: str,
+        part: nn.Module,
+        loss_of: Callable[[Sequences], Tensor],
+        logs: LoggedSequences,
+        checks: list[Sequences],
+        trainer: Trainer,
+    ) -> None:
+        config = self.config
+        optimiser = Optimiser(part, config.learning_rate, config.updates, config.weight_decay)
+        best = BestWeights(part)
 
         def step(index: int) -> dict[str, Any]:
-            if not isinstance(loss := self.loss(logs.sample(config.batch_size)), Tensor) or loss.ndim:
+            if not isinstance(loss := loss_of(logs.sample(config.batch_size)), Tensor) or loss.ndim:
                 raise ConfigError(f"{type(self).__name__}.loss must give one number as a tensor: take its mean")
             optimiser.minimise(loss)
             if not (checks and is_checked(index, config.updates)):
                 return {"loss": loss}
+            self.eval()
             with torch.no_grad():
-                best.offer(float(torch.stack([self.eval().loss(batch) for batch in checks]).mean()))
+                best.offer(float(torch.stack([loss_of(batch) for batch in checks]).mean()))
             self.train()
             return {"loss": loss, "held_out_loss": best.latest}
 
         state: dict[str, Any] = {"optimiser": optimiser, "best": Attributes(best, "kept", "lowest", "latest")}
-        trainer.train(Loop(name="dynamics", steps=config.updates, step=step, networks=self, state=state))
+        trainer.train(Loop(name=name, steps=config.updates, step=step, networks=part, state=state))
         best.restore_if_overfitted()
 
     def header(self) -> dict[str, Any]:

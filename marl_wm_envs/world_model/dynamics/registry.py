@@ -9,6 +9,7 @@ DYNAMICS = Registry(
     {
         "ensemble": "marl_wm_envs.world_model.dynamics.ensemble.model:Ensemble",
         "latent": "marl_wm_envs.world_model.dynamics.latent.model:Latent",
+        "marie": "marl_wm_envs.world_model.dynamics.tokens:TokenDynamics",
     },
 )
 

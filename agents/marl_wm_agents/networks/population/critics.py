@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from marl_wm_agents.batch import Frames
 from marl_wm_agents.config import NetworkConfig
 from marl_wm_agents.networks.population.layers import (
     ActionOutput,
@@ -14,7 +15,6 @@ from marl_wm_agents.networks.population.layers import (
     RelationLayer,
 )
 from marl_wm_agents.networks.population.task import TaskInputs
-from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear, normalised
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl_wm_agents.batch import Frames
 from marl_wm_agents.config import NetworkConfig
 from marl_wm_agents.networks.distribution import ILLEGAL
 from marl_wm_agents.networks.population.layers import ActionOutput, AgentPooling, EntityTokens
 from marl_wm_agents.networks.population.task import TaskInputs
-from marl_wm_agents.replay import Frames
 from marl_wm_envs.nn.layers import EnsembleLinear
 
 ECHO = 8  # features of an action in its context

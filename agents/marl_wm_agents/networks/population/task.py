@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl_wm_agents.batch import Frames
 from marl_wm_agents.networks.actions import ActionCodec
 from marl_wm_agents.networks.distribution import ILLEGAL, bounded_log_std, gaussian_log_density
 from marl_wm_agents.networks.inputs import sharing_groups
 from marl_wm_agents.networks.population.growing import key_of
 from marl_wm_agents.networks.population.reading import STATE, EntityReader, Scales, kind_key, scale_in, space_key
-from marl_wm_agents.replay import Frames
 from marl_wm_envs.core.entities import aimed_entities, observed_entities, state_entities
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
 
