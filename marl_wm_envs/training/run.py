@@ -15,6 +15,7 @@ from marl_wm_envs.core.extras import installed_version, require
 from marl_wm_envs.core.files import PathLike, expanded, read_json, write_text
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.training.plots import draw_metrics
+from marl_wm_envs.training.source import stamp
 
 MANIFEST, METRICS, PLOT, CHECKPOINTS, LOCK = "run.json", "metrics.jsonl", "metrics.png", "checkpoints", ".lock"
 BOARDS = "tensorboard"
@@ -119,7 +120,7 @@ def opened(given: Run | PathLike | None) -> Iterator[Run | None]:
 
 
 def versions() -> dict[str, str | None]:
-    return {"python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES} | stamp()
 
 
 def checkpoint_path(folder: Path, stage: str) -> Path:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import MISSING, fields
 from itertools import count
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from folders import contents
 from marl_wm_agents import SOLAR, load_agent
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.cli import main
+from marl_wm_agents.cli.flags import command_from
 from marl_wm_agents.cli.folders import latest_command
 from marl_wm_agents.cli.parsing import COMMANDS, parse
 from marl_wm_envs import DataError, Dataset, Run, make, record
@@ -170,3 +172,13 @@ def test_a_commands_flags_tell_which_it_was(line):
     Path("summary.json").touch()
     (command := parse(line.split())).write_flags(Path())
     assert isinstance(command, COMMANDS[latest_command(Path())])
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "tasks"])
+def test_a_folder_knows_each_command_by_its_flags(name, tmp_path):
+    required = {"data": "a.h5", "model": "m", "agent": "a", "task": "cn/2", "tasks": "cn/2"}
+    kind = COMMANDS[name]
+    lacking = [f.name for f in fields(kind) if f.default is MISSING and f.default_factory is MISSING]
+    command_from(kind, {flag: required[flag] for flag in lacking}, "").write_flags(tmp_path)
+    (tmp_path / "summary.json").touch()
+    assert latest_command(tmp_path) == name

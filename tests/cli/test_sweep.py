@@ -1,5 +1,7 @@
 """`marl-wm sweep`, on this machine's processes and on a Ray cluster of two nodes."""
 
+import csv
+import io
 import json
 import os
 import secrets
@@ -16,16 +18,24 @@ import numpy as np
 import pytest
 import torch
 
+import tanks
 from folders import contents
 from marl_wm_agents import load_agent
 from marl_wm_agents.cli import main
 from marl_wm_agents.cli.commands import Evaluate
-from marl_wm_agents.cli.sweep import trials
+from marl_wm_agents.cli.sweep import tables, trials
 from marl_wm_agents.cli.sweep.launchers import local_slots
-from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean, mean
+from marl_wm_agents.cli.sweep.statistics import (
+    bootstrap_interval,
+    improvement_interval,
+    interquartile_mean,
+    mean,
+    probability_of_improvement,
+)
 from marl_wm_agents.cli.sweep.trials import carry_out
 from marl_wm_envs import Run, evaluate, make, record
 from processes import COMMAND, trainer_in, wait_for
+from toys import Corridor, Drift, walk_right
 
 SMALL = (
     "--episodes 6 --evaluations 2 --evaluation-episodes 2 --final-episodes 5 --checkpoint-seconds 0 --device cpu "
@@ -98,6 +108,22 @@ def test_statistics_by_hand():
     assert bootstrap_interval(mean, [np.zeros(3), np.ones(1)]) is None
 
 
+def test_the_probability_of_improvement_by_hand():
+    ours, theirs = [np.array([1.0, 3]), np.array([5.0, 6])], [np.array([1.0, 2]), np.array([0.0, 1])]
+    assert probability_of_improvement(ours, theirs) == (0.625 + 1) / 2
+    assert improvement_interval(ours[1:], theirs[1:]).tolist() == [1, 1]
+    assert improvement_interval([np.array([0.0, 9])], [np.ones(2)]).tolist() == [0, 1]
+
+
+def test_names_stay_text_in_every_table():
+    row = {"task": "=a|b_1 <i>\n50%", "method": "my:Own", "measure": "return", "runs": 1, "stale": []}
+    rows = [row | {"mean": -1.5, "mean_interval": [-2, -1]}]
+    assert r"| =a\|b_1 \<i\> 50% | my:Own | return  | 1    | -1.5 (-2 to -1) |" in tables.markdown(rows, "bc")
+    assert r"=a\textbar{}b\_1 \textless{}i\textgreater{} 50\% & my:Own &" in tables.latex(rows, "bc")
+    (read,) = csv.DictReader(io.StringIO(tables.comma_separated(rows, "bc")))
+    assert (read["task"], read["mean"], read["mean_low"], read["improvement"]) == (f"'{row['task']}", "-1.5", "-2", "")
+
+
 def test_an_interval_is_as_wide_as_the_standard_error_says():
     scores = np.random.default_rng(0).normal(size=(2, 200)) * [[1], [5]]
     low, high = bootstrap_interval(mean, [scores])
@@ -156,6 +182,68 @@ ON_OWN_LOGS = f"sweep --tasks grid-cn/2 --methods bc {SMALL} --bc.updates 2 --ou
 
 def save_logs(path, episodes):
     record(make("grid-cn/2"), None, episodes, seed=0).save(path)
+
+
+def test_own_logs_environments_and_method_share_a_table_with_ours(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("joining.py").write_text("from marl_wm_agents import IQL\nclass Mine(IQL): pass\n")
+    record(Corridor(), walk_right, 6, seed=0).save("corridor.h5")
+    record(Drift(), None, 6, seed=0).save("drift.h5")
+    line = f"sweep --tasks toys:Corridor toys:Drift --data corridor.h5 drift.h5 --seeds 0 1 {SMALL} --out out"
+    line += " --bc.updates 2 --iql.updates 2 --methods joining:Mine bc mappo --against BC"
+    assert run_in_this_process(f"{line} --reference-returns 0 1 -10 0") == 0
+    rows = {(row["task"], row["method"]): row for row in summary()["rows"]}
+    agent = load_agent("out/toys-Drift/seed-1/bc/agent.safetensors")
+    assert rows["toys:Drift", "bc"]["returns"][1] == evaluate(Drift(), agent, 5, 1_000_001).mean
+    ours, theirs = (
+        [np.array(rows[f"toys:{t}", m]["returns"]) for t in ("Corridor", "Drift")] for m in ("joining:Mine", "bc")
+    )
+    overall = rows["all tasks", "joining:Mine"]
+    assert overall["improvement"] == probability_of_improvement(ours, theirs)
+    assert overall["mean"] == pytest.approx((100 * ours[0].mean() + 10 * (ours[1].mean() + 10)) / 2)
+    assert "improvement" not in rows["all tasks", "bc"] and Path("out/curves.png").exists()
+    assert (
+        len(Path("out/table.csv").read_text().splitlines()) == 10
+        and "toys:Drift & mappo" in Path("out/table.tex").read_text()
+    )
+
+    assert run(line) == 0  # with no scores, tasks still pool by their order
+    assert "mean" not in summary()["rows"][-3] and summary()["rows"][-3]["improvement"] == overall["improvement"]
+
+
+def test_a_table_is_played_in_an_environment_of_ones_own():
+    data = record(Drift(), None, 6, seed=0)
+    cells = np.dstack([data.observations[data.step_frames], data.actions, data.rewards]).reshape(-1, 5)
+    with open("logs.csv", "w", newline="") as file:
+        rows = ([index // 20, "ab"[index % 2], *row] for index, row in enumerate(cells))
+        csv.writer(file).writerows([["run", "who", "x", "y", "dx", "dy", "paid"], *rows])
+    columns = "--table.episode run --table.agent who --table.action dx dy --table.reward paid"
+    assert run_in_this_process(f"{ON_OWN_LOGS} --tasks toys:Drift --data logs.csv {columns} --seeds 0") == 0
+    agent = load_agent("out/toys-Drift/seed-0/bc/agent.safetensors")
+    assert summary()["rows"][0]["returns"] == [evaluate(Drift(), agent, 5, 1_000_000).mean]
+
+
+def test_with_no_environment_compare_scores_and_the_table_says_so(capsys):
+    tanks.run(None, 12).drop(columns="trial").to_csv("tanks.csv", index=False)
+    columns = " ".join(f"--table.{name} {column}" for name, column in tanks.COLUMNS.items())
+    line = f"sweep --data tanks.csv {columns} --methods bc cql-model --seeds 0 {SMALL} --bc.updates 2 --out out"
+    assert run_in_this_process(line) == 0
+    compared = json.loads(Path("out/tanks/seed-0/cql-model/final/comparison.json").read_text())["policies"]["agent"]
+    row = summary()["rows"][1]
+    assert (row["measure"], row["mean"], row["verdicts"]) == ("estimated gain", compared["gain"], [compared["verdict"]])
+    assert all("No real task was played" in Path(f"out/table.{kind}").read_text() for kind in ("md", "tex"))
+    assert len(list(Path("out/tanks/seed-0/refits").glob("*.safetensors"))) == 4  # both methods share them
+    assert run(line) == 0 and "of which 2 are finished" in capsys.readouterr().out
+
+
+def test_runs_of_other_code_are_marked_until_they_are_repeated(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("marl_wm_envs.training.run.stamp", lambda: {"commit": "abc123", "source": "other"})
+        assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0") == 0
+    assert run(f"{ON_OWN_LOGS} --seeds 0") == 0
+    assert "bc (stale)" in (text := Path("out/table.md").read_text()) and "commit abc123" in text
+    assert run_in_this_process(f"{ON_OWN_LOGS} --seeds 0 --overwrite") == 0
+    assert "stale" not in Path("out/table.md").read_text()
 
 
 def test_a_sweep_knows_its_logs_by_their_content(capsys):
@@ -237,6 +325,12 @@ def test_a_failed_run_is_reported_and_the_others_finish(capsys):
         ("--model.heads 3", "multiple of heads"),
         ("--gpu-share 2", "gpu_share"),
         ("--data a.h5 b.h5", "one file for each"),
+        ("--tasks toys:Drift", "pass its logs as --data"),
+        ("--tasks toys:Nowhere", "cannot import the environment"),
+        ("--tasks builtins:dict", "expected a PettingZoo ParallelEnv"),
+        ("--tasks --data a.h5 --methods mappo", "mappo plays the real task"),
+        ("--against iql", "--against must be one of the methods"),
+        ("--reference-returns 1 0", "lower return first"),
         ("--ray local", "HOST:PORT"),
     ],
 )

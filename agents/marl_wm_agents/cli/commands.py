@@ -12,6 +12,7 @@ from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
 from marl_wm_agents import load_agent
+from marl_wm_agents.cli.environments import open_task, spec_of
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.logs import ReadsLogs
@@ -140,7 +141,7 @@ class Fit(ReadsLogs, UsesModels, TrainingJob):
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m."""
     preset: str = "default"
-    """default, or paper for SOLAR's sizes. The model's flags change it."""
+    """default, or paper for the sizes in the model's paper. The model's flags change it."""
     model: OmitArgPrefixes[ModelFlags] = field(default_factory=ModelFlags, metadata=FLAT)
 
     writes = (MODEL,)
@@ -191,7 +192,7 @@ class Evaluate(UsesModels, LoadsAgent):
     agent: Positional[Path]
     """A saved agent."""
     task: str | None = None
-    """The real task. By default the one that the agent's logs came from."""
+    """The real task: a built-in one, or module:function for a ParallelEnv. By default that of the agent's logs."""
     model: Path | None = None
     """A world model's checkpoint, to play in instead."""
     episodes: int = 200
@@ -212,10 +213,10 @@ class Evaluate(UsesModels, LoadsAgent):
         else:
             if self.task is None and agent.spec.simulator is None:
                 raise ConfigError(f"the agent's task, {agent.spec.name}, is not built in: pass --model or --task")
-            with closing(make(self.task or agent.spec.name)) as env:
+            with closing(open_task(self.task or agent.spec.name)) as env:
                 played = evaluate(
                     env,
-                    policy_for(agent, self.agent, env.task_spec, "the task"),
+                    policy_for(agent, self.agent, spec_of(env), "the task"),
                     self.episodes,
                     self.seed,
                     progress=True,

@@ -11,7 +11,7 @@ from marl_wm_agents.cli.flags import UsesModels
 from marl_wm_agents.cli.job import Summary
 from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.export import export_onnx
-from marl_wm_envs import ConfigError, TaskSpec, compare
+from marl_wm_envs import ConfigError, Dataset, TaskSpec, compare
 from marl_wm_envs.core.files import expanded
 from marl_wm_envs.core.onnx_policy import OnnxPolicy
 from marl_wm_envs.core.policy import Policy
@@ -31,6 +31,10 @@ class Compare(ReadsLogs, UsesModels, LoadsAgent):
     """The logs that it was fitted on."""
     policies: tuple[str, ...] = ()
     """Each is a saved or exported agent, a function as module:name, or the word random. NAME= before it names it."""
+    agent: Path | None = None
+    """A saved agent, which joins the policies under the name agent."""
+    keep_refits: Path | None = None
+    """A folder for the refits, so that a later comparison on the same model, logs and seed need not fit them."""
     refits: int = 4
     """Models that are fitted on halves of the logs, to measure the model's error."""
     episodes: int = 500
@@ -38,23 +42,28 @@ class Compare(ReadsLogs, UsesModels, LoadsAgent):
 
     writes = FILES
 
+    def read_logs(self) -> list[Dataset]:
+        return [self.read(self.data, like=self.load_model(self.model).spec)]
+
     def compute(self, out: Path) -> Summary:
-        if not self.policies:
+        if not (texts := [*self.policies, *[f"agent={self.agent}"] * bool(self.agent)]):
             raise ConfigError("name the --policies to compare, such as agent.safetensors or rules:thermostat")
         model, policies = self.load_model(self.model), dict[str, Policy | None]()
-        for text in self.policies:
+        for text in texts:
             name, source = text.split("=", 1) if "=" in text and not expanded(Path(text)).exists() else (text, text)
             if name in policies:
                 raise ConfigError(f"two of the --policies are called {name!r}")
             policies[name] = self._policy(source, model.spec)
-        data = self.read(self.data, like=model.spec)
-        result = compare(
-            model, data, policies, seed=self.seed, refits=self.refits, episodes=self.episodes, progress=True
-        )
+        (data,), sizes = self.read_logs(), {"refits": self.refits, "episodes": self.episodes}
+        result = compare(model, data, policies, seed=self.seed, **sizes, keep_refits=self.keep_refits, progress=True)
         self.begin(out, [data])
         result.save(out)
         Console().print(result)
-        return {name: value for name, value in result.to_dict().items() if name in ("task", "ranking", "policies")}
+        return {
+            name: value
+            for name, value in result.to_dict().items()
+            if name in ("task", "ranking", "policies", "warnings")
+        }
 
     def _policy(self, source: str, spec: TaskSpec) -> Policy | None:
         if source == "random":

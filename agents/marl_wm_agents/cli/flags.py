@@ -34,7 +34,7 @@ ModelFlags: Any = unchecked(WorldModelConfig)
 @dataclass(kw_only=True)
 class UsesModels:
     dynamics: str | None = None
-    """The kind of world model: ensemble, latent, or your own as module:Class. By default it is chosen."""
+    """The kind of world model: ensemble, latent, marie, or your own as module:Class. By default it is chosen."""
 
     def load_model(self, path: PathLike) -> WorldModel:
         return WorldModel.load(path, getattr(self, "device", None), dynamics=self.dynamics)

@@ -22,6 +22,8 @@ TELLTALES = {
     "train": "evaluations",
     "fit": "preset",
     "record": "noise",
+    "compare": "refits",
+    "export": "greedy",
     "report": "data",
     "evaluate": "agent",
     "demo": "checkpoint_seconds",

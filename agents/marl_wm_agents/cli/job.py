@@ -20,6 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from marl_wm_agents.agent import KIND as AGENT_KIND
+from marl_wm_agents.cli.environments import is_own, maker_of
 from marl_wm_agents.cli.folders import FLAGS, add_notes, claimed_by_others, file_of, notes_path, read_notes, take_over
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, finish_replacing, staging_folder, training_record
 from marl_wm_agents.cli.settings import Settings, blank, check_numbers, read_toml, settings_of
@@ -52,7 +53,7 @@ from marl_wm_envs.world_model.model import KIND as MODEL_KIND
 Summary = dict[str, Any]
 IN_ANY_RUN = SUMMARY, MANIFEST, METRICS, PLOT, FLAGS
 UNRECORDED = ("out", "overwrite", "config")
-FREE_TO_CHANGE = ("device", "tensorboard", "checkpoint_seconds", "recordings", "baseline")
+FREE_TO_CHANGE = ("device", "tensorboard", "checkpoint_seconds", "recordings", "baseline", "keep_refits")
 SAVED_FILES = {"agent": AGENT_KIND, "model": MODEL_KIND, "models": MODEL_KIND}
 ADVICE = "Choose another --out, or pass --overwrite"
 code_of = cache(code_identity)  # as it was imported, before a run has changed any variable of its module
@@ -150,7 +151,11 @@ class Job(Command):
             if (name := getattr(self, flag, None)) and table.name(name) not in table.bundled:
                 found[flag] = code_of(table.find(name))
         if not logs and (task := getattr(self, "task", None)):
-            found["simulator_version"] = task_spec(task).simulator_version
+            found |= (
+                {"task": code_of(maker_of(task))}
+                if is_own(task)
+                else {"simulator_version": task_spec(task).simulator_version}
+            )
         return found
 
     def home(self, out: Path) -> Path:

@@ -1,9 +1,11 @@
 """The logs that a command is given: a dataset's file, or a table."""
 
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from marl_wm_agents.cli.environments import is_own, open_task
 from marl_wm_envs import ConfigError, Dataset, TaskSpec
 from marl_wm_envs.data.storage import is_table
 
@@ -65,10 +67,16 @@ class ReadsLogs:
 
     def read(self, path: Path, task: str | TaskSpec | None = None, like: TaskSpec | None = None) -> Dataset:
         """A table is read `like` the logs of a model or an agent. The `task` supplies the spec that a file lacks."""
+        own, task = (str(task), None) if is_own(task) else (None, task)
         if not is_table(path):
             if self.table != TableFlags():
                 raise ConfigError(f"the --table flags are for CSV and Parquet files, and {path} is neither")
             return Dataset.load(path, task)
         if not (like and like.table) and not (self.table.action and self.table.reward):
             raise ConfigError(f"{path} is a table, so name at least its --table.action and its --table.reward")
-        return Dataset.from_table(path, task=like or task, **self.table.arguments())
+        arguments = self.table.arguments()
+        if own:  # an agent must read what that environment shows, and act within its space
+            with closing(open_task(own)) as env:
+                first, *others = map(env.action_space, env.possible_agents)
+            arguments |= {"clock": False, "action_space": first if all(first == other for other in others) else None}
+        return Dataset.from_table(path, task=like or task, **arguments)

@@ -12,14 +12,15 @@ import tyro
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record, Report, Tasks
 from marl_wm_agents.cli.deciding import Compare, Export
 from marl_wm_agents.cli.demo import Demo
-from marl_wm_agents.cli.flags import ModelFlags, with_tables
+from marl_wm_agents.cli.flags import unchecked, with_tables
 from marl_wm_agents.cli.messages import explain
 from marl_wm_agents.cli.settings import blank, read_toml, with_settings
 from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.sweep.command import Sweep
 from marl_wm_agents.cli.train import Train
-from marl_wm_envs import ConfigError, WorldModelConfig
+from marl_wm_envs import ConfigError
 from marl_wm_envs.core.files import expanded
+from marl_wm_envs.world_model.dynamics.registry import find_dynamics
 
 KINDS = (Demo, Tasks, Record, Fit, Report, Train, Compare, Export, Evaluate, Stream, Sweep)
 COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in KINDS}
@@ -55,9 +56,9 @@ def parse(arguments: list[str]) -> Any:
 
     command = over(blank(kind))
     if getattr(command, "preset", "default") != "default":
-        if command.dynamics:
-            raise ConfigError("--preset is for the default model, so it takes no --dynamics")
-        return over(replace(blank(kind), model=ModelFlags(**asdict(WorldModelConfig.preset(command.preset)))))
+        if not hasattr(config_type := find_dynamics(command.dynamics).config_type, "preset"):
+            raise ConfigError(f"--preset does not apply to --dynamics {command.dynamics}, whose config has none")
+        return over(replace(blank(kind), model=unchecked(config_type)(**asdict(config_type.preset(command.preset)))))
     return command
 
 

@@ -9,12 +9,13 @@ from tyro.conf import Positional
 
 from marl_wm_agents.checks import check_can_play, check_same_task
 from marl_wm_agents.cli.commands import describe
+from marl_wm_agents.cli.environments import is_own, maker_of, open_task, spec_of
 from marl_wm_agents.cli.flags import RunsOneMethod, UsesModels, changed_tables, config_of, method_help, table_of
 from marl_wm_agents.cli.job import Summary, TrainingJob
 from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.registry import METHODS, is_agent, load_agent
-from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, evaluate, make
+from marl_wm_envs import ConfigError, Dataset, Run, TaskSpec, evaluate
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.policy import Policy
 from marl_wm_envs.data.storage import is_table
@@ -32,7 +33,8 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
     model: Path | None = None
     """A world model's checkpoint, for an offline agent's rollouts or for MAPPO to play in. SOLAR can fit its own."""
     task: str | None = None
-    """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays."""
+    """Supplies the spec and Layout that other people's files lack, such as smac/3m; or the task that MAPPO plays.
+    An environment of your own, for MAPPO or for --evaluations, is module:function."""
     updates: int | None = None
     """Gradient steps. By default those of the method's config."""
     evaluations: int = 0
@@ -64,11 +66,13 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
             check_same_task(data.spec, "the dataset", model.spec, "the model")
         with ExitStack() as opened:
             source = data or model
-            spec = source.spec if source else opened.enter_context(closing(make(str(self.task)))).task_spec
+            spec = source.spec if source else spec_of(opened.enter_context(closing(open_task(str(self.task)))))
             run = self._run(out, spec, opened)
             self.begin(out, logs)
             if data is None:
-                agent.learn(model or spec.name, progress=True, run=run)
+                agent.learn(
+                    model or (maker_of(str(self.task)) if is_own(self.task) else spec.name), progress=True, run=run
+                )
             else:
                 agent.learn(data, self.updates, model=model, progress=True, run=run)
         agent.save(out / AGENT)
@@ -85,7 +89,8 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
         if others := [table for table in changed_tables(self) if table != table_of(kind)]:
             raise ConfigError(f"the --{others[0]} flags need --method {others[0]}")
         config = config_of(self, kind)
-        if kind.learns_online and (self.data or self.updates is not None or bool(self.task) == bool(self.model)):
+        plays_task = bool(self.task) and not (self.model and is_own(self.task))  # which is then only evaluated in
+        if kind.learns_online and (self.data or self.updates is not None or plays_task == bool(self.model)):
             own = f"--{table_of(kind)}.steps"
             raise ConfigError(f"{method} takes --task or --model, and {own}, but no dataset or --updates")
         if self.dynamics and not self.model:
@@ -111,10 +116,12 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
     def _run(self, out: Path, spec: TaskSpec, opened: ExitStack) -> Run:
         if not self.evaluations:
             return self.run_in(out)
-        if spec.simulator is None:
-            raise ConfigError(f"--evaluations plays the real task, but {spec.name} is not built in")
-        env = opened.enter_context(closing(make(spec.name)))
-        check_can_play(spec, "what the agent learns from", env.task_spec, "the task")
+        if spec.simulator is None and not is_own(self.task):
+            raise ConfigError(
+                f"--evaluations plays the real task, but {spec.name} is not built in: pass --task module:function"
+            )
+        env = opened.enter_context(closing(open_task(str(self.task) if is_own(self.task) else spec.name)))
+        check_can_play(spec, "what the agent learns from", spec_of(env), "the task")
 
         def score(policy: Policy) -> float:
             return evaluate(env, policy, self.evaluation_episodes, UNSEEN_SEEDS + self.seed).mean

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from marl_wm_envs.core.errors import ActionError, ConfigError, check_counts
 from marl_wm_envs.core.evaluation import check_policy
+from marl_wm_envs.core.files import PathLike, expanded
 from marl_wm_envs.core.memory import memory_errors
 from marl_wm_envs.core.policy import Policy, RandomPolicy
 from marl_wm_envs.core.progress import counted
@@ -11,8 +12,9 @@ from marl_wm_envs.core.spec import TaskSpec, check_shapes
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training.trainer import Trainer
-from marl_wm_envs.world_model.comparison.evidence import Study, refitted
+from marl_wm_envs.world_model.comparison.evidence import Study
 from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
+from marl_wm_envs.world_model.comparison.refits import refitted
 from marl_wm_envs.world_model.comparison.result import Comparison
 from marl_wm_envs.world_model.model import WorldModel, logs_for
 from marl_wm_envs.world_model.trust.cautions import Caution
@@ -31,6 +33,7 @@ def compare(
     seed: int = 0,
     refits: int = 4,
     episodes: int = 500,
+    keep_refits: PathLike | None = None,
     progress: bool = False,
 ) -> Comparison:
     """Each policy's gain over the logs, with a 90% interval and a verdict. It needs no simulator.
@@ -43,6 +46,7 @@ def compare(
         refits: Models that are fitted on random halves of the episodes, to measure the model's error. They take most
             of the time, and another call with the same model, logs and seed reuses them.
         episodes: The least that each policy plays in each model.
+        keep_refits: A folder in which they are also kept, for another process.
         progress: Shows bars.
     """
     data = logs_for(model, data, "compare")
@@ -52,7 +56,8 @@ def compare(
     if not isinstance(policies, Mapping) or not policies or not all(isinstance(name, str) for name in policies):
         raise ConfigError("policies must be a dict of at least one, by name, such as {'rule': my_rule}")
     players = {name: _player(name, policy, model) for name, policy in policies.items()}
-    warnings, others = list(report(model, data, seed=seed).warnings), refitted(model, data, refits, seed, progress)
+    warnings = list(report(model, data, seed=seed).warnings)
+    others = refitted(model, data, refits, seed, progress, None if keep_refits is None else expanded(keep_refits))
     with Trainer(seed=seed, device="cpu") as trainer:
         study = Study(model, data, others, episodes, trainer)
         baseline, names = Baseline.of(study.logged, *study.stand_ins()), list(players)

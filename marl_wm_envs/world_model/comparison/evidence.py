@@ -1,20 +1,18 @@
 """Gathers what the model, its refits and the logs themselves say of each policy."""
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.policy import NoisyPolicy, Policy
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.data.wild import tame_steps
-from marl_wm_envs.training.identity import digest
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.clone import Clone
 from marl_wm_envs.world_model.comparison.fitted_q import FittedQ, Frames, Opinion
+from marl_wm_envs.world_model.comparison.refits import FEWEST_BLOCKS, Refit
 from marl_wm_envs.world_model.comparison.reruns import LoggedActions, Reruns, allowed_steps, chains
 from marl_wm_envs.world_model.dynamics.latent.hints import logged_hints
 from marl_wm_envs.world_model.model import WorldModel, without_fading
@@ -22,14 +20,9 @@ from marl_wm_envs.world_model.rollout import actions_along
 from marl_wm_envs.world_model.trust.logs_check import tame_returns
 from marl_wm_envs.world_model.trust.policy_check import share_far
 
-MOST_STEPS, MOST_CELLS, FEWEST_BLOCKS, CLONE_UPDATES, CHUNK = 25_000, 20_000_000, 4, 3000, 4096
+MOST_STEPS, MOST_CELLS, CLONE_UPDATES, CHUNK = 25_000, 20_000_000, 3000, 4096
 CARELESS = 0.3  # of the actions are random
 UNUSUAL = 0.003  # of the logged actions are less likely than one that has no support
-
-
-class Refit(NamedTuple):
-    model: WorldModel
-    unseen: np.ndarray  # [episodes] of the logs
 
 
 class Evidence(NamedTuple):
@@ -42,24 +35,6 @@ class Evidence(NamedTuple):
     far: float  # the share of its imagined steps that are far from any logged state
     departure: float  # from the usual action, in the logged actions' own deviations from that
     faded: float = 0.0  # what the model withholds of its return, for being earned beyond the logs
-
-
-_REFITS = WeakKeyDictionary[WorldModel, dict[tuple, list[Refit]]]()
-
-
-def refitted(model: WorldModel, data: Dataset, count: int, seed: int, progress: bool) -> list[Refit]:
-    """Models of the same kind, each on a random half of the episodes.
-
-    Half of the logs varies as much as a bootstrap sample does, costs half as much, and leaves the other half to check.
-    """
-    if len(np.unique(data.blocks)) < FEWEST_BLOCKS:
-        raise DataError(f"an interval needs at least {FEWEST_BLOCKS} episodes: log more, or pass a shorter horizon")
-    known = _REFITS.setdefault(model, {}).setdefault((digest(data), seed), [])
-    for index in range(len(known), count):
-        half = split_episodes(data, 0.5, seed + index // 2)[index % 2]
-        options = {"dynamics": model.dynamics.refit_type, "seed": seed + 1 + index, "device": model.device}
-        known.append(Refit(WorldModel.fit(data.select(half), model.config, progress=progress, **options), ~half))  # type: ignore[arg-type]
-    return known[:count]
 
 
 class Study:

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
-from rich.console import Console
 
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.folders import FLAGS, latest_command
 from marl_wm_agents.cli.job import Command
 from marl_wm_agents.cli.logs import ReadsLogs
 from marl_wm_agents.cli.replacing import Replacement, check_room_for, staging_folder
-from marl_wm_agents.cli.sweep import launchers, results, stream_results
-from marl_wm_agents.cli.sweep.planning import USUAL_ON_STREAMS, USUAL_ON_TASKS, stream_trials, task_trials
+from marl_wm_agents.cli.sweep import launchers, results, stream_results, tables
+from marl_wm_agents.cli.sweep.planning import USUAL_ON_STREAMS, USUAL_ON_TASKS, method_name, stream_trials, task_trials
 from marl_wm_agents.cli.sweep.trials import ERROR, LOG, Trial
 from marl_wm_agents.continual.loop import RECORDINGS
 from marl_wm_agents.conventions import SUMMARY
@@ -27,8 +26,9 @@ from marl_wm_envs.nn.devices import pick_device
 from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.training.run import locked, versions
 
-TABLE, CURVES = "table.md", "curves.png"
-OWN_FILES = FLAGS, SUMMARY, TABLE, CURVES
+TABLES = {"table.md": tables.markdown, "table.csv": tables.comma_separated, "table.tex": tables.latex}
+CURVES = "curves.png"
+OWN_FILES = FLAGS, SUMMARY, *TABLES, CURVES
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
     """Train every method on every task or stream and seed, and tabulate the final agents. Run again, it goes on."""
 
     tasks: tuple[str, ...] = ()
-    """Built-in tasks."""
+    """Built-in tasks, or module:function for a ParallelEnv of your own. With --data alone, `compare` scores."""
     streams: tuple[str, ...] = ()
     """Named streams, in place of tasks. A task's name is a stream of that one task."""
     methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--method"])] = ()
@@ -50,6 +50,10 @@ class Sweep(ReadsLogs, UsesModels, Command):
     """Episodes to record. By default as `record` does."""
     data: tuple[Path, ...] = ()
     """Your own logs, one file for each task, in place of recording."""
+    against: str | None = None
+    """The method that the others are to beat, for the probability of improvement. By default the first."""
+    reference_returns: tuple[float, ...] = ()
+    """The returns that score 0 and 100, two for each task, to pool tasks. Built-in ones have their own."""
     updates: int | None = None
     """With --streams: every method's gradient steps for each task."""
     evaluations: int = 10
@@ -97,7 +101,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
             )
         if folder != out:
             self._replace(home, in_place)
-        print(f"Wrote {TABLE}, {CURVES} and {SUMMARY} in {out}")
+        print(f"Wrote {', '.join(name for name in OWN_FILES[1:] if (out / name).exists())} in {out}")
 
     def _run_all(self, out: Path, trials: list[Trial]) -> list[dict[str, Any]]:
         """Gives those that failed."""
@@ -135,8 +139,8 @@ class Sweep(ReadsLogs, UsesModels, Command):
         check_counts(evaluations=self.evaluations, final_episodes=self.final_episodes)
         check_counts(**{name: n for name in ("workers", "episodes") if (n := getattr(self, name)) is not None})
         check_range(0.01, 1, gpu_share=self.gpu_share)
-        if bool(self.tasks) == bool(self.streams):
-            raise ConfigError("a sweep takes either --tasks or --streams")
+        if (self.tasks and self.streams) or not (self.tasks or self.streams or self.data):
+            raise ConfigError("a sweep takes either --tasks or --streams, or else --data alone")
         if self.ray and self.workers:
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
@@ -144,7 +148,12 @@ class Sweep(ReadsLogs, UsesModels, Command):
         trials = stream_trials(self, out, home / RECORDINGS) if self.streams else task_trials(self, out)
         if missing := [path for path in self.data if not path.exists()]:
             raise ConfigError(f"{missing[0]} does not exist")
+        if self._rival(trials) not in (methods := list(dict.fromkeys(trial.method for trial in trials))):
+            raise ConfigError(f"--against must be one of the methods, {', '.join(methods)}, not {self.against!r}")
         return trials
+
+    def _rival(self, trials: list[Trial]) -> str:
+        return trials[0].method if self.against is None else method_name(self.against)
 
     def _begin(self, out: Path, trials: list[Trial]) -> list[Trial]:
         """Take the folder over, and give the trials that are not finished."""
@@ -169,15 +178,19 @@ class Sweep(ReadsLogs, UsesModels, Command):
     def _conclude(self, out: Path, trials: list[Trial], failed: list[dict[str, Any]]) -> None:
         lacking = {(row["task"], row["method"], row["seed"]) for row in failed}
         finished = sorted((t for t in trials if (t.task, t.method, t.seed) not in lacking), key=lambda t: t.task)
-        measured = stream_results if self.streams else results
-        rows = measured.rows_of(trials, finished)
-        write_text(out / SUMMARY, json.dumps({"rows": rows, "failed": failed, "versions": versions()}, indent=1) + "\n")
-        with (console := Console(width=200, color_system=None)).capture() as captured:
-            console.print(results.table(rows))
-        write_text(out / TABLE, text := captured.get().strip() + "\n")
-        print(f"\n{text}")
-        if finished:
-            measured.draw_curves(finished, out / CURVES)
+        rows = (
+            stream_results.rows_of(finished)
+            if self.streams
+            else results.rows_of(trials, finished, self.reference_returns)
+        )
+        results.add_improvements(rows, against := self._rival(trials))
+        summary = {"rows": rows, "against": against, "failed": failed, "versions": versions()}
+        write_text(out / SUMMARY, json.dumps(summary, indent=1) + "\n")
+        for name, text_of in TABLES.items():
+            write_text(out / name, text_of(rows, against))
+        print(f"\n{tables.markdown(rows, against)}")
+        if finished and finished[0].has_real_task:
+            (stream_results if self.streams else results).draw_curves(finished, out / CURVES)
         else:
             (out / CURVES).unlink(missing_ok=True)
 

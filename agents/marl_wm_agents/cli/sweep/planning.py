@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marl_wm_agents.cli.commands import DATA, MODEL, Evaluate, Fit, Record
+from marl_wm_agents.cli.deciding import Compare
+from marl_wm_agents.cli.environments import is_own, open_task, spec_of
 from marl_wm_agents.cli.flags import WITH_MODEL, find_method, table_of, with_tables
 from marl_wm_agents.cli.job import Job
 from marl_wm_agents.cli.stream import Stream
@@ -16,7 +18,7 @@ from marl_wm_agents.cli.train import Train
 from marl_wm_agents.continual.sources import open_stream
 from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.registry import METHODS, is_agent
-from marl_wm_envs import ConfigError, behaviour_policy, make
+from marl_wm_envs import ConfigError, behaviour_policy
 from marl_wm_envs.core.registry import import_path
 
 if TYPE_CHECKING:
@@ -28,21 +30,23 @@ MOST_TRIALS = 10_000
 
 def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
     """Those that share a model lie far apart."""
-    methods = list(map(_method_name, sweep.methods or USUAL_ON_TASKS))
-    _check_size(sweep.tasks, methods, sweep.seeds)
+    methods = list(map(method_name, sweep.methods or USUAL_ON_TASKS))
+    _check_size(sweep.tasks or [path.stem for path in sweep.data], methods, sweep.seeds)
     if sweep.updates is not None:
         raise ConfigError("--updates is for --streams: with --tasks, each method has its own, such as --cql.updates")
-    if sweep.data and len(sweep.data) != len(sweep.tasks):
+    if sweep.data and sweep.tasks and len(sweep.data) != len(sweep.tasks):
         raise ConfigError(f"--data needs one file for each of the {len(sweep.tasks)} tasks, not {len(sweep.data)}")
-    tasks = []
-    for name in sweep.tasks:
-        with closing(make(name)) as env:
-            tasks.append(env.task_spec.name)
-        if not sweep.data and not all(
-            getattr(find_method(m), "learns_online", False) and not m.endswith(WITH_MODEL) for m in methods
-        ):
-            behaviour_policy(name, sweep.quality)
-    _check_distinct(tasks=tasks, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
+    plays = [m for m in methods if getattr(find_method(m), "learns_online", False) and not m.endswith(WITH_MODEL)]
+    if plays and not sweep.tasks:
+        raise ConfigError(f"{plays[0]} plays the real task: name that in --tasks, or take {plays[0]}{WITH_MODEL}")
+    tasks = [_checked_task(sweep, name, len(plays) < len(methods)) for name in sweep.tasks]
+    tasks = tasks or [path.stem for path in sweep.data]
+    if sweep.reference_returns and len(sweep.reference_returns) != 2 * len(tasks):
+        raise ConfigError(f"--reference-returns needs two for each of the {len(tasks)} tasks")
+    if any(low >= high for low, high in zip(sweep.reference_returns[::2], sweep.reference_returns[1::2], strict=True)):
+        raise ConfigError("--reference-returns must give each task's lower return first")
+    names = {"tasks" if sweep.tasks else "data": list(map(_folder_name, tasks))}
+    _check_distinct(**names, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
     return [
         _task_trial(sweep, task, method, seed, logs, out / _folder_name(task) / f"seed-{seed}")
         for method in methods
@@ -51,12 +55,23 @@ def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
     ]
 
 
+def _checked_task(sweep: "Sweep", name: str, needs_logs: bool) -> str:
+    """Its name in the table."""
+    with closing(open_task(name)) as env:
+        spec = spec_of(env)
+    if needs_logs and not sweep.data:
+        if is_own(name):
+            raise ConfigError(f"{name} has no bundled behaviour to record: pass its logs as --data")
+        behaviour_policy(name, sweep.quality)
+    return name if is_own(name) else spec.name
+
+
 def stream_trials(sweep: "Sweep", out: Path, recordings: Path) -> list[Trial]:
     """All runs on a stream share its recordings."""
     methods = [METHODS.name(method) for method in sweep.methods or USUAL_ON_STREAMS]
     _check_size(sweep.streams, methods, sweep.seeds)
     _check_distinct(streams=sweep.streams, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
-    for name in ("final_episodes", "preset", "model", "dynamics"):
+    for name in ("final_episodes", "reference_returns", "preset", "model", "dynamics"):
         if getattr(sweep, name) != getattr(type(sweep)(), name):
             raise ConfigError(f"--{name.replace('_', '-')} applies to --tasks, not to --streams")
     if sweep.data and len(sweep.streams) > 1:
@@ -90,22 +105,26 @@ def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | 
     common, has_model = {name: training[name] for name in ("seed", "device")}, method != learner or kind.needs_model
     steps: list[tuple[Job, Path]] = []
     source: dict[str, Any] = {"data": folder / "data" / DATA}
-    source |= {"data": logs, "task": task, "table": sweep.table} if logs else {}
+    source |= {"data": logs, "task": task if sweep.tasks else None, "table": sweep.table} if logs else {}
     if not logs and (has_model or not kind.learns_online):
         steps.append((Record(task=task, quality=sweep.quality, episodes=sweep.episodes, **common), folder / "data"))
-    if has_model:
-        training["dynamics"] = sweep.dynamics
-        steps.append((with_tables(Fit, training)(model=sweep.model, **source, **training), folder / "model"))
+    fitting, model = training | {"dynamics": sweep.dynamics}, folder / "model" / MODEL
+    if has_model or not sweep.tasks:
+        steps.append((with_tables(Fit, fitting)(model=sweep.model, **source, **fitting), model.parent))
     if kind.learns_online:
-        source = {} if has_model else {"task": task}
-    flags = _method_flags(sweep, learner) | source | training
-    flags |= {"evaluations": sweep.evaluations, "evaluation_episodes": sweep.evaluation_episodes}
-    train = with_tables(Train, flags)(model=folder / "model" / MODEL if has_model else None, **flags)
+        source = {"task": task} if is_own(task) or not has_model else {}
+    flags = _method_flags(sweep, learner) | source | (fitting if has_model else training)
+    flags |= {"evaluations": sweep.evaluations * bool(sweep.tasks), "evaluation_episodes": sweep.evaluation_episodes}
+    train = with_tables(Train, flags)(model=model if has_model else None, **flags)
     replace(train, device="cpu").new_agent()
     common |= {"seed": UNSEEN_SEEDS + seed, "method": None if learner in METHODS.bundled else flags["method"]}
-    folder = folder / _folder_name(method)
-    final = Evaluate(agent=folder / AGENT, task=task, episodes=sweep.final_episodes, **common)
-    return Trial(task, method, seed, [*steps, (train, folder), (final, folder / "final")])
+    own = folder / _folder_name(method)
+    common |= {"agent": own / AGENT, "episodes": sweep.final_episodes}
+    final: Job = Evaluate(task=task, **common)
+    if logs and not sweep.tasks:
+        common |= {"table": sweep.table, "dynamics": sweep.dynamics, "keep_refits": folder / "refits"}
+        final = Compare(model=model, data=logs, **common)
+    return Trial(task, method, seed, [*steps, (train, own), (final, own / "final")])
 
 
 def _method_flags(sweep: "Sweep", method: str) -> dict[str, Any]:
@@ -115,7 +134,7 @@ def _method_flags(sweep: "Sweep", method: str) -> dict[str, Any]:
     return {"method": import_path(kind) if method in METHODS.registered else method, **table}
 
 
-def _method_name(text: str) -> str:
+def method_name(text: str) -> str:
     return METHODS.name(name := text.removesuffix(WITH_MODEL)) + text[len(name) :]
 
 
@@ -129,7 +148,7 @@ def _training(sweep: "Sweep", seed: int) -> dict[str, Any]:
 
 
 def _folder_name(name: str) -> str:
-    return re.sub(r"[^\w.-]", "-", name)
+    return re.sub(r"[^\w.-]|^\.", "-", name)
 
 
 def _check_size(names: Sequence[str], methods: Sequence[str], seeds: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from marl_wm_agents.cli.sweep.results import Row, draw_curve, grouped, statistics
+from marl_wm_agents.cli.sweep.results import Row, draw_curve, grouped, origins, statistics
 from marl_wm_agents.cli.sweep.trials import Trial
 from marl_wm_agents.continual.result import StreamResult
 from marl_wm_envs.training import plots
@@ -13,7 +13,7 @@ from marl_wm_envs.training import plots
 BASELINE = "scratch"
 
 
-def rows_of(planned: Sequence[Trial], finished: Sequence[Trial]) -> list[Row]:
+def rows_of(finished: Sequence[Trial]) -> list[Row]:
     """The three measures of each stream and method. Forward transfer needs the from-scratch run of the same seed."""
     results = {(trial.task, trial.method, trial.seed): StreamResult.load(trial.result) for trial in finished}
     rows = []
@@ -33,7 +33,7 @@ def rows_of(planned: Sequence[Trial], finished: Sequence[Trial]) -> list[Row]:
             if values:
                 where = {"task": stream, "method": method, "measure": measure}
                 seeds = {"seeds": list(values), "values": list(values.values())}
-                rows.append(where | statistics([np.array(seeds["values"])]) | seeds)
+                rows.append(where | statistics([np.array(seeds["values"])]) | origins(trials) | seeds)
     return rows
 
 

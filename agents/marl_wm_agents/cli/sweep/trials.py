@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from marl_wm_agents.cli.commands import Evaluate, Fit, Record
+from marl_wm_agents.cli.deciding import Compare
 from marl_wm_agents.cli.flags import command_from
 from marl_wm_agents.cli.folders import FLAGS, file_of
 from marl_wm_agents.cli.job import Job
@@ -21,11 +22,12 @@ from marl_wm_agents.cli.stream import Stream
 from marl_wm_agents.cli.train import Train
 from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, MarlWmError
-from marl_wm_envs.core.files import write_text
+from marl_wm_envs.core.files import read_json, write_text
 from marl_wm_envs.training.identity import digest
 from marl_wm_envs.training.run import locked
+from marl_wm_envs.training.source import source_hash
 
-JOBS: dict[str, type[Job]] = {"record": Record, "fit": Fit, "train": Train, "evaluate": Evaluate, "stream": Stream}
+JOBS: dict[str, type[Job]] = {kind.__name__.lower(): kind for kind in (Record, Fit, Train, Evaluate, Compare, Stream)}
 LOG, ERROR = "log.txt", "error.txt"
 FAILED = 3  # a worker's exit status once it has written the cause. Any other fault means that it was lost.
 
@@ -49,11 +51,22 @@ class Trial(NamedTuple):
         job, folder = self.steps[-1]
         return file_of(folder, job.name, SUMMARY)
 
+    @property
+    def has_real_task(self) -> bool:
+        """Otherwise `compare` scores it, from the logs alone."""
+        return not isinstance(self.steps[-1][0], Compare)
+
+    def stale_commits(self) -> set[str]:
+        """Of a finished trial: those of its steps that other code than today's has made."""
+        made_by = [read_json(file_of(folder, job.name, SUMMARY)).get("versions", {}) for job, folder in self.steps]
+        return {own.get("commit") or "unknown" for own in made_by if own.get("source") != source_hash()}
+
     def is_finished(self, hashes: dict[object, list[str]]) -> bool:
         """Raises if a step's folder holds another run. `hashes` keeps those of logs from one trial to the next."""
 
         def logs(job: Job) -> list[str]:
-            if (key := (self.task, getattr(job, "data", None))) not in hashes:
+            reads_like_model = isinstance(getattr(job, "model", None), Path)  # as a table is
+            if (key := (self.task, getattr(job, "data", None), reads_like_model)) not in hashes:
                 hashes[key] = _hashes(job)
             return hashes[key]
 
