@@ -66,6 +66,7 @@ nav:
       - export.md
   - Agents:
       - agents.md
+      - baselines.md
       - shaping.md
       - trainers.md
       - own-agent.md
@@ -85,6 +86,7 @@ nav:
       - benchmarks.md
       - degraded-results.md
       - decision-results.md
+      - baseline-results.md
       - shaping-results.md
       - continual-results.md
       - speed.md

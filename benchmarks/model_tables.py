@@ -57,7 +57,11 @@ def family_rows(real: list[float] | None, runs: list[Figures]) -> Iterator[Row]:
 
 
 def starcraft_rows(runs: list[Figures]) -> Iterator[Row]:
-    played = [run["policies"] | {"remembering_clone": run["remembering_clone"]} for run in runs]
+    played = [
+        {name: part for name, part in run["policies"].items() if isinstance(part, dict)}
+        | {"remembering_clone": run["remembering_clone"]}
+        for run in runs
+    ]
 
     def each(policy: str, name: str) -> list[float]:
         return [figures[policy][name] for figures in played]

@@ -17,6 +17,7 @@ import model_tables
 import simulated
 import starcraft
 from marl_wm_envs.core.files import write_text
+from marl_wm_envs.training.source import source_hash, stamp
 from simulated import Figures, Run
 
 PLANS = {
@@ -37,10 +38,12 @@ def measure(run: Run, stages: Stages) -> Figures:
     for stage in stages:
         if not (path := run.folder / f"{stage.__name__}.json").exists():
             torch.set_num_threads(1)
-            text = json.dumps(stage(run))
+            text = json.dumps(stage(run) | stamp())
             write_text(path, text)
             print(run.folder.name, stage.__name__, text, flush=True)
-        figures[stage.__name__] = json.loads(path.read_text(encoding="utf-8"))
+        figures[stage.__name__] = found = json.loads(path.read_text(encoding="utf-8"))
+        if found.get("source") != source_hash():
+            print(f"STALE: {path} is from other code ({found.get('commit')}). Delete it to measure again.")
     return figures
 
 

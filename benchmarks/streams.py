@@ -35,7 +35,8 @@ VARIATIONS = {
     "Threshold 0.0": Variant("comad", {"threshold": 0.0}),
     "With world models": Variant("comad", {}, models=True),
 }
-ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()} | VARIATIONS
+FIXED_SKILLS = {"ODIS": "odis", "HiSSD": "hissd"}
+ROWS = {name: Variant(method, {}) for name, method in (SEVEN | FIXED_SKILLS).items()} | VARIATIONS
 ROWS["Threshold 0.95"] = Variant("comad", {"threshold": 0.95})  # differs only where a head would be reused
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
@@ -44,9 +45,9 @@ AGAIN = {"lbf-again": ["lbf/bottom", "lbf/right", "lbf/bottom"], "grid-cn-again"
 """The task that comes again has new logs."""
 COSTLY = "cn", "smax/marines", "ant-reward"  # one seed, and scored at each period's end only
 MAIN = {
-    "lbf expert": dict.fromkeys(SEVEN, 3),
-    "grid-cn expert": dict.fromkeys(SEVEN, 3) | dict.fromkeys(VARIATIONS, 1),
-    **{f"{name} medium": dict.fromkeys(THREE, 3) for name in ("lbf", "grid-cn")},
+    "lbf expert": dict.fromkeys(SEVEN | FIXED_SKILLS, 3),
+    "grid-cn expert": dict.fromkeys(SEVEN | FIXED_SKILLS, 3) | dict.fromkeys(VARIATIONS, 1),
+    **{f"{name} medium": dict.fromkeys((*THREE, *FIXED_SKILLS), 3) for name in ("lbf", "grid-cn")},
     **{f"{name} expert": dict.fromkeys(THREE, 1) for name in COSTLY},
     "lbf-again expert": dict.fromkeys(("COMAD", "Threshold 0.0", "Threshold 0.95"), 1),
     "grid-cn-again expert": {"COMAD": 1},

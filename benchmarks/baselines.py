@@ -1,0 +1,147 @@
+"""Every method on the same logs, each tuned alike on another seed. Run again, it goes on."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import tyro
+
+from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean
+from marl_wm_agents.registry import METHODS
+from marl_wm_envs import Dataset, WorldModel, behaviour_policy, evaluate, make, record
+from marl_wm_envs.streams.named import reference_returns
+from marl_wm_envs.training.run import locked
+from resumable import Results, complete
+from simulated import EVALUATION_SEED, Figures, real_logs
+
+ANT = "mamujoco/ant-4x2"
+LOGS = {
+    "grid-cn-2-medium": ("grid-cn/2", None),
+    "grid-cn-4-expert": ("grid-cn/4", None),
+    "lbf-poor": ("lbf/8x8-2p-2f-coop", "poor"),
+    "cn-3-medium": ("cn/3", "medium"),
+    "ant-medium": (ANT, "medium"),
+    "grid-cn-2-expert": ("grid-cn/2", None),
+}
+"""The task, and the bundled behaviour that is recorded. The others are ODIS's files."""
+UNTUNED = "grid-cn-2-expert"  # it shows what the defaults do
+KNOBS = {
+    "bc": ("learning_rate", (3e-3, 1e-3, 1e-2)),
+    "cql": ("alpha", (0.03, 0.003, 0.3)),
+    "solar": ("alpha", (0.03, 0.003, 0.3)),
+    "iql": ("beta", (3.0, 1.0, 10.0)),
+    "td3bc": ("alpha", (2.5, 25.0, 250.0)),
+    "omar": ("alpha", (0.3, 0.03, 3.0)),
+    "qmix": ("epsilon", (0.05, 0.0, 0.2)),
+    "bcq": ("threshold", (0.4, 0.1, 0.7)),
+    "icq": ("temperature", (0.5, 0.15, 1.5)),
+    "mappo-offline": ("clip", (0.2, 0.5, 0.9)),
+    "madt": ("optimism", (0.9, 0.99, 0.999)),
+    "madiff": ("optimism", (0.9, 0.99, 0.999)),
+    "marie": ("cloning", (0.3, 0.03, 1.0)),
+    "odis": ("alpha", (0.3, 0.03, 3.0)),
+    "hissd": ("beta", (10.0, 1.0, 3.0)),
+}
+"""Each method's one tuned setting, and its three values. The first is the default, which wins a tie."""
+ONE_SEED = ("madiff", "marie", "ant-medium")
+TUNING_SEED, TUNING_SHARE, CURVE = 100, 0.5, (0.5, 0.75)
+
+
+def logs_of(name: str, seed: int) -> Dataset:
+    task, quality = LOGS[name]
+    if quality is None:
+        return Dataset.load(real_logs(f"{name}.h5"), task)
+    return record(make(task), behaviour_policy(task, quality), 100 if task == ANT else 2000, seed)
+
+
+def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
+    """A `row` is a method and its setting's value. On the tuning seed it gets a share of its updates."""
+    torch.set_num_threads(1)
+    (method, value), data, task = row.split(), logs_of(name, seed), LOGS[name][0]
+    kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
+    agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
+    updates = round(agent.config.updates * (TUNING_SHARE if seed == TUNING_SEED else 1))
+    if method in ("solar", "marie"):
+        options = {"config": agent.config.model_config(), "dynamics": "marie"} if method == "marie" else {}
+        with locked(kept := folder / f"{name}-{method}-{seed}", wait=True):
+            if not (path := kept / "model.safetensors").exists():
+                WorldModel.fit(data, **options, seed=seed, device="cpu").save(path)
+        model = WorldModel.load(path, "cpu")
+
+    def score(share: float) -> float:
+        with closing(make(task)) as env:
+            episodes = round(share * (20 if task == ANT else 200))
+            return 100 * (evaluate(env, agent.policy(), episodes, EVALUATION_SEED + seed).mean - low) / (high - low)
+
+    def after_update(done: int) -> None:
+        if seed != TUNING_SEED and done in (round(share * updates) for share in CURVE):
+            curve.append(score(0.25))
+
+    began = time.process_time()
+    agent.learn(data, updates, model=model, after_update=after_update)
+    figures = {"seconds": round(time.process_time() - began), "updates": updates, "curve": curve}
+    return figures | {"score": score(1), "logged": 100 * (float(data.returns.mean()) - low) / (high - low)}
+
+
+def chosen(results: Results, name: str, method: str) -> str:
+    """The row with the best value on the tuning seed, or with the default if that has not run."""
+    rows = [f"{method} {value}" for value in KNOBS[method][1]]
+    tried = [results.get(name, {}).get(row, {}).get(str(TUNING_SEED), {}).get("score") for row in rows]
+    return rows[0] if None in tried else rows[np.argmax(tried)]
+
+
+def lines(results: Results) -> Iterator[str]:
+    def runs(name: str, method: str) -> list[Figures]:
+        found = results[name].get(chosen(results, name, method), {})
+        return [run for seed, run in found.items() if int(seed) != TUNING_SEED]
+
+    names = [name for name in LOGS if any(runs(name, method) for method in KNOBS if name in results)]
+    yield f"| Method | {' | '.join(names)} | Interquartile mean (95%) |\n" + "|---" * (len(names) + 2) + "|"
+    logged = [np.mean([run["logged"] for method in KNOBS for run in runs(name, method)]) for name in names]
+    yield f"| The logs | {' | '.join(f'{score:.0f}' for score in logged)} | |"
+    for method in KNOBS:
+        scores = {name: np.array([run["score"] for run in runs(name, method)]) for name in names}
+        cells = [
+            f"{own.mean():.0f}" + (f" ± {own.std(ddof=1):.0f}" if len(own) > 1 else "") + f" ({len(own)})"
+            if len(own)
+            else ""
+            for own in scores.values()
+        ]
+        pooled, overall = [own for name, own in scores.items() if name not in (UNTUNED, "ant-medium")], ""
+        if len(pooled) > 1 and all(map(len, pooled)):
+            interval = bootstrap_interval(interquartile_mean, pooled)
+            overall = f"{interquartile_mean(np.concatenate(pooled)):.0f}"
+            overall += "" if interval is None else " ({:.0f} to {:.0f})".format(*interval)
+        if any(cells):
+            yield f"| {method} | {' | '.join(cells)} | {overall} |"
+
+
+def main(
+    logs: tuple[str, ...] = tuple(LOGS),
+    methods: tuple[str, ...] = tuple(KNOBS),
+    seeds: tuple[int, ...] = (0, 1, 2),
+    tune: bool = True,
+    workers: int = 2,
+    out: Path = Path("runs/baselines"),
+) -> None:
+    """Prints scores as mean ± standard deviation (seeds). ODIS's files are found through MARL_WM_TEST_DATA."""
+    out.mkdir(parents=True, exist_ok=True)
+    run = partial(complete, out / "baselines.json", measure=partial(measure, out), workers=workers)
+    pairs = [(name, method) for name in logs for method in methods if (LOGS[name][0], method) != (ANT, "qmix")]
+    tuned = [pair for pair in pairs if tune and pair[0] != UNTUNED]
+    results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in tuned for value in KNOBS[method][1]])
+    planned = [
+        (name, chosen(results, name, method), seed)
+        for index, seed in enumerate(seeds)
+        for name, method in pairs
+        if not (index and {name, method} & set(ONE_SEED))
+    ]
+    print("\n".join(lines(run(planned))))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

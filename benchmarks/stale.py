@@ -1,0 +1,36 @@
+"""Which commits made the figures in results/, and how much of the library has changed since."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def git(*arguments: str) -> list[str]:
+    return subprocess.run(
+        ["git", *arguments], cwd=HERE.parent, capture_output=True, text=True, check=True
+    ).stdout.split()
+
+
+def commits_in(figures: object) -> Iterator[str]:
+    if isinstance(figures, dict):
+        if figures.get("commit"):
+            yield figures["commit"]
+        for part in figures.values():
+            yield from commits_in(part)
+
+
+def main() -> None:
+    """A file whose figures name no commit counts as made by the last one that changed it."""
+    print("| File | Commit | Source files changed since |\n|---|---|---|")
+    for path in sorted((HERE / "results").glob("*.json")):
+        commits = set(commits_in(json.loads(path.read_text(encoding="utf-8"))))
+        for commit in sorted(commits) or git("log", "-1", "--format=%h", "--", str(path)):
+            changed = git("diff", "--name-only", commit.removesuffix("-dirty"), "--", "marl_wm_envs", "agents")
+            print(f"| {path.name} | {commit} | {f'{len(changed)}: STALE' if changed else 'none'} |")
+
+
+if __name__ == "__main__":
+    main()
