@@ -15,6 +15,7 @@ from marl_wm_agents.registry import METHODS
 from marl_wm_envs import Dataset, WorldModel, behaviour_policy, evaluate, make, record
 from marl_wm_envs.streams.named import reference_returns
 from marl_wm_envs.training.run import locked
+from marl_wm_envs.training.source import source_hash
 from resumable import Results, complete
 from simulated import EVALUATION_SEED, Figures, real_logs
 
@@ -44,7 +45,7 @@ KNOBS = {
     "madiff": ("optimism", (0.9, 0.99, 0.999)),
     "marie": ("cloning", (0.3, 0.03, 1.0)),
     "odis": ("alpha", (0.3, 0.03, 3.0)),
-    "hissd": ("beta", (10.0, 1.0, 3.0)),
+    "hissd": ("learning_rate", (3e-3, 1e-3, 1e-2)),
 }
 """Each method's one tuned setting, and its three values. The first is the default, which wins a tie."""
 ONE_SEED = ("madiff", "marie", "ant-medium")
@@ -67,7 +68,7 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     updates = round(agent.config.updates * (TUNING_SHARE if seed == TUNING_SEED else 1))
     if method in ("solar", "marie"):
         options = {"config": agent.config.model_config(), "dynamics": "marie"} if method == "marie" else {}
-        with locked(kept := folder / f"{name}-{method}-{seed}", wait=True):
+        with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
             if not (path := kept / "model.safetensors").exists():
                 WorldModel.fit(data, **options, seed=seed, device="cpu").save(path)
         model = WorldModel.load(path, "cpu")

@@ -57,7 +57,7 @@ class MemoryConfig(NetworkConfig):
     sequence_length: int = 32
     """If recurrent: the most steps in a sequence, which is how far back the agent can learn to remember."""
     paired_entities: int = 16
-    """The most entities of which an actor relates every pair. In a larger crowd, it relates each only to itself."""
+    """The most entities whose every pair an actor relates. In a larger crowd, it relates each only to the observer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

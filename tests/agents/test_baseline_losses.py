@@ -63,26 +63,30 @@ def losses(kind, constants, changed=lambda agent, batch: batch, **settings):
     return pytest.approx({name: value for name, value in agent.metrics[0].items() if name != "update"}, abs=1e-4)
 
 
+def local_values(online, target):
+    return {"critics.encoder.head.bias": online, "target.encoder.head.bias": target}
+
+
 def test_iql():
-    # Q is 2 and then 1, and V is 1.25. So the advantages are 0.75 and -0.25, and the targets 1.625 and 2.
-    constants = {"actors.head.bias": HALF_ON_FIRST, "encoder.head.bias": [2, 1, 1], "value.last.bias": 1.25}
+    # The target's Q is 2 and then 1, and V is 1.25. So the advantages are 0.75 and -0.25, and the targets 1.625 and 2.
+    constants = {"actors.head.bias": HALF_ON_FIRST, "value.last.bias": 1.25} | local_values([3, 1, 1], [2, 1, 1])
     assert losses(agents.IQL, constants, beta=LN2) == {
         "value_loss": (0.7 * 0.75**2 + 0.3 * 0.25**2) / 2,
-        "critic_loss": (0.375**2 + 1) / 2,
+        "critic_loss": (1.375**2 + 1) / 2,
         "actor_loss": WEIGHTED_CLONING,
     }
 
 
 def test_td3bc():
-    # Q is 3, so the targets are 2.5 and 2, and lambda Q is alpha.
-    found = losses(agents.TD3BC, {"actors.head.bias": HALF_ON_FIRST, ".linear.bias": 3})
-    assert found == {"critic_loss": (0.25 + 1) / 2, "actor_loss": CLONING - 2.5}
+    # Q is 3 and the target's is 4, so the targets are 3 and 2. Lambda Q is alpha.
+    found = losses(agents.TD3BC, {"actors.head.bias": HALF_ON_FIRST, "critic.linear.bias": 3, "target.linear.bias": 4})
+    assert found == {"critic_loss": (0 + 1) / 2, "actor_loss": CLONING - 2.5}
 
 
 def test_omar():
-    # The actors are sure of action 1, whose Q is 1, and the search finds action 0, which they give a chance of e^-20.
-    found = losses(agents.OMAR, {"actors.head.bias": [0, 20, 0], "encoder.head.bias": [2, 1, 1]}, tau=0.25)
-    assert found == {"critic_loss": (0.25 + 1) / 2, "penalty": log(e**2 + 2 * e) - 1.5, "actor_loss": 5 - 0.75}
+    # The actors are sure of action 1, so both targets are 2. The search finds action 0, to which they give e^-20.
+    found = losses(agents.OMAR, {"actors.head.bias": [0, 20, 0]} | local_values([2, 1, 1], [0, 2, 0]), tau=0.25)
+    assert found == {"critic_loss": (0 + 1) / 2, "penalty": log(e**2 + 2 * e) - 1.5, "actor_loss": 5 - 0.75}
 
 
 def test_qmix():
@@ -92,16 +96,16 @@ def test_qmix():
 
 
 def test_bcq():
-    # Action 2 is the best, but a sixth as likely as the likeliest. With action 1 in its place, both targets are 2.
-    constants = {"clone.head.bias": [log(6), log(3), 0], "encoder.head.bias": [0, 1, 5], **SUMMING}
-    assert losses(agents.BCQ, constants) == {"critic_loss": (4 + 0) / 2, "clone_loss": -(log(0.6) + log(0.3)) / 2}
+    # Action 2 is the best, but a sixth as likely as the likeliest. With action 1 in its place, the targets are 3 and 2.
+    constants = {"clone.head.bias": [log(6), log(3), 0], **local_values([0, 1, 5], [7, 2, 0]), **SUMMING}
+    assert losses(agents.BCQ, constants) == {"critic_loss": (9 + 0) / 2, "clone_loss": -(log(0.6) + log(0.3)) / 2}
 
 
 def test_icq():
-    # Q is 2 and then 1, with the weights 4/3 and 2/3. The returns are 1 + (2/3 + 0.8 * (2 - 1)) / 2, and 2.
-    constants = {"actors.head.bias": HALF_ON_FIRST, "encoder.head.bias": [2, 1, 1]}
+    # The target says 2 and then 1, with the weights 4/3 and 2/3. The returns are 1 + (2/3 + 0.8 * (2 - 1)) / 2, and 2.
+    constants = {"actors.head.bias": HALF_ON_FIRST} | local_values([3, 1, 1], [2, 1, 1])
     found = losses(agents.ICQ, constants, temperature=1 / LN2, critic_temperature=1 / LN2)
-    assert found == {"critic_loss": ((1 + 1 / 3 + 0.4 - 2) ** 2 + 1) / 2, "actor_loss": WEIGHTED_CLONING}
+    assert found == {"critic_loss": ((1 + 1 / 3 + 0.4 - 3) ** 2 + 1) / 2, "actor_loss": WEIGHTED_CLONING}
 
 
 # V is 1, so the advantages are 0.5 + 0.4 and 1, or -1 and 1 as standard scores. The ratios are 1.5 and 0.75.
@@ -143,15 +147,17 @@ def test_odis():
 
     constants = {"decoder.head.bias": HALF_ON_FIRST, "skill_encoder.head.last.bias": [LN2 / 10, 0, 0]}
     assert losses(agents.ODIS, constants) == {"decoder_loss": CLONING, "divergence": log(3) - CLONING}
-    # The logged skill is the first, worth 1, and the best is worth 3. So the targets are 2.5 and 2.
-    found = losses(agents.ODIS, constants | {"utilities.last.bias": [1, 3, 0]}, in_the_second_stage)
-    assert found == {"critic_loss": (2.25 + 1) / 2, "penalty": 2, "guess_loss": log(3)}
+    # The logged skill is the first, worth 1, and the best is worth 3, or 2 to the target. So both targets are 2.
+    constants |= {"values.utilities.last.bias": [1, 3, 0], "target.utilities.last.bias": [9, 2, 0]}
+    found = losses(agents.ODIS, constants, in_the_second_stage)
+    assert found == {"critic_loss": (1 + 1) / 2, "penalty": 2, "guess_loss": log(3)}
 
 
 def test_hissd():
-    # V is 1, so the errors are 0.5 and 1. They weigh the changes 1 and 2, which the planner misses, by 2 and 4.
-    found = losses(agents.HiSSD, {"controller.head.bias": HALF_ON_FIRST, "mixer.bias.last.bias": 1}, beta=2 * LN2)
-    expected = {"value_loss": 0.9 * (0.25 + 1) / 2, "planner_loss": (2 * 1 + 4 * 4) / 6}
+    # V is 1 and the target's is 3, so the errors are 1.5 and 1. They weigh the missed changes 1 and 2 by 8 and 4.
+    constants = {"controller.head.bias": HALF_ON_FIRST, "target_mixer.bias.last.bias": 3, "mixer.bias.last.bias": 1}
+    found = losses(agents.HiSSD, constants, beta=2 * LN2)
+    expected = {"value_loss": 0.9 * (2.25 + 1) / 2, "planner_loss": (8 * 1 + 4 * 4) / 12}
     assert found == expected | {"actor_loss": CLONING, "contrast": 0}
 
 

@@ -1,6 +1,7 @@
 """The baselines learn tiny tasks, and have all that the base class promises."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from marl_wm_agents.networks.observer import ObserverEncoder
 from marl_wm_agents.registry import METHODS
 from marl_wm_envs import DataError, Dataset, Layout, Slot, WorldModel, WorldModelConfig, evaluate, make, record
 from marl_wm_envs.core.onnx_policy import OnnxPolicy
+from marl_wm_envs.core.spaces import MAX_FEATURES
 from marl_wm_envs.training.run import Run
 from toys import Corridor, Drift, Mixed, walk_right
 
@@ -117,7 +119,7 @@ def test_qmix_refuses_continuous_actions():
         new("qmix").learn(logs(Mixed))
 
 
-@pytest.mark.parametrize("name", ["odis", "hissd"])
+@every_baseline
 def test_it_learns_along_a_stream_of_growing_teams(name, tmp_path):
     tasks = ["grid-cn/2", "grid-cn/3"]
     datasets, agent = [record(make(task), None, 3, seed=0) for task in tasks], new(name, **TINY)
@@ -125,6 +127,16 @@ def test_it_learns_along_a_stream_of_growing_teams(name, tmp_path):
     assert load_agent(tmp_path / "agent.safetensors").updates_done == 8
     if name == "hissd":  # the first task has no negatives
         assert [row["contrast"] > 0 for row in agent.metrics] == [False, True]
+        assert (agent.scale.std > 0).all()  # the third agent's columns were constant in it
+
+
+def test_hissd_takes_no_negatives_from_the_same_logs():
+    assert new("hissd", **TINY).learn(logs(Drift)).learn(logs(Drift)).metrics[-1]["contrast"] == 0
+
+
+def test_an_agent_of_format_1_still_pairs_the_entities_of_any_crowd():
+    stored = Path(__file__).parents[1] / "compatibility/format-1/cql.safetensors"
+    assert load_agent(stored, "cpu").config.paired_entities > MAX_FEATURES
 
 
 def test_madt_reads_as_far_back_in_play_as_its_context():

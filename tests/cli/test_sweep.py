@@ -232,7 +232,7 @@ def test_with_no_environment_compare_scores_and_the_table_says_so(capsys):
     row = summary()["rows"][1]
     assert (row["measure"], row["mean"], row["verdicts"]) == ("estimated gain", compared["gain"], [compared["verdict"]])
     assert all("No real task was played" in Path(f"out/table.{kind}").read_text() for kind in ("md", "tex"))
-    assert len(list(Path("out/tanks/seed-0/refits").glob("*.safetensors"))) == 4  # both methods share them
+    assert len(list(Path("out/refits/tanks/seed-0").glob("*.safetensors"))) == 4  # both methods share them
     assert run(line) == 0 and "of which 2 are finished" in capsys.readouterr().out
 
 
@@ -329,6 +329,7 @@ def test_a_failed_run_is_reported_and_the_others_finish(capsys):
         ("--tasks toys:Nowhere", "cannot import the environment"),
         ("--tasks builtins:dict", "expected a PettingZoo ParallelEnv"),
         ("--tasks --data a.h5 --methods mappo", "mappo plays the real task"),
+        ("--methods marie-model", "would not be MARIE"),
         ("--against iql", "--against must be one of the methods"),
         ("--reference-returns 1 0", "lower return first"),
         ("--ray local", "HOST:PORT"),

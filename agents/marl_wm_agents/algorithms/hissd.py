@@ -23,6 +23,7 @@ from marl_wm_agents.networks import (
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.nn.layers import SelfAttention
+from marl_wm_envs.training.identity import digest
 
 CONTRAST_TEMPERATURE, KEPT_FRAMES = 0.1, 64
 
@@ -83,14 +84,18 @@ class HiSSD(Agent[HiSSDConfig]):
         self.value, self.mixer = LocalHead(scaling, config, 1), LinearMixer(scaling, config)
         self.controller = Actors(scaling, config, conditions=2 * size)
         self.kept = torch.from_numpy(spec.observation_bounds[:0].copy())
-        """[frames, agents, features], of each dataset in turn."""
+        """[frames, agents, features], of each of the `datasets` in turn."""
+        self.datasets: list[str] = []
 
     def prepare(self, data: Dataset, updates: int) -> None:
         self.target, self.target_mixer = target_copy(self.value), target_copy(self.mixer)
         parts = [self.planner, self.task_encoder, self.foresight, self.value, self.mixer, self.controller]
         self.optimiser = Optimiser(nn.ModuleList(parts), self.config.learning_rate, updates, self.config.weight_decay)
-        logged = self.replay.take(self.replay.steps, *self.replay.draw(KEPT_FRAMES, None))
-        self.kept = torch.cat([self.kept, logged.now.observations])
+        if (own := digest(data)) not in self.datasets:
+            logged = self.replay.take(self.replay.steps, *self.replay.draw(KEPT_FRAMES, None)).now
+            self.kept = torch.cat([self.kept, logged.observations * logged.alive[..., None]])
+            self.datasets = [*self.datasets, own]
+        self.negatives = self.kept[[name != own for name in self.datasets for _ in range(KEPT_FRAMES)]]
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         config, now, acting = self.config, batch.now, batch.acting
@@ -108,11 +113,11 @@ class HiSSD(Agent[HiSSDConfig]):
         policy, _ = self.controller(now.observations, now.masks, None, _joined(common.detach(), task))
         actor_loss = -mean_where(acting, policy.log_prob(batch.actions))
         others = task.new_zeros(0, config.skill_size)
-        if len(earlier := self.kept[:-KEPT_FRAMES]):
-            others = self.task_encoder(earlier[torch.randint(len(earlier), (KEPT_FRAMES // 4,), device=self.device)])[
-                0
-            ].flatten(0, 1)
-        contrast = contrastive_loss(task.flatten(0, -3), acting.flatten(0, -2), others)
+        if len(self.negatives):
+            drawn = self.negatives[torch.randint(len(self.negatives), (KEPT_FRAMES // 4,), device=self.device)]
+            others = self.task_encoder(drawn)[0][drawn.any(2)]
+        # A stream's dummies see only zeros, in every task alike.
+        contrast = contrastive_loss(task.flatten(0, -3), (acting & now.observations.any(-1)).flatten(0, -2), others)
 
         self.optimiser.minimise(value_loss + planner_loss + actor_loss + config.contrast * contrast)
         for target, online in ((self.target, self.value), (self.target_mixer, self.mixer)):

@@ -14,10 +14,10 @@ from marl_wm_agents.config import SequenceConfig, check_choice
 from marl_wm_agents.losses import mean_where
 from marl_wm_agents.networks import ActionDistribution, Actors, Optimiser, ReturnToGo, Scaling
 from marl_wm_agents.networks.inputs import thinned
+from marl_wm_agents.networks.scaling import scaler_of
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.episodes import Episodes
-from marl_wm_envs.nn.features import CLIP
 from marl_wm_envs.nn.layers import EnsembleLinear, FeedForward, SelfAttention, normalised
 from marl_wm_envs.nn.scaler import Scaler
 
@@ -164,4 +164,4 @@ def _scale_of_changes(data: Episodes) -> Scaler:
     """A step changes an observation by far less than it varies, so plans are made of the changes."""
     now = thinned(data.step_frames)
     counted = data.alive[now, :, None] & data.logged_frames[now + 1, None, None]
-    return Scaler.fit(data.observations[now + 1] - data.observations[now], counted, data.spec.dtype, CLIP)
+    return scaler_of(data, data.observations[now + 1] - data.observations[now], counted)

@@ -11,6 +11,7 @@ from marl_wm_agents.algorithms.offline_mappo import OfflineMAPPO, OfflineMAPPOCo
 from marl_wm_agents.batch import Batch
 from marl_wm_agents.losses import mean_where
 from marl_wm_agents.networks import Optimiser, soft_update
+from marl_wm_agents.own_model import fit_model
 from marl_wm_envs.core.errors import check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
@@ -60,7 +61,7 @@ class MARIEConfig(OfflineMAPPOConfig):
 class MARIE(OfflineMAPPO):
     """Fits its own model unless it is given one. With any other model, it is PPO in that model, and not MARIE."""
 
-    config_type = MARIEConfig
+    config_type, dynamics = MARIEConfig, TokenDynamics
     config: MARIEConfig
 
     def learn(
@@ -76,8 +77,7 @@ class MARIE(OfflineMAPPO):
         """As `Agent.learn`. Without a `model`, one with `TokenDynamics` is fitted to `dataset` first."""
         if model is None:
             self.checked_updates(dataset, updates, model)
-            options: dict[str, Any] = {"seed": self.seed, "device": self.device, "progress": progress, "run": run}
-            model = WorldModel.fit(dataset, self.config.model_config(), dynamics=TokenDynamics, **options)
+            model = fit_model(self, dataset, run, progress, config=self.config.model_config(), dynamics=self.dynamics)
         return super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
 
     def prepare(self, data: Dataset, updates: int) -> None:

@@ -14,6 +14,7 @@ from marl_wm_agents.batch import Batch
 from marl_wm_agents.checks import check_model
 from marl_wm_agents.config import ShapingConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
+from marl_wm_agents.own_model import fit_model
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
@@ -89,7 +90,7 @@ class SOLAR(CQL):
         """
         if model is None:
             self.checked_updates(dataset, updates, model)
-            model = WorldModel.fit(dataset, seed=self.seed, device=self.device, progress=progress, run=run)
+            model = fit_model(self, dataset, run, progress)
         super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
         with opened(run) as folder:
             if folder is not None:

@@ -87,7 +87,7 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
         check_counts(evaluation_episodes=self.evaluation_episodes, updates=1 if self.updates is None else self.updates)
         kind, method = self.kind, f"--method {self.method}"
         if others := [table for table in changed_tables(self) if table != table_of(kind)]:
-            raise ConfigError(f"the --{others[0]} flags need --method {others[0]}")
+            raise ConfigError("the --{0} flags need --method {0}".format(others[0].replace("_", "-")))
         config = config_of(self, kind)
         plays_task = bool(self.task) and not (self.model and is_own(self.task))  # which is then only evaluated in
         if kind.learns_online and (self.data or self.updates is not None or plays_task == bool(self.model)):

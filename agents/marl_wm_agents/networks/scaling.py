@@ -15,8 +15,18 @@ from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.nn.features import CLIP
 from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.nn.tables import Tables
+from marl_wm_envs.streams.padding import is_padded
 
 Table = TypeVar("Table", bound=Tables)
+
+
+def scaler_of(data: Episodes, values: np.ndarray, counted: np.ndarray | bool) -> Scaler:
+    """Of `values` [rows, ...] from the logs. A later task of a stream may use columns that are constant in these."""
+    scaler = Scaler.fit(values, counted, data.spec.dtype, CLIP)
+    if is_padded(data):
+        varies = scaler.std > 0
+        scaler.std[~varies] = scaler.std[varies].median() if varies.any() else 1
+    return scaler
 
 
 class Groups(Tables):
@@ -58,7 +68,7 @@ class Scaling(nn.Module):
 
         def fit(data: Episodes) -> Scaler:
             rows = thinned(data.step_frames)
-            return Scaler.fit(data.observations[rows], data.alive[rows, :, None], self.spec.dtype, CLIP)
+            return scaler_of(data, data.observations[rows], data.alive[rows, :, None])
 
         return self.table("observations", Scaler, fit)
 
@@ -66,7 +76,7 @@ class Scaling(nn.Module):
         """A layer that turns states [..., features] into standard scores."""
 
         def fit(data: Episodes) -> Scaler:
-            return Scaler.fit(data.states[thinned(data.step_frames)], True, self.spec.dtype, CLIP)
+            return scaler_of(data, data.states[thinned(data.step_frames)], True)
 
         return self.table("states", Scaler, fit)
 

@@ -169,7 +169,9 @@ class TokenDynamics(Dynamics[TokenDynamicsConfig]):
         rewards, goes_on = predictor.outcome(hidden[None, ..., 0, :])[0].unbind(3)
         of_rewards = functional.smooth_l1_loss(rewards, self.reward_scale(batch.rewards), reduction="none")
         of_endings = functional.binary_cross_entropy_with_logits(goes_on, batch.alive[:, 1:].float(), reduction="none")
-        return (of_tokens * batch.next_logged[..., None] + of_rewards + of_endings)[acting].mean()
+        shown = (acting | batch.alive[:, 1:]) & batch.next_logged[..., None]
+        asked = (acting | self.agents_join) & batch.valid[..., None]
+        return (of_tokens * shown + of_rewards * acting + of_endings)[asked].mean()
 
     def initial(self, frame: Tensor) -> Tensor:
         size = DIGITS * self.config.tokens + self.action_width + 1
@@ -197,7 +199,7 @@ class TokenDynamics(Dynamics[TokenDynamicsConfig]):
         return Prediction(
             frame=self.frame_scale.inverse(self.tokeniser.decode(torch.cat(drawn, 2))),
             rewards=self.reward_scale.mean + self.reward_scale.std * rewards,
-            alive=logits.sigmoid().where(state.alive, 0) > lot,
+            alive=logits.sigmoid().where(state.alive | self.agents_join, 0) > lot,
             memory=past[:, 1:],
             disagreement=torch.stack(entropies).mean((0, 2)),
         )

@@ -27,7 +27,7 @@ from marl_wm_envs.tasks.behaviours import Quality
 from marl_wm_envs.training.run import locked, versions
 
 TABLES = {"table.md": tables.markdown, "table.csv": tables.comma_separated, "table.tex": tables.latex}
-CURVES = "curves.png"
+CURVES, REFITS = "curves.png", "refits"
 OWN_FILES = FLAGS, SUMMARY, *TABLES, CURVES
 
 
@@ -134,7 +134,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
         return failed
 
     def _plan(self, out: Path, home: Path) -> list[Trial]:
-        """The trials in `out`. A stream's recordings are only ever added to, and so go straight to `home`."""
+        """The trials in `out`. Recordings and refits are only ever added to, and so go straight to `home`."""
         check_counts(0, retries=self.retries, seeds=min(self.seeds, default=0))
         check_counts(evaluations=self.evaluations, final_episodes=self.final_episodes)
         check_counts(**{name: n for name in ("workers", "episodes") if (n := getattr(self, name)) is not None})
@@ -145,7 +145,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
             raise ConfigError("--workers is for this machine: with --ray, the cluster's cores set the number")
         Run(out, checkpoint_seconds=self.checkpoint_seconds, tensorboard=self.tensorboard)
         self.model_config()
-        trials = stream_trials(self, out, home / RECORDINGS) if self.streams else task_trials(self, out)
+        trials = stream_trials(self, out, home / RECORDINGS) if self.streams else task_trials(self, out, home / REFITS)
         if missing := [path for path in self.data if not path.exists()]:
             raise ConfigError(f"{missing[0]} does not exist")
         if self._rival(trials) not in (methods := list(dict.fromkeys(trial.method for trial in trials))):

@@ -20,6 +20,7 @@ from marl_wm_agents.conventions import AGENT, UNSEEN_SEEDS
 from marl_wm_agents.registry import METHODS, is_agent
 from marl_wm_envs import ConfigError, behaviour_policy
 from marl_wm_envs.core.registry import import_path
+from marl_wm_envs.world_model.dynamics.registry import find_dynamics
 
 if TYPE_CHECKING:
     from marl_wm_agents.cli.sweep.command import Sweep
@@ -28,7 +29,7 @@ USUAL_ON_TASKS, USUAL_ON_STREAMS = ("bc", "cql", "cql-model"), ("comad", "scratc
 MOST_TRIALS = 10_000
 
 
-def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
+def task_trials(sweep: "Sweep", out: Path, refits: Path) -> list[Trial]:
     """Those that share a model lie far apart."""
     methods = list(map(method_name, sweep.methods or USUAL_ON_TASKS))
     _check_size(sweep.tasks or [path.stem for path in sweep.data], methods, sweep.seeds)
@@ -48,7 +49,7 @@ def task_trials(sweep: "Sweep", out: Path) -> list[Trial]:
     names = {"tasks" if sweep.tasks else "data": list(map(_folder_name, tasks))}
     _check_distinct(**names, methods=list(map(_folder_name, methods)), seeds=sweep.seeds)
     return [
-        _task_trial(sweep, task, method, seed, logs, out / _folder_name(task) / f"seed-{seed}")
+        _task_trial(sweep, task, method, seed, logs, out / _folder_name(task) / f"seed-{seed}", refits)
         for method in methods
         for task, logs in zip(tasks, sweep.data or [None] * len(tasks), strict=True)
         for seed in sweep.seeds
@@ -96,13 +97,17 @@ def stream_trials(sweep: "Sweep", out: Path, recordings: Path) -> list[Trial]:
     return trials
 
 
-def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | None, folder: Path) -> Trial:
+def _task_trial(
+    sweep: "Sweep", task: str, method: str, seed: int, logs: Path | None, folder: Path, refits: Path
+) -> Trial:
     learner, kind, training = method.removesuffix(WITH_MODEL), find_method(method), _training(sweep, seed)
     if not is_agent(kind):
         raise ConfigError(
             f"{method} is no subclass of Agent, so it goes with --streams, which also takes a task's name"
         )
     common, has_model = {name: training[name] for name in ("seed", "device")}, method != learner or kind.needs_model
+    if has_model and getattr(kind, "dynamics", None) not in (None, find_dynamics(sweep.dynamics)):
+        raise ConfigError(f"with another kind of model, {method} would not be {kind.algorithm}: {learner} fits its own")
     steps: list[tuple[Job, Path]] = []
     source: dict[str, Any] = {"data": folder / "data" / DATA}
     source |= {"data": logs, "task": task if sweep.tasks else None, "table": sweep.table} if logs else {}
@@ -112,7 +117,7 @@ def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | 
     if has_model or not sweep.tasks:
         steps.append((with_tables(Fit, fitting)(model=sweep.model, **source, **fitting), model.parent))
     if kind.learns_online:
-        source = {"task": task} if is_own(task) or not has_model else {}
+        source = {"task": task} if (sweep.tasks and is_own(task)) or not has_model else {}
     flags = _method_flags(sweep, learner) | source | (fitting if has_model else training)
     flags |= {"evaluations": sweep.evaluations * bool(sweep.tasks), "evaluation_episodes": sweep.evaluation_episodes}
     train = with_tables(Train, flags)(model=model if has_model else None, **flags)
@@ -122,7 +127,11 @@ def _task_trial(sweep: "Sweep", task: str, method: str, seed: int, logs: Path | 
     common |= {"agent": own / AGENT, "episodes": sweep.final_episodes}
     final: Job = Evaluate(task=task, **common)
     if logs and not sweep.tasks:
-        common |= {"table": sweep.table, "dynamics": sweep.dynamics, "keep_refits": folder / "refits"}
+        common |= {
+            "table": sweep.table,
+            "dynamics": sweep.dynamics,
+            "keep_refits": refits / _folder_name(task) / f"seed-{seed}",
+        }
         final = Compare(model=model, data=logs, **common)
     return Trial(task, method, seed, [*steps, (train, own), (final, own / "final")])
 

@@ -50,9 +50,10 @@ def rows_of(planned: Sequence[Trial], finished: Sequence[Trial], references: Seq
     for method in dict.fromkeys(trial.method for trial in planned if len(tasks) > 1):
         if all(trial in finished for trial in planned if trial.method == method):
             own = [row for row in rows if row["method"] == method]
-            row = {"task": OVERALL, "method": method, "measure": "score" if scales else own[0]["measure"]}
+            row = {"task": OVERALL, "method": method, "measure": own[0]["measure"]}
             row |= {"runs": sum(part["runs"] for part in own), "stale": sorted({c for p in own for c in p["stale"]})}
             if scales:  # a gain counts from the logs' return already
+                row["measure"] = f"{ESTIMATE} in score" if row["measure"] == ESTIMATE else "score"
                 lows = [scales[part["task"]][0] * (part["measure"] != ESTIMATE) for part in own]
                 row |= statistics(
                     [100 * (values_of(p) - low) / np.ptp(scales[p["task"]]) for p, low in zip(own, lows, strict=True)]

@@ -24,7 +24,7 @@ from marl_wm_agents.conventions import SUMMARY
 from marl_wm_envs.core.errors import ConfigError, MarlWmError
 from marl_wm_envs.core.files import read_json, write_text
 from marl_wm_envs.training.identity import digest
-from marl_wm_envs.training.run import locked
+from marl_wm_envs.training.run import locked, read_manifest
 from marl_wm_envs.training.source import source_hash
 
 JOBS: dict[str, type[Job]] = {kind.__name__.lower(): kind for kind in (Record, Fit, Train, Evaluate, Compare, Stream)}
@@ -59,6 +59,7 @@ class Trial(NamedTuple):
     def stale_commits(self) -> set[str]:
         """Of a finished trial: those of its steps that other code than today's has made."""
         made_by = [read_json(file_of(folder, job.name, SUMMARY)).get("versions", {}) for job, folder in self.steps]
+        made_by += read_manifest(self.folder)["versions"]  # it may have been resumed by other code
         return {own.get("commit") or "unknown" for own in made_by if own.get("source") != source_hash()}
 
     def is_finished(self, hashes: dict[object, list[str]]) -> bool:
