@@ -86,7 +86,6 @@ nav:
       - benchmarks.md
       - degraded-results.md
       - decision-results.md
-      - baseline-results.md
       - shaping-results.md
       - continual-results.md
       - speed.md
