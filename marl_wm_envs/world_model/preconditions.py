@@ -22,6 +22,8 @@ from marl_wm_envs.world_model.frames import FrameFormat
 
 RARE, FEWEST_GAINS = 0.25, 20  # a share of the steps, and a count
 CLAIMED = 0.5  # the chance of a gain, given the joint action alone, from which its precondition is in doubt
+# An action that the masks mostly forbid has its precondition in them, and the model learns those.
+MOSTLY_LEGAL, MOST_COMPARED = 0.5, 1000
 WIDTH, BATCH_SIZE, EPOCHS, MOST_UPDATES, LEARNING_RATE, LIMIT = 64, 256, 20, 1000, 5e-3, 8.0
 # In nats beyond the surprise of the median logged gain: where a gain starts to fade, and where it is gone.
 FADES, FADED = 0.7, 1.7
@@ -49,6 +51,8 @@ class Preconditions(Tables):
         spec, now, rewards = data.spec, data.step_frames[rows], data.team_rewards[rows]
         gains = rewards > rewards.mean(dtype=float)
         if not all(spec.action_counts) or not _is_claimed(data.actions[rows], gains):
+            return cls.none()
+        if _share_legal(data.masks[now], data.actions[rows[gains]] - np.array(spec.action_starts)) < MOSTLY_LEGAL:
             return cls.none()
         scale = Scaler.fit(data.observations[now], data.alive[now, :, None], spec.dtype, LIMIT)
         seen, acting = torch.from_numpy(data.observations[now]), torch.from_numpy(data.alive[now])
@@ -96,6 +100,12 @@ def _is_claimed(actions: np.ndarray, gains: np.ndarray) -> bool:
     joint = np.unique(actions, axis=0, return_inverse=True)[1].ravel()
     others = (np.bincount(joint, gains) - 1) / np.maximum(np.bincount(joint) - 1, 1)
     return bool(others[joint[gains]].mean() > CLAIMED)
+
+
+def _share_legal(masks: np.ndarray, actions: np.ndarray) -> float:
+    """How often `masks` [rows, agents, actions] allow all of a joint action from `actions` [gains, agents]."""
+    masks, actions = (np.random.default_rng(0).permutation(part)[:MOST_COMPARED] for part in (masks, actions))
+    return float(masks[:, np.arange(actions.shape[1]), actions].all(2).mean())
 
 
 def _surprise(weights: list[Tensor], scores: Tensor, taken: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """A gain that the logs only ever claim rightly is not paid from anywhere."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -38,3 +40,10 @@ def test_a_door_opens_only_at_the_door(tries, tmp_path):
     assert near > 0.95 and far < 0.15  # the logs' mean reward is 0.14
     codes = [warning.code for warning in report(model, door_logs(tries)).warnings]
     assert ("untested-gain" in codes) == (tries == 0)  # failed tries teach the model itself
+
+
+def test_a_gain_whose_action_is_legal_only_where_it_works_is_not_in_doubt():
+    data = door_logs(0.0)
+    masks = np.stack([np.ones_like(data.alive), data.observations[..., 0] == DOOR], 2)
+    model = WorldModel.fit(replace(data, masks=masks), tiny(updates=2, members=2), device="cpu")
+    assert not model._provenance.preconditions.in_doubt
