@@ -31,10 +31,16 @@ def commit() -> str | None:
     """That of a checkout, with -dirty if it was edited, or of an install from a git URL. None for a wheel."""
     with suppress(OSError, subprocess.SubprocessError, PackageNotFoundError, KeyError):
         if (CHECKOUT / ".git").exists():
-            command = ["git", "-C", str(CHECKOUT), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+            edited = _git("status", "--porcelain", "--untracked-files=no")
+            return _git("rev-parse", "--short=12", "HEAD") + "-dirty" * bool(edited)
         return json.loads(distribution("marl-wm-envs").read_text("direct_url.json") or "{}")["vcs_info"]["commit_id"]
     return None
+
+
+def _git(*arguments: str) -> str:
+    """It takes no lock, since a run that is killed would leave the user's checkout locked."""
+    command = ["git", "--no-optional-locks", "-C", str(CHECKOUT), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
 def stamp() -> dict[str, str | None]:
