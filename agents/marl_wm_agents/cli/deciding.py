@@ -54,7 +54,7 @@ class Compare(ReadsLogs, UsesModels, LoadsAgent):
             if name in policies:
                 raise ConfigError(f"two of the --policies are called {name!r}")
             policies[name] = self._policy(source, model.spec)
-        (data,), sizes = self.read_logs(), {"refits": self.refits, "episodes": self.episodes}
+        data, sizes = self.read(self.data, like=model.spec), {"refits": self.refits, "episodes": self.episodes}
         result = compare(model, data, policies, seed=self.seed, **sizes, keep_refits=self.keep_refits, progress=True)
         self.begin(out, [data])
         result.save(out)

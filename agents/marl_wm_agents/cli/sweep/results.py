@@ -43,10 +43,9 @@ def rows_of(planned: Sequence[Trial], finished: Sequence[Trial], references: Seq
             row["verdicts"] = [found["verdict"] for found in compared]
         rows.append({"task": task, "method": method, **row, **statistics([values_of(row)]), **origins(trials)})
     scales = dict(zip(tasks, np.reshape(references, (-1, 2)), strict=False))
-    with suppress(ConfigError):
-        scales = scales or {
-            trial.task: np.array(reference_returns(trial.task)) for trial in planned if trial.has_real_task
-        }
+    if not scales and planned[0].has_real_task:
+        with suppress(ConfigError):
+            scales = {task: np.array(reference_returns(task)) for task in tasks}
     for method in dict.fromkeys(trial.method for trial in planned if len(tasks) > 1):
         if all(trial in finished for trial in planned if trial.method == method):
             own = [row for row in rows if row["method"] == method]
