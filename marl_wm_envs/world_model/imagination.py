@@ -74,7 +74,7 @@ class Stepper:
     """The part of a step that no option changes. A model has one, which all its environments share."""
 
     def __init__(self, dynamics: Dynamics, provenance: Provenance) -> None:
-        self.dynamics, self.provenance = dynamics, provenance
+        self.dynamics, self.provenance, self.has_trips = dynamics, provenance, provenance.trips.exist
         self.step: Callable[..., tuple[Step, Tensor]] = Fused(self._step) if dynamics.accelerated else self._step
         self.uncertainty: Callable[..., Tensor] = (
             Fused(self._uncertainty) if dynamics.accelerated else self._uncertainty
@@ -97,6 +97,8 @@ class Stepper:
         """The step with no time limit, and the lowest rewards [batch, agents] that a member expects."""
         encoded = self.dynamics.format.encode_actions(actions, state.alive)
         found, strayed = self._predict(state, encoded, generator)
+        if self.has_trips:
+            found = self.provenance.trips.applied(self.dynamics.format, state.alive, found)
         unmet = self.provenance.preconditions.unmet(self.dynamics.format, state.frame, encoded)
         assert found.truncated is not None
         after = ModelState(found.frame, found.alive, state.steps + 1, found.memory, strayed)

@@ -15,6 +15,7 @@ from marl_wm_envs.world_model.dynamics.ensemble.model import Ensemble
 from marl_wm_envs.world_model.frames import FrameFormat
 from marl_wm_envs.world_model.preconditions import Preconditions
 from marl_wm_envs.world_model.support import Support
+from marl_wm_envs.world_model.trips import Trips
 
 RENAMED = {
     "dynamics": "transition",
@@ -38,6 +39,7 @@ def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dic
     format = FrameFormat(TaskSpec.from_dict(header["spec"]))
     added = Support.unknown(format).state_dict(prefix="provenance.support.")
     added |= Preconditions.none().state_dict(prefix="provenance.preconditions.")
+    added |= Trips.none(format).state_dict(prefix="provenance.trips.")
     added["provenance.mean_rewards"] = found["provenance.reward_std"].new_zeros(format.spec.n_agents)
     for name, means in found.items():
         if name.endswith(".head.targets.mean"):

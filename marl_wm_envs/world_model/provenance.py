@@ -15,6 +15,7 @@ from marl_wm_envs.world_model.dynamics.base import Dynamics, Prediction
 from marl_wm_envs.world_model.frames import FrameFormat, ModelState
 from marl_wm_envs.world_model.preconditions import Preconditions
 from marl_wm_envs.world_model.support import Support
+from marl_wm_envs.world_model.trips import Trips
 
 MOST_STARTS = 10_000
 TYPICAL_FRAMES = 256
@@ -38,6 +39,7 @@ class Provenance(Tables):
     mean_rewards: Tensor  # [agents]
     support: Support
     preconditions: Preconditions
+    trips: Trips
 
     @classmethod
     def of(
@@ -68,6 +70,7 @@ class Provenance(Tables):
             mean_rewards=(data.rewards[training] * acting).sum(0, float) / np.maximum(acting.sum(0), 1),
             support=Support.fit(format := FrameFormat(data.spec), data, np.union1d(training, held_out)),
             preconditions=Preconditions.fit(format, data, training, dynamics.config.updates, trainer),
+            trips=Trips.fit(format, data, np.union1d(training, held_out)),
         )
 
     def include(self, format: FrameFormat, earlier: "Provenance") -> None:
@@ -79,7 +82,9 @@ class Provenance(Tables):
         ):
             both = torch.cat([getattr(earlier, name).cpu(), getattr(self, name)])
             setattr(self, name, both[np.sort(np.random.default_rng(0).permutation(len(both))[:most])])
-        self.support = self.support.joined(format, deepcopy(earlier.support).cpu())
+        support, trips = (deepcopy(part).cpu() for part in (earlier.support, earlier.trips))
+        self.trips = self.trips.joined(self.support, trips, support)
+        self.support = self.support.joined(format, support)
 
     def uncertainty(self, prediction: Prediction, strayed: Tensor | float = 0.0) -> Tensor:
         """[batch], from 0 to 1, and the same on every task: at most 1% of the held-out steps lie above 0.5."""
