@@ -52,22 +52,24 @@ ONE_SEED = ("madiff", "marie", "ant-medium")
 TUNING_SEED, TUNING_SHARE, CURVE = 100, 0.5, (0.5, 0.75)
 
 
-def logs_of(name: str, seed: int) -> Dataset:
+def logs_of(folder: Path, name: str, seed: int) -> Dataset:
     task, quality = LOGS[name]
     if quality is None:
         return Dataset.load(real_logs(f"{name}.h5"), task)
-    return record(make(task), behaviour_policy(task, quality), 100 if task == ANT else 2000, seed)
+    with locked(kept := folder / f"{name}-{seed}", wait=True):
+        if not (path := kept / "data.h5").exists():
+            record(make(task), behaviour_policy(task, quality), 100 if task == ANT else 2000, seed).save(path)
+    return Dataset.load(path)
 
 
 def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     """A `row` is a method and its setting's value. On the tuning seed it gets a share of its updates."""
     torch.set_num_threads(1)
-    (method, value), data, task = row.split(), logs_of(name, seed), LOGS[name][0]
+    (method, value), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
     kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
     agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
     updates = round(agent.config.updates * (TUNING_SHARE if seed == TUNING_SEED else 1))
-    if method in ("solar", "marie"):
-        options = {"config": agent.config.model_config(), "dynamics": "marie"} if method == "marie" else {}
+    if (options := agent.own_model()) is not None:
         with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
             if not (path := kept / "model.safetensors").exists():
                 WorldModel.fit(data, **options, seed=seed, device="cpu").save(path)

@@ -41,7 +41,7 @@ from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training import checkpoint
 from marl_wm_envs.training.identity import code_identity, digest, fingerprint, is_users_code
 from marl_wm_envs.training.loop import LOG_EVERY, Loop, Metrics
-from marl_wm_envs.training.run import LAST_AGENT, Run
+from marl_wm_envs.training.run import CHECKPOINTS, LAST_AGENT, Run
 from marl_wm_envs.training.state import (
     PLAIN,
     Attributes,
@@ -158,6 +158,10 @@ class Agent(SavedAttributes, BatchPolicy, Generic[Config]):
             return Replay(data, actions, returns, 0.0 if returns is None else self.gamma)
         return ImaginedReplay(data, actions, returns, model, self.live_policy, self._settings)
 
+    def own_model(self) -> dict[str, Any] | None:
+        """Arguments of `WorldModel.fit`, for a method that fits a world model when `learn` is given none."""
+        return None
+
     def check_sources(self, dataset: Dataset, model: WorldModel | None) -> None:
         """Raise if `learn` cannot use them."""
         if hasattr(self, "scaling"):
@@ -212,6 +216,10 @@ class Agent(SavedAttributes, BatchPolicy, Generic[Config]):
             after_update: Called with the number of this call's updates so far.
         """
         updates = self.checked_updates(dataset, updates, model)
+        if model is None and (options := self.own_model()) is not None:
+            model = WorldModel.fit(
+                dataset, **options, seed=self.seed, device=self.device, progress=progress, run=self._model_run(run)
+            )
 
         def after_step(done: int) -> None:
             assert after_update is not None
@@ -408,6 +416,12 @@ class Agent(SavedAttributes, BatchPolicy, Generic[Config]):
     @property
     def _settings(self) -> Any:
         return self.config
+
+    def _model_run(self, run: Run | PathLike | None) -> Run | PathLike | None:
+        """A later call to `learn`, as along a stream, fits in a folder of its own within the run's."""
+        if run is None or not self.updates_done:
+            return run
+        return (run if isinstance(run, Run) else Run(run)).folder / CHECKPOINTS / f"{self.run_stage}-model"
 
     def _fused_act(self) -> Callable[..., Any]:
         self._acting = self._acting or Fused(self._without_training().act)

@@ -70,6 +70,16 @@ class Replay:
         """`size` single steps, or as many sequences of at most `length` steps. No sequence crosses an episode's end."""
         return self.take(self.steps, *self.draw(size, length))
 
+    def targets(self, batch: Batch, later: Tensor) -> Tensor:
+        """The rewards plus the discounted next values `later`: the team's [...], or each agent's [..., agents].
+
+        Those are held within `value_bounds`, or errors that an actor seeks out would feed on themselves.
+        """
+        rewards, continues = batch.rewards, batch.continues
+        if later.ndim > rewards.ndim:
+            rewards, continues = rewards[..., None], continues[..., None]
+        return rewards + self.gamma * continues * later.clamp(*self.value_bounds)
+
     def draw(self, size: int, length: int | None) -> tuple[Tensor, Tensor]:
         """The indices of steps, and which of them are valid. Both are [size] or [size, time]."""
         if length is None:

@@ -60,3 +60,12 @@ def test_help_shows_a_methods_flags_only_on_request(command, capsys):
     common, own = shown(), shown("--method", AGENT)
     assert "--evaluations" in common and "--cql." not in common + own and "--comad." not in common + own
     assert "--recurrentqmix.alpha" in own and "actions that the logs did not take" in " ".join(own.split())
+
+
+def test_a_class_that_is_named_like_a_baseline_keeps_its_own_flags(tmp_path, monkeypatch):
+    (tmp_path / "namesake.py").write_text("from own_agent import RecurrentQMIX\nclass IQL(RecurrentQMIX): ...\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(Path.cwd())
+    logs("foraging", 30).save(data := tmp_path / "data.h5")
+    summary = run(f"train {data} --method namesake:IQL --iql.alpha 0.5 --updates 2", tmp_path / "agent")
+    assert summary["config"]["alpha"] == 0.5 and "expectile" not in summary["config"]

@@ -63,7 +63,7 @@ class BCQ(Agent[BCQConfig]):
         now, after = batch.now, batch.next
         with torch.no_grad():
             later = self.target_mixer(batch.of_next(self._best_values) * after.alive, self.scale_states(after.states))
-            targets = batch.rewards + self.gamma * batch.continues * later.clamp(*self.replay.value_bounds)
+            targets = self.replay.targets(batch, later)
 
         taken = self.critics(self.critics.encode(now.observations), batch.actions)[0]
         errors = self.mixer(taken * now.alive, self.scale_states(now.states)) - targets

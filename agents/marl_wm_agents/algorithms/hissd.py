@@ -101,7 +101,7 @@ class HiSSD(Agent[HiSSDConfig]):
         config, now, acting = self.config, batch.now, batch.acting
         with torch.no_grad():
             later = batch.of_next(lambda frames: _team_value(self.target, self.target_mixer, frames))
-            targets = batch.rewards + self.gamma * batch.continues * later.clamp(*self.replay.value_bounds)
+            targets = self.replay.targets(batch, later)
         surprises = targets - _team_value(self.value, self.mixer, now)
         value_loss = mean_where(batch.valid, expectile_loss(surprises, config.expectile))
 

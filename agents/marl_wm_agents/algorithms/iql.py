@@ -57,8 +57,7 @@ class IQL(Agent[IQLConfig]):
         with torch.no_grad():
             taken = self.target(self.target.encode(now.observations), batch.actions).amin(0)
             later = batch.of_next(lambda frames: self.value(self.critics.encode(frames.observations).features))
-            later = own_or_teams(later[..., 0], batch.next.alive).clamp(*self.replay.value_bounds)
-            targets = batch.rewards[..., None] + self.gamma * batch.continues[..., None] * later
+            targets = self.replay.targets(batch, own_or_teams(later[..., 0], batch.next.alive))
 
         seen = self.critics.encode(now.observations)
         advantages = taken - self.value(seen.features)[..., 0]

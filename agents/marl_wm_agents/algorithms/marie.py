@@ -1,6 +1,5 @@
 """MARIE (Zhang et al., 2024): PPO in the imagination of a Transformer over tokens, which is `TokenDynamics`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,13 +10,9 @@ from marl_wm_agents.algorithms.offline_mappo import OfflineMAPPO, OfflineMAPPOCo
 from marl_wm_agents.batch import Batch
 from marl_wm_agents.losses import mean_where
 from marl_wm_agents.networks import Optimiser, soft_update
-from marl_wm_agents.own_model import fit_model
 from marl_wm_envs.core.errors import check_range
-from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
-from marl_wm_envs.training.run import Run
 from marl_wm_envs.world_model.dynamics.tokens import TokenDynamics, TokenDynamicsConfig
-from marl_wm_envs.world_model.model import WorldModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,21 +59,8 @@ class MARIE(OfflineMAPPO):
     config_type, dynamics = MARIEConfig, TokenDynamics
     config: MARIEConfig
 
-    def learn(
-        self,
-        dataset: Dataset,
-        updates: int | None = None,
-        *,
-        model: WorldModel | None = None,
-        progress: bool = False,
-        run: Run | PathLike | None = None,
-        after_update: Callable[[int], None] | None = None,
-    ) -> Self:
-        """As `Agent.learn`. Without a `model`, one with `TokenDynamics` is fitted to `dataset` first."""
-        if model is None:
-            self.checked_updates(dataset, updates, model)
-            model = fit_model(self, dataset, run, progress, config=self.config.model_config(), dynamics=self.dynamics)
-        return super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
+    def own_model(self) -> dict[str, Any]:
+        return {"config": self.config.model_config(), "dynamics": self.dynamics}
 
     def prepare(self, data: Dataset, updates: int) -> None:
         networks = nn.ModuleList([self.actors, self.team, self.value])

@@ -120,7 +120,7 @@ class ODIS(Agent[ODISConfig]):
             skills = self.skill_encoder(now, batch.actions).sample(greedy=True)
             online, target = batch.of_next(lambda f: [q(f.observations)[0] for q in (self.values, self.target)])
             later = mixed(double_q(online, target, online.isfinite()), *self.target_mixer(batch.next))
-            targets = batch.rewards + self.gamma * batch.continues * later.clamp(*self.replay.value_bounds)
+            targets = self.replay.targets(batch, later)
 
         (utilities, guess, _), mixing = self.values(now.observations), self.mixer(now)
         errors = mixed((utilities * skills).sum(-1), *mixing) - targets

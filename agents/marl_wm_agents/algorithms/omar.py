@@ -69,8 +69,7 @@ class OMAR(Agent[OMARConfig]):
             policy = batch.of_next(lambda frames: self.actors(frames.observations, frames.masks)[0])
             seen = batch.of_next(lambda frames: self.target.encode(frames.observations)._replace(memory=None))
             later = self.target(seen, self.codec.clipped(policy.with_std(SMOOTHING).sample())).amin(0)
-            later = own_or_teams(later, batch.next.alive).clamp(*self.replay.value_bounds)
-            targets = batch.rewards[..., None] + self.gamma * batch.continues[..., None] * later
+            targets = self.replay.targets(batch, own_or_teams(later, batch.next.alive))
 
         policy, seen = self.actors(now.observations, now.masks)[0], self.critics.encode(now.observations)
         options = Options.drawn(policy.with_std(1.0), self.codec, config.action_samples)

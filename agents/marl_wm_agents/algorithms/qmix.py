@@ -61,7 +61,7 @@ class QMIX(Agent[QMIXConfig]):
             online, target = batch.of_next(self._online_and_target)
             later = double_q(online, target, after.masks)
             later = self.target_mixer(later * after.alive, self.scale_states(after.states))
-            targets = batch.rewards + self.gamma * batch.continues * later.clamp(*self.replay.value_bounds)
+            targets = self.replay.targets(batch, later)
 
         taken = (self.utilities.encode(now.observations).scores * batch.actions).sum(-1)
         errors = self.mixer(taken, self.scale_states(now.states)) - targets

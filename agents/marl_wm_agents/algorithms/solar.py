@@ -14,7 +14,6 @@ from marl_wm_agents.batch import Batch
 from marl_wm_agents.checks import check_model
 from marl_wm_agents.config import ShapingConfig
 from marl_wm_agents.imagined_replay import ImaginedReplay
-from marl_wm_agents.own_model import fit_model
 from marl_wm_envs.core.errors import ConfigError, check_counts, check_range
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.data.dataset import Dataset
@@ -88,14 +87,14 @@ class SOLAR(CQL):
         Without a `model`, one is fitted to `dataset` first. `run` is a folder for metrics, checkpoints and the figure
         of `draw`, from which the same call resumes.
         """
-        if model is None:
-            self.checked_updates(dataset, updates, model)
-            model = fit_model(self, dataset, run, progress)
         super().learn(dataset, updates, model=model, progress=progress, run=run, after_update=after_update)
         with opened(run) as folder:
             if folder is not None:
                 self.draw(folder.folder / FIGURE)
         return self
+
+    def own_model(self) -> dict[str, Any]:
+        return {}
 
     def check_sources(self, dataset: Dataset, model: WorldModel | None) -> None:
         super().check_sources(dataset, model)

@@ -52,7 +52,7 @@ class TD3BC(Agent[TD3BCConfig]):
             policy = batch.of_next(lambda frames: self.target_actors(frames.observations, frames.masks)[0])
             actions = self.codec.clipped(policy.with_std(config.smoothing).sample())
             later = self.target(after.states, after.observations, after.alive, actions).amin(0)
-            targets = batch.rewards + self.gamma * batch.continues * later.clamp(*self.replay.value_bounds)
+            targets = self.replay.targets(batch, later)
 
         tokens = self.critic.tokens(now.states, now.observations)
         errors = self.critic.value_of(tokens, now.alive, batch.actions) - targets

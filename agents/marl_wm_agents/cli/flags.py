@@ -78,8 +78,9 @@ def with_tables(command: Any, given: Mapping[str, Any], named: Collection[str] =
     own, named = {part.name for part in fields(command)}, set(map(_field_name, named))
     kinds = []
     if hasattr(command, "methods_in"):
-        bundled = [name for name in METHODS.bundled if _field_name(name) in {*named, *map(_field_name, given)}]
-        kinds = list(map(find_method, [*command.methods_in(given), *bundled]))
+        kinds = list(map(find_method, command.methods_in(given)))
+        unclaimed = {*named, *map(_field_name, given)} - set(map(table_of, kinds))  # a user's own IQL keeps its name
+        kinds += [find_method(name) for name in METHODS.bundled if _field_name(name) in unclaimed]
     tables: dict[str, type] = {}
     for kind in filter(is_agent, kinds):
         if (name := str(table_of(kind))) in own or tables.setdefault(name, kind.config_type) is not kind.config_type:
