@@ -44,7 +44,8 @@ ROWS: dict[str, tuple[type[Task], Logging]] = {
 # These differ from the clean row in their logs alone, so PPO in the true task is the same run.
 SAME_TASK = {"short": "clean", "narrow": "clean"}
 # "true" is PPO in the true task, and "offline" is BC against CQL with the model that has no Layout.
-PLAIN, DECLARED, TRUE, OFFLINE = CELLS = "plain", "layout", "true", "offline"
+# "pessimistic" is the same with pessimism=1.
+PLAIN, DECLARED, TRUE, OFFLINE, PESSIMISTIC = CELLS = "plain", "layout", "true", "offline", "pessimistic"
 STEPS, BAND_STARTS = 600_000, 96
 PLAYED = {OnParticles: 2000, ForagingTask: 500, AntTask: 60}
 GAIT_NOISES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
@@ -94,7 +95,7 @@ class Cell:
         policy = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, self.seed, STEPS)
         return figures | self.judged(model, policy)
 
-    def offline(self) -> Figures:
+    def offline(self, pessimism: float | None = None) -> Figures:
         data = self.task.logs(self.seed)
         model = (
             WorldModel.load(self.path, "cpu")
@@ -102,14 +103,15 @@ class Cell:
             else WorldModel.fit(data, seed=self.seed, device="cpu")
         )
         clone = BC(BCConfig(recurrent=True), seed=self.seed, device="cpu").learn(data)
-        agent = CQL(CQLConfig(recurrent=True), seed=self.seed, device="cpu").learn(data, model=model)
+        config = CQLConfig(recurrent=True, pessimism=pessimism)
+        agent = CQL(config, seed=self.seed, device="cpu").learn(data, model=model)
         return {"clone": self.real(clone.policy())} | self.judged(model, agent.policy())
 
 
 def measure(folder: Path, row: str, cell: str, seed: int) -> Figures:
     torch.set_num_threads(1)
     own = Cell(row, cell == DECLARED, seed, folder)
-    return {TRUE: own.true, OFFLINE: own.offline}.get(cell, own.imagined)()
+    return {TRUE: own.true, OFFLINE: own.offline, PESSIMISTIC: partial(own.offline, 1.0)}.get(cell, own.imagined)()
 
 
 def lines(results: Results) -> Iterator[str]:
@@ -138,19 +140,20 @@ def lines(results: Results) -> Iterator[str]:
         cells = [part for cell in (PLAIN, DECLARED) for part in (scores(row, cell, "real"), gaps(row, cell))]
         texts = [shown(part) if part.ndim == 1 else "" for part in [scores(row, TRUE, "real"), *cells]]
         yield f"| {row} | {' | '.join(texts)} |"
-    yield "\n| Logs | Chosen | Seconds to fit | Bands at 1, 5 and 20 steps, % | BC | CQL: real | Imagined less real |"
-    yield "|---" * 7 + "|"
+    yield "\n| Logs | Chosen | Seconds to fit | Bands at 1, 5 and 20 steps, % |"
+    yield "|---" * 4 + "|"
     for row, cells in results.items():
         if runs := [run for cell in (PLAIN, DECLARED) for run in cells.get(cell, {}).values()]:
             chosen = " or ".join(sorted({run["model"].partition(",")[0] for run in runs}))
             seconds = [run["seconds"] for run in runs]
             covered = [[100 * run["bands"][key] for run in runs if key in run["bands"]] for key in ("1", "5", "20")]
             spans = [f"{min(part):.0f} to {max(part):.0f}" for part in (seconds, *covered) if part]
-            offline = [
-                shown(part)
-                for part in (scores(row, OFFLINE, "clone"), scores(row, OFFLINE, "real"), gaps(row, OFFLINE))
-            ]
-            yield f"| {row} | {chosen} | {spans[0]} | {', '.join(spans[1:])} | {' | '.join(offline)} |"
+            yield f"| {row} | {chosen} | {spans[0]} | {', '.join(spans[1:])} |"
+    yield "\n| Logs | Pessimism | BC | CQL: real | Imagined less real |\n" + "|---" * 5 + "|"
+    for row in results:
+        for cell, pessimism in ((OFFLINE, None), (PESSIMISTIC, 1)):
+            parts = scores(row, cell, "clone"), scores(row, cell, "real"), gaps(row, cell)
+            yield f"| {row} | {pessimism} | {' | '.join(map(shown, parts))} |"
 
 
 def main(

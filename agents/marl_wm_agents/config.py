@@ -124,8 +124,8 @@ class RolloutConfig(NetworkConfig):
     """With a model: rollouts in each round."""
     rollout_horizon: int | None = None
     """With a model: the most steps in a rollout. By default 5, or 12 for an agent that learns from sequences."""
-    pessimism: float | None = 1.0
-    """With a model: the weight of the uncertainty penalty on its pessimistic rewards, or None for its plain ones."""
+    pessimism: float | None = None
+    """With a model: None for its plain rewards, or the weight of the uncertainty penalty on its pessimistic ones."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from marl_wm_agents import BC, CQL, OMIGA, BCConfig, CQLConfig, load_agent
+from marl_wm_agents import BC, CQL, OMIGA, BCConfig, CQLConfig
 from marl_wm_agents.networks.inputs import sharing_groups
 from marl_wm_envs import ConfigError, DataError, Dataset, Layout, Slot, evaluate, make, record
 from marl_wm_envs.core.policy import RandomPolicy
@@ -134,15 +134,6 @@ def test_cql_learns_from_rollouts_what_the_logs_never_show():
     assert evaluate(Corridor(), agent, 60, seed=1).mean > 0.95
     assert {(episodes, horizon, pessimism) for episodes, horizon, _, pessimism in model.calls} == {(500, 5, 0.5)}
     assert len({seed for _, _, seed, _ in model.calls}) == 4
-
-
-@pytest.mark.parametrize(("changes", "asked"), [({}, 1), ({"pessimism": None}, None)])
-def test_rollouts_are_pessimistic_unless_plain_ones_are_asked_for(changes, asked, tmp_path):
-    data = random_logs(Corridor(), 5)
-    model = PerfectModel(data.spec)
-    cql(updates=1, rollout_episodes=2, **changes).learn(data, model=model).save(tmp_path / "agent")
-    load_agent(tmp_path / "agent").learn(data, model=model)
-    assert [call[-1] for call in model.calls] == [asked] * 2
 
 
 def test_cql_refuses_a_model_of_another_task():

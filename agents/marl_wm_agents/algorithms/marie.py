@@ -37,8 +37,6 @@ class MARIEConfig(OfflineMAPPOConfig):
     """The most steps in a rollout."""
     sequence_length: int = 15
     """The most steps in a sequence."""
-    pessimism: float | None = None
-    """The weight of an uncertainty penalty. MARIE has none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
