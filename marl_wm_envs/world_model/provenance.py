@@ -82,7 +82,7 @@ class Provenance(Tables):
         ):
             both = torch.cat([getattr(earlier, name).cpu(), getattr(self, name)])
             setattr(self, name, both[np.sort(np.random.default_rng(0).permutation(len(both))[:most])])
-        support, trips = (deepcopy(part).cpu() for part in (earlier.support, earlier.trips))
+        support, trips = deepcopy(earlier.support).cpu(), deepcopy(earlier.trips).cpu()
         self.trips = self.trips.joined(self.support, trips, support)
         self.support = self.support.joined(format, support)
 
