@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 import tyro
 
+from lockstep import returns_of
 from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean
 from marl_wm_agents.registry import METHODS
-from marl_wm_envs import Dataset, WorldModel, behaviour_policy, evaluate, make, record
+from marl_wm_envs import Dataset, WorldModel, behaviour_policy, make, record
 from marl_wm_envs.streams.named import reference_returns
 from marl_wm_envs.training.run import locked
 from marl_wm_envs.training.source import source_hash
@@ -29,27 +29,29 @@ LOGS = {
     "grid-cn-2-expert": ("grid-cn/2", None),
 }
 """The task, and the bundled behaviour that is recorded. The others are ODIS's files."""
-UNTUNED = "grid-cn-2-expert"  # it shows what the defaults do
+EXPERT = "grid-cn-4-expert", "grid-cn-2-expert"  # the defaults run on these, whatever the tuning finds
+UNTUNED = "grid-cn-2-expert"
 KNOBS = {
-    "bc": ("learning_rate", (3e-3, 1e-3, 1e-2)),
-    "cql": ("alpha", (0.03, 0.003, 0.3)),
-    "solar": ("alpha", (0.03, 0.003, 0.3)),
-    "iql": ("beta", (3.0, 1.0, 10.0)),
+    "bc": ("learning_rate", (1e-3, 3e-3, 1e-2)),
+    "cql": ("alpha", (0.003, 0.03, 0.3)),
+    "solar": ("alpha", (0.003, 0.03, 0.3)),
+    "iql": ("beta", (1.0, 3.0, 10.0)),
     "td3bc": ("alpha", (2.5, 25.0, 250.0)),
-    "omar": ("alpha", (0.3, 0.03, 3.0)),
-    "qmix": ("epsilon", (0.05, 0.0, 0.2)),
-    "bcq": ("threshold", (0.4, 0.1, 0.7)),
-    "icq": ("temperature", (0.5, 0.15, 1.5)),
+    "omar": ("alpha", (0.03, 0.3, 3.0)),
+    "qmix": ("target_rate", (0.003, 0.02, 0.1)),
+    "bcq": ("threshold", (0.1, 0.4, 0.7)),
+    "icq": ("temperature", (0.15, 0.5, 1.5)),
     "mappo-offline": ("clip", (0.2, 0.5, 0.9)),
     "madt": ("optimism", (0.9, 0.99, 0.999)),
     "madiff": ("optimism", (0.9, 0.99, 0.999)),
-    "marie": ("cloning", (0.3, 0.03, 1.0)),
-    "odis": ("alpha", (0.3, 0.03, 3.0)),
-    "hissd": ("learning_rate", (3e-3, 1e-3, 1e-2)),
+    "marie": ("cloning", (0.03, 0.3, 1.0)),
+    "odis": ("alpha", (0.003, 0.03, 0.3)),
+    "hissd": ("learning_rate", (1e-3, 3e-3, 1e-2)),
 }
-"""Each method's one tuned setting, and its three values. The first is the default, which wins a tie."""
+"""Each method's one tuned setting, and its three values. One is the default, which wins a tie."""
 ONE_SEED = ("madiff", "marie", "ant-medium")
-TUNING_SEED, TUNING_SHARE, CURVE = 100, 0.5, (0.5, 0.75)
+TUNING_SEED, TUNING_UPDATES, CURVE = 100, 1000, (0.5, 0.75)
+EPISODES, ANT_EPISODES = 400, 12
 
 
 def logs_of(folder: Path, name: str, seed: int) -> Dataset:
@@ -63,12 +65,12 @@ def logs_of(folder: Path, name: str, seed: int) -> Dataset:
 
 
 def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
-    """A `row` is a method and its setting's value. On the tuning seed it gets a share of its updates."""
+    """A `row` is a method and its setting's value. On the tuning seed all get the same few updates."""
     torch.set_num_threads(1)
     (method, value), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
     kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
     agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
-    updates = round(agent.config.updates * (TUNING_SHARE if seed == TUNING_SEED else 1))
+    updates = TUNING_UPDATES if seed == TUNING_SEED else agent.config.updates
     if (options := agent.own_model()) is not None:
         with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
             if not (path := kept / "model.safetensors").exists():
@@ -76,9 +78,8 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
         model = WorldModel.load(path, "cpu")
 
     def score(share: float) -> float:
-        with closing(make(task)) as env:
-            episodes = round(share * (20 if task == ANT else 200))
-            return 100 * (evaluate(env, agent.policy(), episodes, EVALUATION_SEED + seed).mean - low) / (high - low)
+        episodes = round(share * (ANT_EPISODES if task == ANT else EPISODES))
+        return 100 * (returns_of(task, agent.policy(), episodes, EVALUATION_SEED + seed).mean() - low) / (high - low)
 
     def after_update(done: int) -> None:
         if seed != TUNING_SEED and done in (round(share * updates) for share in CURVE):
@@ -90,9 +91,13 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     return figures | {"score": score(1), "logged": 100 * (float(data.returns.mean()) - low) / (high - low)}
 
 
+def default(method: str) -> str:
+    return f"{method} {getattr(METHODS.find(method).config_type(), KNOBS[method][0])}"
+
+
 def chosen(results: Results, name: str, method: str) -> str:
     """The row with the best value on the tuning seed, or with the default if that has not run."""
-    rows = [f"{method} {value}" for value in KNOBS[method][1]]
+    rows = [default(method), *(f"{method} {value}" for value in KNOBS[method][1])]
     tried = [results.get(name, {}).get(row, {}).get(str(TUNING_SEED), {}).get("score") for row in rows]
     return rows[0] if None in tried else rows[np.argmax(tried)]
 
@@ -138,10 +143,11 @@ def main(
     tuned = [pair for pair in pairs if tune and pair[0] != UNTUNED]
     results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in tuned for value in KNOBS[method][1]])
     planned = [
-        (name, chosen(results, name, method), seed)
-        for index, seed in enumerate(seeds)
+        (name, row, seed)
+        for seed in seeds
         for name, method in pairs
-        if not (index and {name, method} & set(ONE_SEED))
+        for row in dict.fromkeys([chosen(results, name, method), *[default(method)] * (name in EXPERT)])
+        if seed == 0 or not {name, method} & set(ONE_SEED)
     ]
     print("\n".join(lines(run(planned))))
 

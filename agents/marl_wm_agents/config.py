@@ -181,7 +181,7 @@ class BaselineConfig(AgentConfig):
 
     updates: int = 3000
     """Gradient steps of one call to `learn`."""
-    target_rate: float = 0.02
+    target_rate: float = 0.1
     """Share of the way that a target network moves towards its online one at each update."""
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ class BCQConfig(BaselineConfig):
     """An action is allowed if a clone finds it at least this share as likely as its likeliest."""
     action_samples: int = 10
     """The points within that limit among which a Box's action is chosen."""
-    epsilon: float = 0.05
+    epsilon: float = 0.3
     """The chance of any allowed discrete action in play, which frees a team that is stuck in a loop."""
 
     def __post_init__(self) -> None:

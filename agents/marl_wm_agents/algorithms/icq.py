@@ -34,11 +34,11 @@ class ICQConfig(SequenceConfig):
 
     trace: float = 0.8
     """The lambda of its returns."""
-    temperature: float = 0.5
+    temperature: float = 1.5
     """Of the actors' weights, in standard deviations of the advantages."""
     critic_temperature: float = 150.0
     """Of the weights of the next values, in standard deviations of the returns."""
-    target_rate: float = 0.02
+    target_rate: float = 0.1
     """Share of the way that the target critic moves towards the critic at each update."""
 
     def __post_init__(self) -> None:

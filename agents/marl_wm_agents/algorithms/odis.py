@@ -36,7 +36,7 @@ class ODISConfig(BaselineConfig):
     """The share of the updates that discovers them."""
     beta: float = 0.001
     """Weight of the skills' divergence from a uniform choice."""
-    alpha: float = 0.3
+    alpha: float = 0.03
     """Weight of the conservative penalty, with values measured in their standard deviation in the logs."""
     prediction: float = 1.0
     """Weight of predicting the logged skill from an agent's own observations."""
