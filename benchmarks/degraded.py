@@ -95,7 +95,7 @@ class Cell:
         policy = train_ppo_in(WorldModelVecEnv(model, EPISODES), model.spec, self.seed, STEPS)
         return figures | self.judged(model, policy)
 
-    def offline(self, pessimism: float | None = None) -> Figures:
+    def offline(self, **changes: float) -> Figures:
         data = self.task.logs(self.seed)
         model = (
             WorldModel.load(self.path, "cpu")
@@ -103,7 +103,7 @@ class Cell:
             else WorldModel.fit(data, seed=self.seed, device="cpu")
         )
         clone = BC(BCConfig(recurrent=True), seed=self.seed, device="cpu").learn(data)
-        config = CQLConfig(recurrent=True, pessimism=pessimism)
+        config = CQLConfig(recurrent=True, **changes)
         agent = CQL(config, seed=self.seed, device="cpu").learn(data, model=model)
         return {"clone": self.real(clone.policy())} | self.judged(model, agent.policy())
 
@@ -111,7 +111,8 @@ class Cell:
 def measure(folder: Path, row: str, cell: str, seed: int) -> Figures:
     torch.set_num_threads(1)
     own = Cell(row, cell == DECLARED, seed, folder)
-    return {TRUE: own.true, OFFLINE: own.offline, PESSIMISTIC: partial(own.offline, 1.0)}.get(cell, own.imagined)()
+    special = {TRUE: own.true, OFFLINE: own.offline, PESSIMISTIC: partial(own.offline, pessimism=1.0)}
+    return special.get(cell, own.imagined)()
 
 
 def lines(results: Results) -> Iterator[str]:

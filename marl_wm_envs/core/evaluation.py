@@ -33,6 +33,11 @@ class Evaluation:
     def standard_error(self) -> float:
         return float(self.returns.std(ddof=1) / np.sqrt(len(self.returns))) if len(self.returns) > 1 else 0.0
 
+    def __repr__(self) -> str:
+        return (
+            f"Evaluation({len(self.returns)} episodes: mean {self.mean:.4g}, standard error {self.standard_error:.2g})"
+        )
+
 
 def check_parallel(env: Any) -> None:
     if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):

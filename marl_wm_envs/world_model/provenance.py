@@ -46,7 +46,8 @@ class Provenance(Tables):
         cls, dynamics: Dynamics, data: Dataset, trainer: Trainer, training: np.ndarray, held_out: np.ndarray
     ) -> Self:
         """`training` and `held_out` [rows] are the steps of the logs that the model was fitted and calibrated on."""
-        rng, frames = np.random.default_rng(0), data.step_frames[np.union1d(training, held_out)]
+        rng, every, format = np.random.default_rng(0), np.union1d(training, held_out), FrameFormat(data.spec)
+        frames = data.step_frames[every]
         first = np.intersect1d(data.first_frames, frames)
         first = np.sort(rng.permutation(first if len(first) else frames)[:MOST_STARTS])
         rows = rng.permutation(held_out if len(held_out) else training)[:MOST_CALIBRATION_STEPS]
@@ -68,9 +69,9 @@ class Provenance(Tables):
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_std=data.team_rewards[training].std(),
             mean_rewards=(data.rewards[training] * acting).sum(0, float) / np.maximum(acting.sum(0), 1),
-            support=Support.fit(format := FrameFormat(data.spec), data, np.union1d(training, held_out)),
+            support=Support.fit(format, data, every),
             preconditions=Preconditions.fit(format, data, training, dynamics.config.updates, trainer),
-            trips=Trips.fit(format, data, np.union1d(training, held_out)),
+            trips=Trips.fit(format, data, every),
         )
 
     def include(self, format: FrameFormat, earlier: "Provenance") -> None:

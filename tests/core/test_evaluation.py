@@ -38,6 +38,7 @@ def test_max_steps_cuts_episodes():
 def test_mean_and_standard_error():
     result = evaluation.Evaluation(np.array([1.0, 3.0]), np.array([1, 1]))
     assert (result.mean, result.standard_error) == (2, pytest.approx(1))
+    assert repr(result) == "Evaluation(2 episodes: mean 2, standard error 1)"
 
 
 def test_a_seed_gives_the_episodes_that_record_plays():
