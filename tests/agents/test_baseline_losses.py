@@ -183,11 +183,9 @@ def test_omars_penalty_counts_a_logged_box_action_among_its_samples():
     assert found.tolist() == pytest.approx([log(2), log(3)])
 
 
-def test_bcqs_box_actions_have_the_thresholds_density():
-    offsets = bcq.likely_offsets(tensor([[True, True, False]]), 4, 0.4)[0]
-    assert (-offsets.square().sum(1) / 2).exp().tolist() == pytest.approx([1, 0.4, 0.4, 0.4]) and not offsets[
-        :, 2
-    ].any()
+def test_bcqs_box_actions_lie_part_of_the_way_to_the_thresholds_density():
+    offsets = bcq.likely_offsets(tensor([[True, True, False]]), 4, exp(-2))[0]  # two deviations from the mean
+    assert offsets.norm(dim=1).tolist() == pytest.approx([0, 0.6, 0.6, 0.6]) and not offsets[:, 2].any()
 
 
 def test_a_denoising_step_keeps_the_noise_that_a_right_plan_implies():

@@ -25,6 +25,9 @@ from marl_wm_agents.networks import (
 from marl_wm_envs.core.errors import check_counts, check_range
 from marl_wm_envs.data.dataset import Dataset
 
+# At the threshold's full distance, every agent leans the same way at every step, which no logged episode did.
+REACH = 0.3
+
 
 @dataclass(frozen=True, kw_only=True)
 class BCQConfig(BaselineConfig):
@@ -107,6 +110,6 @@ def is_likely(chances: Tensor, threshold: float) -> Tensor:
 
 
 def likely_offsets(box: Tensor, count: int, threshold: float) -> Tensor:
-    """[agents, count, width]: a Gaussian's mean, and points at which its density is `threshold` times as high."""
+    """[agents, count, width]: a Gaussian's mean, and points REACH of the way to `threshold` times its density."""
     directions = nn.functional.normalize(torch.randn(len(box), count, box.shape[1]) * box[:, None], dim=2)
-    return directions * math.sqrt(-2 * math.log(threshold)) * (torch.arange(count) > 0)[:, None]
+    return REACH * directions * math.sqrt(-2 * math.log(threshold)) * (torch.arange(count) > 0)[:, None]

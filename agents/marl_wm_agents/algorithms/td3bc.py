@@ -18,8 +18,8 @@ from marl_wm_envs.data.dataset import Dataset
 class TD3BCConfig(BaselineConfig):
     """Settings of MA-TD3-BC."""
 
-    alpha: float = 2.5
-    """Weight of the value against cloning."""
+    alpha: float = 0.25
+    """Weight of the value against cloning. It is a tenth of the paper's, since values are centred on zero here."""
     actor_every: int = 2
     """Updates of the critics for each of the actors."""
     smoothing: float = 0.2

@@ -24,7 +24,8 @@ class MonotonicMixer(nn.Module):
         """`values` [..., agents] and scaled `states` [..., features] to the team's value [...]."""
         weights = self.first(states).abs().unflatten(-1, (values.shape[-1], -1))
         hidden = nn.functional.elu((values[..., None] * weights).sum(-2) + self.first_bias(states))
-        return (hidden * self.second(states).abs()).sum(-1) + self.second_bias(states)[..., 0]
+        # A sum over the hidden units would start out magnifying each agent's value, and its errors, several times.
+        return (hidden * self.second(states).abs()).mean(-1) + self.second_bias(states)[..., 0]
 
 
 class TeamEncoder(StateEncoder):
