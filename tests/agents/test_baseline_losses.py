@@ -4,7 +4,7 @@ Both agents take action 0 and then action 1, of three. The rewards are 1 and 2, 
 discount is a half.
 """
 
-from math import e, log
+from math import e, exp, log
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,7 +24,7 @@ WIDTH, LN2 = 4, log(2)
 HALF_ON_FIRST = [LN2, 0, 0]  # logits of the chances 1/2, 1/4 and 1/4
 CLONING = 1.5 * LN2  # their mean cross-entropy of the two actions
 WEIGHTED_CLONING = (1.6 * LN2 + 0.4 * 2 * LN2) / 2  # with the weights 2 and 1/2, divided by their mean
-SUMMING = {"mixer.first.bias": 1, "mixer.second.bias": 1 / WIDTH}
+SUMMING = {"mixer.first.bias": 1, "mixer.second.bias": 1}
 
 
 def two_steps():
@@ -80,7 +80,7 @@ def test_iql():
 def test_td3bc():
     # Q is 3 and the target's is 4, so the targets are 3 and 2. Lambda Q is alpha.
     found = losses(agents.TD3BC, {"actors.head.bias": HALF_ON_FIRST, "critic.linear.bias": 3, "target.linear.bias": 4})
-    assert found == {"critic_loss": (0 + 1) / 2, "actor_loss": CLONING - 2.5}
+    assert found == {"critic_loss": (0 + 1) / 2, "actor_loss": CLONING - 0.25}
 
 
 def test_omar():

@@ -23,12 +23,13 @@ QUICK = {"width": 16, "layers": 0, "batch_size": 64, "learning_rate": 0.01, "upd
 # Random logs hold nothing worth copying, so whatever holds a method near the logs is weakened.
 BOLD = {
     "td3bc": {"alpha": 25},
+    "omar": {"alpha": 0.3},
     "mappo-offline": {"clip": 0.9},
     "marie": {"cloning": 0.03, "model_updates": 150},
     "madt": {"optimism": 0.99},
     "madiff": {"optimism": 0.99, "updates": 300},
-    "odis": {"updates": 300, "skills": 6, "alpha": 0.03},
-    "bcq": {"threshold": 0.1, "target_rate": 0.1},
+    "odis": {"updates": 300, "skills": 6},
+    "bcq": {"threshold": 0.1, "epsilon": 0.05},
 }
 every_baseline = pytest.mark.parametrize("name", NAMES)
 pytestmark = pytest.mark.usefixtures("unfused")
