@@ -49,7 +49,7 @@ KNOBS = {
     "hissd": ("learning_rate", (1e-3, 3e-3, 1e-2)),
 }
 """Each method's one tuned setting, and its three values. One is the default, which wins a tie."""
-ONE_SEED = ("madiff", "marie", "ant-medium")
+ONE_SEED = ("madiff", "marie", "ant-medium", UNTUNED)
 TUNING_SEED, TUNING_UPDATES, CURVE = 100, 1000, (0.5, 0.75)
 EPISODES, ANT_EPISODES = 400, 12
 

@@ -179,8 +179,6 @@ class AgentConfig(ShapedConfig, MemoryConfig):
 class BaselineConfig(AgentConfig):
     """What the baselines of the papers share."""
 
-    updates: int = 3000
-    """Gradient steps of one call to `learn`."""
     target_rate: float = 0.1
     """Share of the way that a target network moves towards its online one at each update."""
 
@@ -193,8 +191,6 @@ class BaselineConfig(AgentConfig):
 class SequenceConfig(AgentConfig):
     """Of an agent that learns from sequences even if it has no memory, as one with returns over several steps does."""
 
-    updates: int = 3000
-    """Gradient steps of one call to `learn`."""
     sequences: int = 16
     """The sequences in each update, in place of batch_size."""
     sequence_length: int = 12

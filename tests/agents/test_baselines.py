@@ -23,7 +23,6 @@ QUICK = {"width": 16, "layers": 0, "batch_size": 64, "learning_rate": 0.01, "upd
 # Random logs hold nothing worth copying, so whatever holds a method near the logs is weakened.
 BOLD = {
     "td3bc": {"alpha": 25},
-    "omar": {"alpha": 0.3},
     "mappo-offline": {"clip": 0.9},
     "marie": {"cloning": 0.03, "model_updates": 150},
     "madt": {"optimism": 0.99},

@@ -34,7 +34,7 @@ class ICQConfig(SequenceConfig):
 
     trace: float = 0.8
     """The lambda of its returns."""
-    temperature: float = 1.5
+    temperature: float = 0.5
     """Of the actors' weights, in standard deviations of the advantages."""
     critic_temperature: float = 150.0
     """Of the weights of the next values, in standard deviations of the returns."""

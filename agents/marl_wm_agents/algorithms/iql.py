@@ -30,7 +30,7 @@ class IQLConfig(BaselineConfig):
 
     expectile: float = 0.7
     """Of the logged actions' values, which the state's value learns. At 0.5 it is that of the logged policy."""
-    beta: float = 1.0
+    beta: float = 3.0
     """How much more the actors copy a better action, for each standard deviation of the advantages."""
 
     def __post_init__(self) -> None:

@@ -19,8 +19,6 @@ from marl_wm_envs.world_model.dynamics.tokens import TokenDynamics, TokenDynamic
 class MARIEConfig(OfflineMAPPOConfig):
     """Settings of MARIE. Its rollouts are renewed often, since PPO learns from its own recent play."""
 
-    updates: int = 2000
-    """Gradient steps of the agent in one call to `learn`."""
     cloning: float = 0.3
     """Weight of cloning the logs, which holds the agent where the model has seen play. MARIE itself plays online."""
     model_preset: str = "default"

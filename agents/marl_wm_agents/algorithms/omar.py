@@ -32,7 +32,7 @@ FIRST_STD, SMOOTHING = 2.0, 0.2  # of the search, and of a Box's next action
 class OMARConfig(BaselineConfig):
     """Settings of OMAR."""
 
-    alpha: float = 3.0
+    alpha: float = 0.3
     """Weight of the conservative penalty."""
     tau: float = 0.5
     """The share of the actors' loss that draws them to the best action that the search finds."""
