@@ -95,61 +95,85 @@ def default(method: str) -> str:
     return f"{method} {getattr(METHODS.find(method).config_type(), KNOBS[method][0])}"
 
 
-def chosen(results: Results, name: str, method: str) -> str:
-    """The row with the best value on the tuning seed, or with the default if that has not run."""
+def chosen(results: Results, name: str, method: str) -> str | None:
+    """The row with the best value on the tuning seed, or None until all three have run."""
     rows = [default(method), *(f"{method} {value}" for value in KNOBS[method][1])]
     tried = [results.get(name, {}).get(row, {}).get(str(TUNING_SEED), {}).get("score") for row in rows]
-    return rows[0] if None in tried else rows[np.argmax(tried)]
+    return None if None in tried else rows[np.argmax(tried)]
 
 
-def lines(results: Results) -> Iterator[str]:
-    def runs(name: str, method: str) -> list[Figures]:
-        found = results[name].get(chosen(results, name, method), {})
-        return [run for seed, run in found.items() if int(seed) != TUNING_SEED]
+def reported(results: Results, name: str, row: str | None) -> list[Figures]:
+    return [run for seed, run in results.get(name, {}).get(row, {}).items() if int(seed) != TUNING_SEED]
 
-    names = [name for name in LOGS if any(runs(name, method) for method in KNOBS if name in results)]
-    yield f"| Method | {' | '.join(names)} | Interquartile mean (95%) |\n" + "|---" * (len(names) + 2) + "|"
-    logged = [np.mean([run["logged"] for method in KNOBS for run in runs(name, method)]) for name in names]
-    yield f"| The logs | {' | '.join(f'{score:.0f}' for score in logged)} | |"
-    for method in KNOBS:
-        scores = {name: np.array([run["score"] for run in runs(name, method)]) for name in names}
-        cells = [
-            f"{own.mean():.0f}" + (f" ± {own.std(ddof=1):.0f}" if len(own) > 1 else "") + f" ({len(own)})"
-            if len(own)
-            else ""
-            for own in scores.values()
-        ]
-        pooled, overall = [own for name, own in scores.items() if name not in (UNTUNED, "ant-medium")], ""
-        if len(pooled) > 1 and all(map(len, pooled)):
-            interval = bootstrap_interval(interquartile_mean, pooled)
-            overall = f"{interquartile_mean(np.concatenate(pooled)):.0f}"
-            overall += "" if interval is None else " ({:.0f} to {:.0f})".format(*interval)
-        if any(cells):
-            yield f"| {method} | {' | '.join(cells)} | {overall} |"
+
+def shown(runs: list[Figures]) -> str:
+    scores = [run["score"] for run in runs]
+    return "" if not runs else f"{np.mean(scores):.0f} " + (f"± {np.std(scores, ddof=1):.0f}" if runs[1:] else "(1)")
+
+
+def overall(by_logs: list[list[Figures]]) -> str:
+    if not all(by_logs):
+        return ""
+    scores = [np.array([run["score"] for run in runs]) for runs in by_logs]
+    interval = bootstrap_interval(interquartile_mean, scores)
+    mean = f"{interquartile_mean(np.concatenate(scores)):.0f}"
+    return mean if interval is None else "{} ({:.0f} to {:.0f})".format(mean, *interval)
+
+
+def table(columns: dict[str, list[str]]) -> str:
+    """A row for each method, after one for the logs. It leaves out a column in which no method has a figure."""
+    kept = {"Method": ["The logs", *KNOBS]} | {name: cells for name, cells in columns.items() if any(cells[1:])}
+    rows = [list(kept), ["---"] * len(kept), *(row for row in zip(*kept.values(), strict=True) if any(row[1:]))]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def tables(results: Results) -> Iterator[str]:
+    """The tuned methods, the defaults on expert logs, the values that the tuning chose, and the mean curves."""
+
+    def scores(by_method: list[list[Figures]]) -> list[str]:
+        logged = [run["logged"] for runs in by_method for run in runs]
+        return [f"{np.mean(logged):.0f}" if logged else "", *map(shown, by_method)]
+
+    rows = {name: [chosen(results, name, method) for method in KNOBS] for name in LOGS if name != UNTUNED}
+    tuned = {name: [reported(results, name, row) for row in own] for name, own in rows.items()}
+    pooled = zip(*(own for name, own in tuned.items() if LOGS[name][0] != ANT), strict=True)
+    summary = {"Interquartile mean (95%)": ["", *(overall(list(own)) for own in pooled)]}
+    yield table({name: scores(own) for name, own in tuned.items()} | summary)
+    yield table({name: scores([reported(results, name, default(method)) for method in KNOBS]) for name in EXPERT})
+    yield table({name: ["", *(row.split()[1] if row else "" for row in own)] for name, own in rows.items()})
+    curves = [
+        [[*run["curve"], run["score"]] for runs in own for run in runs] for own in zip(*tuned.values(), strict=True)
+    ]
+    yield table(
+        {
+            f"After {share:.0%}": ["", *(f"{np.mean(own, 0)[index]:.0f}" if own else "" for own in curves)]
+            for index, share in enumerate((*CURVE, 1))
+        }
+    )
 
 
 def main(
     logs: tuple[str, ...] = tuple(LOGS),
     methods: tuple[str, ...] = tuple(KNOBS),
     seeds: tuple[int, ...] = (0, 1, 2),
-    tune: bool = True,
     workers: int = 2,
     out: Path = Path("runs/baselines"),
 ) -> None:
-    """Prints scores as mean ± standard deviation (seeds). ODIS's files are found through MARL_WM_TEST_DATA."""
+    """Prints scores as mean ± standard deviation. ODIS's files are found through MARL_WM_TEST_DATA."""
     out.mkdir(parents=True, exist_ok=True)
     run = partial(complete, out / "baselines.json", measure=partial(measure, out), workers=workers)
     pairs = [(name, method) for name in logs for method in methods if (LOGS[name][0], method) != (ANT, "qmix")]
-    tuned = [pair for pair in pairs if tune and pair[0] != UNTUNED]
+    tuned = [pair for pair in pairs if pair[0] != UNTUNED]
     results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in tuned for value in KNOBS[method][1]])
+    rows = [(name, method, chosen(results, name, method)) for name, method in tuned]
+    rows += [(name, method, default(method)) for name, method in pairs if name in EXPERT]
     planned = [
         (name, row, seed)
         for seed in seeds
-        for name, method in pairs
-        for row in dict.fromkeys([chosen(results, name, method), *[default(method)] * (name in EXPERT)])
+        for name, method, row in dict.fromkeys(rows)
         if seed == 0 or not {name, method} & set(ONE_SEED)
     ]
-    print("\n".join(lines(run(planned))))
+    print("\n".join(tables(run(planned))))
 
 
 if __name__ == "__main__":
