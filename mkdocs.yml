@@ -86,6 +86,7 @@ nav:
       - benchmarks.md
       - degraded-results.md
       - decision-results.md
+      - baseline-results.md
       - shaping-results.md
       - continual-results.md
       - speed.md
