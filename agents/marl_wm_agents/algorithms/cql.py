@@ -133,7 +133,7 @@ class CQL(Agent[CQLConfig]):
         candidates = list_candidates(self.codec, policy, batch.next, batch.actions, POLICY_SAMPLES)
         effects = self.target.effects(tokens, batch.next.alive, candidates.actions)
         values = self.target.values(effects, draw(candidates.policy, POLICY_SAMPLES)).amin(0)
-        return self.replay.targets(batch, values).mean(-1)
+        return self.replay.targets(batch, values.clamp(*self.replay.value_bounds).mean(-1))
 
     def act(self, observations: Tensor, masks: Tensor, memory: Tensor | None) -> tuple[ActionDistribution, Tensor]:
         return self.actors(observations, masks, memory)
