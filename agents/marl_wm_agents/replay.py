@@ -71,7 +71,7 @@ class Replay:
         return self.take(self.steps, *self.draw(size, length))
 
     def targets(self, batch: Batch, later: Tensor) -> Tensor:
-        """The rewards plus the discounted next values `later`: the team's [...], or several of them [..., count].
+        """The rewards plus the discounted next values `later`: the team's [...], or each agent's [..., agents].
 
         Those are held within `value_bounds`, or errors that an actor seeks out would feed on themselves.
         """

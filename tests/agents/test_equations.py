@@ -12,6 +12,12 @@ from marl_wm_agents.networks.values import value_bounds, value_moments
 from marl_wm_agents.replay import Replay
 
 
+def test_bellman_target_averages_the_samples_and_stops_at_an_ending():
+    next_values = torch.tensor([[2.0, 4.0], [50.0, 70.0]])
+    targets = cql.bellman_target(torch.tensor([1.0, -1.0]), torch.tensor([True, False]), next_values, 0.5)
+    assert targets.tolist() == [2.5, -1.0]
+
+
 def test_targets_bound_each_next_value_and_stop_at_an_ending():
     replay = SimpleNamespace(gamma=0.5, value_bounds=torch.tensor([0.0, 3.0]))
     batch = SimpleNamespace(rewards=torch.tensor([1.0, -1.0]), continues=torch.tensor([True, False]))

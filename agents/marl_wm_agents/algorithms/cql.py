@@ -122,7 +122,7 @@ class CQL(Agent[CQLConfig]):
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
-        """[steps]: SOLAR eq. 14, from the target critic's lower twin."""
+        """[steps], from the target critic's lower twin."""
         now, after, actor_memory, critic_memory = batch.now, batch.next, None, None
         if self.config.recurrent:
             actor_memory = self.actors(now.observations[:, 0], now.masks[:, 0])[1]
@@ -133,7 +133,8 @@ class CQL(Agent[CQLConfig]):
         candidates = list_candidates(self.codec, policy, batch.next, batch.actions, POLICY_SAMPLES)
         effects = self.target.effects(tokens, batch.next.alive, candidates.actions)
         values = self.target.values(effects, draw(candidates.policy, POLICY_SAMPLES)).amin(0)
-        return self.replay.targets(batch, values.clamp(*self.replay.value_bounds).mean(-1))
+        # Without the bounds, errors that the actors seek out feed on themselves.
+        return bellman_target(batch.rewards, batch.continues, values.clamp(*self.replay.value_bounds), self.gamma)
 
     def act(self, observations: Tensor, masks: Tensor, memory: Tensor | None) -> tuple[ActionDistribution, Tensor]:
         return self.actors(observations, masks, memory)
@@ -150,6 +151,11 @@ class CQL(Agent[CQLConfig]):
 def by_agent(policy: ActionDistribution) -> ActionDistribution:
     """From [..., agents, width] to [agents, steps, width]."""
     return policy.map(lambda part: part.flatten(0, -3).transpose(0, 1))
+
+
+def bellman_target(rewards: Tensor, continues: Tensor, next_values: Tensor, gamma: float) -> Tensor:
+    """SOLAR eq. 14. `next_values` [batch, samples] are for joint actions that the actors drew; the rest is [batch]."""
+    return rewards + gamma * continues * next_values.mean(-1)
 
 
 def conservative_penalty(proposed: Tensor, logged: Tensor) -> Tensor:
