@@ -78,8 +78,10 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
         model = WorldModel.load(path, "cpu")
 
     def score(share: float) -> float:
-        episodes = round(share * (ANT_EPISODES if task == ANT else EPISODES))
-        return 100 * (returns_of(task, agent.policy(), episodes, EVALUATION_SEED + seed).mean() - low) / (high - low)
+        episodes, policy = round(share * (ANT_EPISODES if task == ANT else EPISODES)), agent.policy()
+        policy.reset(EVALUATION_SEED + seed)
+        seeds = np.random.default_rng(EVALUATION_SEED + seed).integers(2**31, size=episodes).tolist()
+        return 100 * (returns_of(task, policy, seeds).mean() - low) / (high - low)
 
     def after_update(done: int) -> None:
         if seed != TUNING_SEED and done in (round(share * updates) for share in CURVE):

@@ -11,15 +11,14 @@ from marl_wm_envs.core.policy import BatchPolicy
 SIDE_BY_SIDE = 100
 
 
-def returns_of(task: str, policy: BatchPolicy, episodes: int, seed: int) -> np.ndarray:
-    """[episodes]: the team's returns, counted as `evaluate` counts them."""
-    spec, returns, seeds = policy.spec, np.zeros(episodes), np.random.default_rng(seed).integers(2**31, size=episodes)
-    policy.reset(seed)
+def returns_of(task: str, policy: BatchPolicy, seeds: list[int]) -> np.ndarray:
+    """[episodes]: the team's return from each seed of the task, counted as `evaluate` counts it."""
+    spec, episodes, returns = policy.spec, len(seeds), np.zeros(len(seeds))
     with ExitStack() as stack:
         envs = [stack.enter_context(closing(make(task))) for _ in range(min(episodes, SIDE_BY_SIDE))]
         for first in range(0, episodes, len(envs)):
             playing, memory = dict(zip(range(first, episodes), envs, strict=False)), None
-            seen = [pack_observations(spec, *env.reset(seed=int(seeds[episode]))) for episode, env in playing.items()]
+            seen = [pack_observations(spec, *env.reset(seed=seeds[episode])) for episode, env in playing.items()]
             while playing:
                 actions, memory = policy.act_with_memory(*map(np.stack, zip(*seen, strict=True)), memory)
                 seen, rows = [], []
