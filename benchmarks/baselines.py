@@ -1,7 +1,7 @@
 """Every method on the same logs, each tuned alike on another seed. Run again, it goes on."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -26,11 +26,9 @@ LOGS = {
     "lbf-poor": ("lbf/8x8-2p-2f-coop", "poor"),
     "cn-3-medium": ("cn/3", "medium"),
     "ant-medium": (ANT, "medium"),
-    "grid-cn-2-expert": ("grid-cn/2", None),
 }
 """The task, and the bundled behaviour that is recorded. The others are ODIS's files."""
-EXPERT = "grid-cn-4-expert", "grid-cn-2-expert"  # the defaults run on these, whatever the tuning finds
-UNTUNED = "grid-cn-2-expert"
+EXPERT = "grid-cn-4-expert"  # the defaults run on these logs, whatever the tuning finds
 KNOBS = {
     "bc": ("learning_rate", (1e-3, 3e-3, 1e-2)),
     "cql": ("alpha", (0.003, 0.03, 0.3)),
@@ -49,8 +47,9 @@ KNOBS = {
     "hissd": ("learning_rate", (1e-3, 3e-3, 1e-2)),
 }
 """Each method's one tuned setting, and its three values. One is the default, which wins a tie."""
-ONE_SEED = ("madiff", "marie", "ant-medium", UNTUNED)
+ONE_SEED = ("madiff", "marie", "ant-medium")
 TUNING_SEED, TUNING_UPDATES, CURVE = 100, 1000, (0.5, 0.75)
+FLAT, MOST_UPDATES = 5, 8000  # the updates are doubled while that gains more than so many points
 EPISODES, ANT_EPISODES = 400, 12
 
 
@@ -65,12 +64,12 @@ def logs_of(folder: Path, name: str, seed: int) -> Dataset:
 
 
 def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
-    """A `row` is a method and its setting's value. On the tuning seed all get the same few updates."""
+    """A `row` is a method, its setting's value and any updates but the default. In tuning all get the same few."""
     torch.set_num_threads(1)
-    (method, value), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
+    (method, value, *longer), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
     kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
     agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
-    updates = TUNING_UPDATES if seed == TUNING_SEED else agent.config.updates
+    updates = TUNING_UPDATES if seed == TUNING_SEED else int(*longer or [agent.config.updates])
     if (options := agent.own_model()) is not None:
         with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
             if not (path := kept / "model.safetensors").exists():
@@ -104,6 +103,22 @@ def chosen(results: Results, name: str, method: str) -> str | None:
     return None if None in tried else rows[np.argmax(tried)]
 
 
+def doublings(results: Results, name: str, method: str) -> tuple[str | None, list[float]]:
+    """The row at which the curve is flat, or else the next to run, and the scores at each length on the way there.
+
+    Each length is a run of its own. Within one run, the falling learning rate makes a curve rise and then flatten.
+    """
+    if (row := (tuned := chosen(results, name, method))) is None:
+        return None, []
+    scores = [results[name][row][str(TUNING_SEED)]["score"]]
+    while run := results[name].get(row, {}).get("0"):
+        scores.append(run["score"])
+        if scores[-1] - scores[-2] <= FLAT or 2 * run["updates"] > MOST_UPDATES:
+            break
+        row = f"{tuned} {2 * run['updates']}"
+    return row, scores
+
+
 def reported(results: Results, name: str, row: str | None) -> list[Figures]:
     return [run for seed, run in results.get(name, {}).get(row, {}).items() if int(seed) != TUNING_SEED]
 
@@ -122,36 +137,38 @@ def overall(by_logs: list[list[Figures]]) -> str:
     return mean if interval is None else "{} ({:.0f} to {:.0f})".format(mean, *interval)
 
 
-def table(columns: dict[str, list[str]]) -> str:
-    """A row for each method, after one for the logs. It leaves out a column in which no method has a figure."""
-    kept = {"Method": ["The logs", *KNOBS]} | {name: cells for name, cells in columns.items() if any(cells[1:])}
-    rows = [list(kept), ["---"] * len(kept), *(row for row in zip(*kept.values(), strict=True) if any(row[1:]))]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def listed(numbers: Iterable[float], digits: int = 0) -> str:
+    return ", ".join(f"{round(number, digits) + 0.0:g}" for number in numbers)
+
+
+def curve_of(runs: list[Figures]) -> str:
+    return listed(np.mean([[*run["curve"], run["score"]] for run in runs], 0) if runs else ())
+
+
+def table(header: list[str], rows: dict[str, list[str]]) -> str:
+    lines = [["Method", *header], ["---"] * (1 + len(header)), *([name, *cells] for name, cells in rows.items())]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def tables(results: Results) -> Iterator[str]:
-    """The tuned methods, the defaults on expert logs, the values that the tuning chose, and the mean curves."""
-
-    def scores(by_method: list[list[Figures]]) -> list[str]:
-        logged = [run["logged"] for runs in by_method for run in runs]
-        return [f"{np.mean(logged):.0f}" if logged else "", *map(shown, by_method)]
-
-    rows = {name: [chosen(results, name, method) for method in KNOBS] for name in LOGS if name != UNTUNED}
-    tuned = {name: [reported(results, name, row) for row in own] for name, own in rows.items()}
-    pooled = zip(*(own for name, own in tuned.items() if LOGS[name][0] != ANT), strict=True)
-    summary = {"Interquartile mean (95%)": ["", *(overall(list(own)) for own in pooled)]}
-    yield table({name: scores(own) for name, own in tuned.items()} | summary)
-    yield table({name: scores([reported(results, name, default(method)) for method in KNOBS]) for name in EXPERT})
-    yield table({name: ["", *(row.split()[1] if row else "" for row in own)] for name, own in rows.items()})
-    curves = [
-        [[*run["curve"], run["score"]] for runs in own for run in runs] for own in zip(*tuned.values(), strict=True)
-    ]
-    yield table(
-        {
-            f"After {share:.0%}": ["", *(f"{np.mean(own, 0)[index]:.0f}" if own else "" for own in curves)]
-            for index, share in enumerate((*CURVE, 1))
-        }
-    )
+    """The scores, the values that the tuning chose, the doublings, and the mean curves. The best method is first."""
+    found = {method: {name: doublings(results, name, method) for name in LOGS} for method in KNOBS}
+    runs = {method: {name: reported(results, name, found[method][name][0]) for name in LOGS} for method in KNOBS}
+    pooled = {method: overall([runs[method][name] for name in LOGS if LOGS[name][0] != ANT]) for method in KNOBS}
+    order = sorted(KNOBS, key=lambda method: -float((pooled[method] or "-inf").split()[0]))
+    logged = [[run["logged"] for own in runs.values() for run in own[name]] for name in (*LOGS, EXPERT)]
+    *tuned, untuned = (f"{np.mean(scores):.0f}" if scores else "" for scores in logged)
+    by_scores, by_values = {"The logs": [*tuned, "", untuned]}, {}
+    for method in order:
+        knob, values = KNOBS[method]
+        defaults = shown(reported(results, EXPERT, default(method)))
+        by_scores[method] = [*map(shown, runs[method].values()), pooled[method], defaults]
+        best = [row.split()[1] if row else "" for row, _ in found[method].values()]
+        by_values[method] = [f"`{knob}`: {listed(values, 3)}", *(value.removesuffix(".0") for value in best)]
+    yield table([*LOGS, "Interquartile mean (95%)", f"{EXPERT}, defaults"], by_scores)
+    yield table(["Tried", *LOGS], by_values)
+    yield table(list(LOGS), {method: [listed(scores) for _, scores in found[method].values()] for method in order})
+    yield table(list(LOGS), {method: list(map(curve_of, runs[method].values())) for method in order})
 
 
 def main(
@@ -165,10 +182,11 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     run = partial(complete, out / "baselines.json", measure=partial(measure, out), workers=workers)
     pairs = [(name, method) for name in logs for method in methods if (LOGS[name][0], method) != (ANT, "qmix")]
-    tuned = [pair for pair in pairs if pair[0] != UNTUNED]
-    results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in tuned for value in KNOBS[method][1]])
-    rows = [(name, method, chosen(results, name, method)) for name, method in tuned]
-    rows += [(name, method, default(method)) for name, method in pairs if name in EXPERT]
+    results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in pairs for value in KNOBS[method][1]])
+    rows = []
+    while rows != (rows := [(name, method, doublings(results, name, method)[0]) for name, method in pairs]):
+        results = run([(name, row, 0) for name, _, row in rows])
+    rows += [(name, method, default(method)) for name, method in pairs if name == EXPERT]
     planned = [
         (name, row, seed)
         for seed in seeds
