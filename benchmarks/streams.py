@@ -36,7 +36,9 @@ VARIATIONS = {
     "With world models": Variant("comad", {}, models=True),
 }
 FIXED_SKILLS = {"ODIS": "odis", "HiSSD": "hissd"}
-ROWS = {name: Variant(method, {}) for name, method in (SEVEN | FIXED_SKILLS).items()} | VARIATIONS
+ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()}
+ROWS |= {name: Variant(method, {"updates": 1000}) for name, method in FIXED_SKILLS.items()}  # as the others get
+ROWS |= VARIATIONS
 ROWS["Threshold 0.95"] = Variant("comad", {"threshold": 0.95})  # differs only where a head would be reused
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
 BRIEF_EPISODES = 4  # recorded and evaluated: these runs show only that the stream works
