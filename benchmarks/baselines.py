@@ -69,7 +69,7 @@ def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     (method, value, *longer), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
     kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
     agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
-    updates = TUNING_UPDATES if seed == TUNING_SEED else int(*longer or [agent.config.updates])
+    updates = TUNING_UPDATES if seed == TUNING_SEED else int(longer[0]) if longer else agent.config.updates
     if (options := agent.own_model()) is not None:
         with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
             if not (path := kept / "model.safetensors").exists():
@@ -108,7 +108,8 @@ def doublings(results: Results, name: str, method: str) -> tuple[str | None, lis
 
     Each length is a run of its own. Within one run, the falling learning rate makes a curve rise and then flatten.
     """
-    if (row := (tuned := chosen(results, name, method))) is None:
+    row = tuned = chosen(results, name, method)
+    if tuned is None:
         return None, []
     scores = [results[name][row][str(TUNING_SEED)]["score"]]
     while run := results[name].get(row, {}).get("0"):
