@@ -13,6 +13,7 @@ from lockstep import returns_of
 from marl_wm_agents.cli.sweep.statistics import bootstrap_interval, interquartile_mean
 from marl_wm_agents.registry import METHODS
 from marl_wm_envs import Dataset, WorldModel, behaviour_policy, make, record
+from marl_wm_envs.core.policy import BatchPolicy
 from marl_wm_envs.streams.named import reference_returns
 from marl_wm_envs.training.run import locked
 from marl_wm_envs.training.source import source_hash
@@ -63,24 +64,35 @@ def logs_of(folder: Path, name: str, seed: int) -> Dataset:
     return Dataset.load(path)
 
 
+def model_of(folder: Path, name: str, method: str, seed: int) -> WorldModel | None:
+    """The model that `method` would fit for itself, if any. It is kept, since several rows use it."""
+    if (options := METHODS.find(method)(device="cpu").own_model()) is None:
+        return None
+    with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
+        if not (path := kept / "model.safetensors").exists():
+            WorldModel.fit(logs_of(folder, name, seed), **options, seed=seed, device="cpu").save(path)
+    return WorldModel.load(path, "cpu")
+
+
+def scores_of(task: str, policy: BatchPolicy, episodes: int, seed: int) -> np.ndarray:
+    """[episodes], from 0 for random play to 100 for the expert."""
+    low, high = reference_returns(task)
+    policy.reset(EVALUATION_SEED + seed)
+    seeds = np.random.default_rng(EVALUATION_SEED + seed).integers(2**31, size=episodes).tolist()
+    return 100 * (returns_of(task, policy, seeds) - low) / (high - low)
+
+
 def measure(folder: Path, name: str, row: str, seed: int) -> Figures:
     """A `row` is a method, its setting's value and any updates but the default. In tuning all get the same few."""
     torch.set_num_threads(1)
     (method, value, *longer), data, task = row.split(), logs_of(folder, name, seed), LOGS[name][0]
-    kind, (low, high), model, curve = METHODS.find(method), reference_returns(task), None, []
+    kind, (low, high), curve = METHODS.find(method), reference_returns(task), []
+    model = model_of(folder, name, method, seed)
     agent = kind(kind.config_type(**{KNOBS[method][0]: float(value)}), seed=seed, device="cpu")
     updates = TUNING_UPDATES if seed == TUNING_SEED else int(longer[0]) if longer else agent.config.updates
-    if (options := agent.own_model()) is not None:
-        with locked(kept := folder / f"{name}-{method}-{seed}-{source_hash()}", wait=True):
-            if not (path := kept / "model.safetensors").exists():
-                WorldModel.fit(data, **options, seed=seed, device="cpu").save(path)
-        model = WorldModel.load(path, "cpu")
 
     def score(share: float) -> float:
-        episodes, policy = round(share * (ANT_EPISODES if task == ANT else EPISODES)), agent.policy()
-        policy.reset(EVALUATION_SEED + seed)
-        seeds = np.random.default_rng(EVALUATION_SEED + seed).integers(2**31, size=episodes).tolist()
-        return 100 * (returns_of(task, policy, seeds).mean() - low) / (high - low)
+        return scores_of(task, agent.policy(), round(share * (ANT_EPISODES if task == ANT else EPISODES)), seed).mean()
 
     def after_update(done: int) -> None:
         if seed != TUNING_SEED and done in (round(share * updates) for share in CURVE):
