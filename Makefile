@@ -43,6 +43,7 @@ benchmarks: install
 	$(BIN)/python benchmarks/decisions.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/baselines.py
+	$(BIN)/python benchmarks/baselines_ant.py
 	$(BIN)/python benchmarks/rare.py
 	$(BIN)/python benchmarks/wide.py
 	$(BIN)/python benchmarks/heaters.py

@@ -27,9 +27,11 @@ LOGS = {
     "lbf-poor": ("lbf/8x8-2p-2f-coop", "poor"),
     "cn-3-medium": ("cn/3", "medium"),
     "ant-medium": (ANT, "medium"),
+    "ant-expert": (ANT, "expert"),
 }
 """The task, and the bundled behaviour that is recorded. The others are ODIS's files."""
-EXPERT = "grid-cn-4-expert"  # the defaults run on these logs, whatever the tuning finds
+TUNED = tuple(name for name in LOGS if name != "ant-expert")
+EXPERT = ("grid-cn-4-expert", "ant-expert")  # the defaults run on these logs, whatever any tuning finds
 KNOBS = {
     "bc": ("learning_rate", (1e-3, 3e-3, 1e-2)),
     "cql": ("alpha", (0.003, 0.03, 0.3)),
@@ -48,7 +50,7 @@ KNOBS = {
     "hissd": ("learning_rate", (1e-3, 3e-3, 1e-2)),
 }
 """Each method's one tuned setting, and its three values. One is the default, which wins a tie."""
-ONE_SEED = ("madiff", "marie", "ant-medium")
+ONE_SEED = ("madiff", "marie", "ant-medium", "ant-expert")
 TUNING_SEED, TUNING_UPDATES, CURVE = 100, 1000, (0.5, 0.75)
 FLAT, MOST_UPDATES = 5, 8000  # the updates are doubled while that gains more than so many points
 EPISODES, ANT_EPISODES = 400, 12
@@ -141,13 +143,19 @@ def shown(runs: list[Figures]) -> str:
     return "" if not runs else f"{np.mean(scores):.0f} " + (f"± {np.std(scores, ddof=1):.0f}" if runs[1:] else "(1)")
 
 
-def overall(by_logs: list[list[Figures]]) -> str:
+def overall(by_logs: list[list[Figures]]) -> tuple[float, str]:
+    """The interquartile mean, and its cell."""
     if not all(by_logs):
-        return ""
+        return -np.inf, ""
     scores = [np.array([run["score"] for run in runs]) for runs in by_logs]
-    interval = bootstrap_interval(interquartile_mean, scores)
-    mean = f"{interquartile_mean(np.concatenate(scores)):.0f}"
-    return mean if interval is None else "{} ({:.0f} to {:.0f})".format(mean, *interval)
+    mean, interval = interquartile_mean(np.concatenate(scores)), bootstrap_interval(interquartile_mean, scores)
+    return mean, f"{mean:.0f}" if interval is None else "{:.0f} ({:.0f} to {:.0f})".format(mean, *interval)
+
+
+def logged(runs: dict[str, dict[str, list[Figures]]], names: Iterable[str]) -> list[str]:
+    """The logs' own scores. `runs` are by method and logs."""
+    scores = [[run["logged"] for own in runs.values() for run in own[name]] for name in names]
+    return [f"{np.mean(each):.0f}" if each else "" for each in scores]
 
 
 def listed(numbers: Iterable[float], digits: int = 0) -> str:
@@ -165,23 +173,22 @@ def table(header: list[str], rows: dict[str, list[str]]) -> str:
 
 def tables(results: Results) -> Iterator[str]:
     """The scores, the values that the tuning chose, the doublings, and the mean curves. The best method is first."""
-    found = {method: {name: doublings(results, name, method) for name in LOGS} for method in KNOBS}
-    runs = {method: {name: reported(results, name, found[method][name][0]) for name in LOGS} for method in KNOBS}
-    pooled = {method: overall([runs[method][name] for name in LOGS if LOGS[name][0] != ANT]) for method in KNOBS}
-    order = sorted(KNOBS, key=lambda method: -float((pooled[method] or "-inf").split()[0]))
-    logged = [[run["logged"] for own in runs.values() for run in own[name]] for name in (*LOGS, EXPERT)]
-    *tuned, untuned = (f"{np.mean(scores):.0f}" if scores else "" for scores in logged)
-    by_scores, by_values = {"The logs": [*tuned, "", untuned]}, {}
+    found = {method: {name: doublings(results, name, method) for name in TUNED} for method in KNOBS}
+    runs = {method: {name: reported(results, name, found[method][name][0]) for name in TUNED} for method in KNOBS}
+    untuned = {method: {name: reported(results, name, default(method)) for name in EXPERT} for method in KNOBS}
+    pooled = {method: overall([runs[method][name] for name in TUNED if LOGS[name][0] != ANT]) for method in KNOBS}
+    order = sorted(KNOBS, key=lambda method: -pooled[method][0])
+    by_scores, by_values = {"The logs": [*logged(runs, TUNED), "", *logged(untuned, EXPERT)]}, {}
     for method in order:
         knob, values = KNOBS[method]
-        defaults = shown(reported(results, EXPERT, default(method)))
-        by_scores[method] = [*map(shown, runs[method].values()), pooled[method], defaults]
+        defaults = map(shown, untuned[method].values())
+        by_scores[method] = [*map(shown, runs[method].values()), pooled[method][1], *defaults]
         best = [row.split()[1] if row else "" for row, _ in found[method].values()]
         by_values[method] = [f"`{knob}`: {listed(values, 3)}", *(value.removesuffix(".0") for value in best)]
-    yield table([*LOGS, "Interquartile mean (95%)", f"{EXPERT}, defaults"], by_scores)
-    yield table(["Tried", *LOGS], by_values)
-    yield table(list(LOGS), {method: [listed(scores) for _, scores in found[method].values()] for method in order})
-    yield table(list(LOGS), {method: list(map(curve_of, runs[method].values())) for method in order})
+    yield table([*TUNED, "Interquartile mean (95%)", *(f"{name}, defaults" for name in EXPERT)], by_scores)
+    yield table(["Tried", *TUNED], by_values)
+    yield table(list(TUNED), {method: [listed(scores) for _, scores in found[method].values()] for method in order})
+    yield table(list(TUNED), {method: list(map(curve_of, runs[method].values())) for method in order})
 
 
 def main(
@@ -195,11 +202,12 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     run = partial(complete, out / "baselines.json", measure=partial(measure, out), workers=workers)
     pairs = [(name, method) for name in logs for method in methods if (LOGS[name][0], method) != (ANT, "qmix")]
-    results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in pairs for value in KNOBS[method][1]])
+    tuned = [(name, method) for name, method in pairs if name in TUNED]
+    results = run([(name, f"{method} {value}", TUNING_SEED) for name, method in tuned for value in KNOBS[method][1]])
     rows = []
-    while rows != (rows := [(name, method, doublings(results, name, method)[0]) for name, method in pairs]):
+    while rows != (rows := [(name, method, doublings(results, name, method)[0]) for name, method in tuned]):
         results = run([(name, row, 0) for name, _, row in rows])
-    rows += [(name, method, default(method)) for name, method in pairs if name == EXPERT]
+    rows += [(name, method, default(method)) for name, method in pairs if name in EXPERT]
     planned = [
         (name, row, seed)
         for seed in seeds
