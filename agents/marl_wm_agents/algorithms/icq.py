@@ -34,8 +34,8 @@ class ICQConfig(SequenceConfig):
 
     trace: float = 0.8
     """The lambda of its returns."""
-    temperature: float = 0.5
-    """Of the actors' weights, in standard deviations of the advantages."""
+    temperature: float = 1.5
+    """Of the actors' weights, in standard deviations of the advantages. A lower one also magnifies their noise."""
     critic_temperature: float = 150.0
     """Of the weights of the next values, in standard deviations of the returns."""
     target_rate: float = 0.1
