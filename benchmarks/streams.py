@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import tyro
 
-from marl_wm_agents import StreamResult, run_stream
+from marl_wm_agents import COMADConfig, StreamResult, run_stream
 from marl_wm_agents.continual.sources import recorded
 from marl_wm_agents.registry import METHODS
 from marl_wm_envs import WorldModel
@@ -35,9 +35,9 @@ VARIATIONS = {
     "Threshold 0.0": Variant("comad", {"threshold": 0.0}),
     "With world models": Variant("comad", {}, models=True),
 }
-FIXED_SKILLS = {"ODIS": "odis", "HiSSD": "hissd"}
+FIXED_SKILLS = {"ODIS": "odis", "HiSSD": "hissd"}  # they get the same updates as the others
 ROWS = {name: Variant(method, {}) for name, method in SEVEN.items()}
-ROWS |= {name: Variant(method, {"updates": 1000}) for name, method in FIXED_SKILLS.items()}  # as the others get
+ROWS |= {name: Variant(method, {"updates": COMADConfig.updates}) for name, method in FIXED_SKILLS.items()}
 ROWS |= VARIATIONS
 ROWS["Threshold 0.95"] = Variant("comad", {"threshold": 0.95})  # differs only where a head would be reused
 ROWS[BRIEF] = Variant("comad", {"updates": 20})
