@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from marl_wm_agents.agent import Agent
 from marl_wm_agents.batch import Batch
-from marl_wm_agents.config import SequenceConfig
+from marl_wm_agents.config import BaselineConfig, SequenceConfig
 from marl_wm_agents.losses import advantage_weights, generalised_advantages, mean_where, standardised
 from marl_wm_agents.networks import (
     ActionDistribution,
@@ -29,7 +29,7 @@ ACTION_SAMPLES = 4  # behind an expectation over a Box
 
 
 @dataclass(frozen=True, kw_only=True)
-class ICQConfig(SequenceConfig):
+class ICQConfig(SequenceConfig, BaselineConfig):
     """Settings of MAICQ."""
 
     trace: float = 0.8
@@ -38,14 +38,11 @@ class ICQConfig(SequenceConfig):
     """Of the actors' weights, in standard deviations of the advantages. A lower one also magnifies their noise."""
     critic_temperature: float = 150.0
     """Of the weights of the next values, in standard deviations of the returns."""
-    target_rate: float = 0.1
-    """Share of the way that the target critic moves towards the critic at each update."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(0, 1, trace=self.trace)
         check_range(1e-3, temperature=self.temperature, critic_temperature=self.critic_temperature)
-        check_range(1e-6, 1, target_rate=self.target_rate)
 
 
 class ICQ(Agent[ICQConfig]):
