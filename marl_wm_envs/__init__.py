@@ -31,6 +31,7 @@ from marl_wm_envs.shaping.learned import LearnedPotential
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.shaping.search import WeightSearch
 from marl_wm_envs.shaping.solar import SolarShaping
+from marl_wm_envs.shaping.steps import StepsPotential
 from marl_wm_envs.shaping.throttles import CutoffThrottle, ExponentialThrottle
 from marl_wm_envs.streams.metrics import average_performance, backward_transfer, forward_transfer
 from marl_wm_envs.streams.stream import TaskStream
@@ -86,6 +87,7 @@ __all__ = [
     "Slot",
     "SolarShaping",
     "SpaceError",
+    "StepsPotential",
     "TaskSpec",
     "TaskStream",
     "Trainer",

@@ -24,6 +24,7 @@ from marl_wm_envs.shaping.learned import LearnedPotential
 from marl_wm_envs.shaping.parallel import PotentialShaping
 from marl_wm_envs.shaping.potential import Experience, Potential
 from marl_wm_envs.shaping.rule import check_fits
+from marl_wm_envs.shaping.steps import UPDATES, StepsPotential, successes
 from marl_wm_envs.shaping.throttles import ExponentialThrottle
 
 CHECKPOINT_EPISODES = 32
@@ -40,8 +41,9 @@ def nothing(state: Any) -> float:
 class SolarShaping(PotentialShaping):
     """PotentialShaping with every part chosen for you, for any ParallelEnv.
 
-    The gate is fed by the training episodes, and holds. The potential is the cooperative one where a Layout gives
-    positions, and else a learned one. It and the reward's scale come from `data`, or from the episodes that it sees.
+    The gate is fed by the training episodes, and holds. Where a Layout gives positions, the potential counts the steps
+    to go if `data` holds a success, and is otherwise the cooperative one. With no positions it is a learned value.
+    It and the reward's scale come from `data`, or from the episodes that it sees.
 
     Args:
         env: Any ParallelEnv.
@@ -50,6 +52,7 @@ class SolarShaping(PotentialShaping):
         data: Logs of `env`, with its own rewards.
         layout: For an environment that brings none.
         strength: The potential's range, as a share of the range of the discounted returns.
+        progress: Shows a bar while the steps to go are fitted.
         options: `gate`, `throttle`, `mode`, `learner_bootstraps` and `central_critic`, as for PotentialShaping.
 
     >>> from marl_wm_envs import make
@@ -66,6 +69,7 @@ class SolarShaping(PotentialShaping):
         layout: Layout | None = None,
         *,
         strength: float = 1.0,
+        progress: bool = True,
         **options: Any,
     ) -> None:
         check_range(0, strength=strength)
@@ -95,7 +99,13 @@ class SolarShaping(PotentialShaping):
             known = getattr(env, "task_spec", data.spec)
             fitting = known.layout if known.describe_shapes() == data.spec.describe_shapes() else None
             spec = replace(data.spec, layout=layout or data.spec.layout or fitting)
-            self._adopt(spec, self._fitted(spec, Experience.to_fit(data, _reads_observations(spec)), 3 * REFIT_UPDATES))
+            experience = Experience.to_fit(data, _reads_observations(spec))
+            if has_places(spec) and successes(experience).any():
+                self.potential = steps = StepsPotential._fit_experience(spec, experience, UPDATES, 0, progress)
+                span = float(np.ptp(steps.values(experience.sample())))
+                self.weight = strength * experience.reward_scale(gamma) / max(span, 1.0)
+            else:
+                self._adopt(spec, self._fitted(spec, experience, 3 * REFIT_UPDATES))
 
     def _fitted(self, spec: TaskSpec, experience: Experience, updates: int) -> dict[str, np.ndarray]:
         if not has_places(spec):

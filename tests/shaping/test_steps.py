@@ -1,0 +1,82 @@
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from marl_wm_envs import (
+    CooperativePotential,
+    DataError,
+    SolarShaping,
+    StepsPotential,
+    TaskSpec,
+    behaviour_policy,
+    make,
+    record,
+    scripted_policy,
+)
+from marl_wm_envs.shaping.potential import Experience
+from marl_wm_envs.shaping.steps import successes
+
+FORAGING = "lbf/6x6-2p-1f-coop"
+
+
+def experience(episodes):
+    """Each episode is its states, its rewards, and whether the task ended it."""
+    vectors = np.concatenate([states for states, _, _ in episodes]).astype(float)[:, None]
+    rewards = np.concatenate([[*paid, 0.0] for _, paid, _ in episodes])
+    final = np.concatenate([[False] * len(paid) + [True] for _, paid, _ in episodes])
+    ended = np.concatenate([[False] * len(paid) + [ends] for _, paid, ends in episodes])
+    return Experience(vectors, rewards, final, ended, True)
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "expected"),
+    [
+        (0, [1, 0.5, 0, -1], [True, True, False, False]),  # wins and losses
+        (0, [10, 0.3], [True, False]),  # a battle lost while dealing damage
+        (-1, [-1, -1], [True, True]),  # each step costs, and the goal ends that
+        (-1, [-1, -5], [True, False]),  # a cliff
+        (1, [1, 1.2], [False, False]),  # paid for staying up
+        (0, [0, 0], [False, False]),
+    ],
+)
+def test_which_endings_are_successes(usual, last, expected):
+    logs = experience([(range(6), [usual] * 4 + [paid], True) for paid in last])
+    assert successes(logs)[logs.final].tolist() == expected
+    assert not successes(logs._replace(ended=0 * logs.ended > 0)).any()
+
+
+def test_it_joins_parts_of_episodes_and_keeps_away_from_failure():
+    """No episode goes from 3 to the goal at 0. Half of the steps from 3 lead to 4, and from there to a loss."""
+    logs = experience([([3, 2, 1], [0, 0], False), ([1, 0], [1], True), ([3, 4, 5], [0, 0], True)])
+    box = spaces.Box(0, 5, (1,))
+    spec = TaskSpec(["walker"], {"walker": box}, {"walker": spaces.Discrete(2)}, box, 10)
+    values = StepsPotential._fit_experience(spec, logs, 1000, 0, False).values(np.arange(1.0, 5)[:, None])
+    # With a horizon of 10, the discounted steps are 1, 1.9 and, for failure, 10. From 3 they are 2.71 or 10,
+    # whose expectile is 0.9 * 2.71 + 0.1 * 10.
+    np.testing.assert_allclose(values[0] - values, [0, 0.9, 2.44, 9], atol=0.3)
+
+
+def test_logs_without_success_are_refused_and_the_wrapper_falls_back_on_nearness():
+    data = record(make("cn/2"), episodes=3, seed=0)
+    with pytest.raises(DataError, match="no logged episode ends in success"):
+        StepsPotential.fit(data)
+    assert isinstance(SolarShaping(make("cn/2"), data=data, throttle=None).potential, CooperativePotential)
+
+
+def test_poor_logs_show_the_experts_way_and_the_bonuses_cancel(capsys):
+    data = record(make(FORAGING), behaviour_policy(FORAGING, "poor"), 300, seed=0)
+    env = pickle.loads(pickle.dumps(SolarShaping(make(FORAGING), 0.9, data=data, throttle=None, gate=None)))
+    assert "potential" in capsys.readouterr().err
+    expert = Experience.of(record(make(FORAGING), scripted_policy(FORAGING), 50, seed=1), False)
+    steps_left = expert._replace(rewards=1.0 * ~expert.final).values(1.0)[~expert.final]
+    assert np.corrcoef(env.potential.values(expert.vectors[~expert.final]), -steps_left)[0, 1] > 0.7
+
+    env.reset(seed=0)
+    first, bonuses = env.potential(env.state()), []
+    for action in (1, 2, 3, 4):
+        bonuses.append(env.step(dict.fromkeys(env.agents, action))[4]["agent_0"]["bonus"])
+    expected = env.weight * (0.9**4 * env.potential(env.state()) - first)
+    assert any(bonuses)
+    assert np.polyval(bonuses[::-1], 0.9) == pytest.approx(expected)
