@@ -52,6 +52,7 @@ benchmarks: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/shaping.py
+	$(BIN)/python benchmarks/shaping_online.py
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/foreign.py

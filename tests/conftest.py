@@ -36,9 +36,10 @@ def real_logs():
 
 @pytest.fixture
 def brief_potentials(monkeypatch):
-    """For tests that do not depend on how well a LearnedPotential fits."""
+    """For tests that do not depend on how well a potential fits."""
     from marl_wm_envs import LearnedPotential
 
+    monkeypatch.setattr("marl_wm_envs.shaping.solar.UPDATES", 100)
     fit = LearnedPotential._fit_experience
     monkeypatch.setattr(
         LearnedPotential, "_fit_experience", lambda spec, logged, gamma, _, seed: fit(spec, logged, gamma, 50, seed)

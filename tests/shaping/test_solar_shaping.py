@@ -17,6 +17,7 @@ from marl_wm_envs import (
     LearnedPotential,
     Slot,
     SolarShaping,
+    StepsPotential,
     TaskStream,
     WorldModelEnv,
     make,
@@ -45,7 +46,7 @@ def bonuses(env, episodes):
 
 
 @pytest.mark.parametrize("data", [None, logs("foraging", 30)])
-def test_conformance(data):
+def test_conformance(data, brief_potentials):
     inner = shortened("lbf/5x5-2p-1f", 6)
 
     def make_env(render_mode=None):
@@ -88,7 +89,8 @@ def test_the_bonus_follows_the_rewards_scale(given, brief_potentials):
     for unit in (1, 1024):
         own = given | ({"data": replace(data, rewards=unit * data.rewards)} if "data" in given else {})
         found.append(bonuses(env := SolarShaping(Paying(unit), throttle=None, **own), 170) / unit)
-    assert isinstance(env.potential, CooperativePotential) == ("layout" in given) and 0.05 < abs(found[0]).max() < 2
+    placed = StepsPotential if "data" in given else CooperativePotential
+    assert type(env.potential) is (placed if "layout" in given else LearnedPotential) and 0.05 < abs(found[0]).max() < 2
     np.testing.assert_allclose(*found, atol=1e-4)
 
 
