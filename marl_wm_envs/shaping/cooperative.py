@@ -27,7 +27,8 @@ def has_places(spec: TaskSpec) -> bool:
 
 
 def layout_reads_observations(spec: TaskSpec) -> bool:
-    return spec.layout is not None and not spec.layout.state and not spec.state_is_observations
+    """Whether it gives positions, and they must be read from the observations."""
+    return has_places(spec) and spec.layout is not None and not spec.layout.state and not spec.state_is_observations
 
 
 class CooperativePotential(Potential):

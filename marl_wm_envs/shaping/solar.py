@@ -99,7 +99,7 @@ class SolarShaping(PotentialShaping):
             known = getattr(env, "task_spec", data.spec)
             fitting = known.layout if known.describe_shapes() == data.spec.describe_shapes() else None
             spec = replace(data.spec, layout=layout or data.spec.layout or fitting)
-            experience = Experience.to_fit(data, _reads_observations(spec))
+            experience = Experience.to_fit(data, layout_reads_observations(spec))
             if has_places(spec) and successes(experience).any():
                 self.potential = steps = StepsPotential._fit_experience(spec, experience, UPDATES, 0, progress)
                 span = float(np.ptp(steps.values(experience.sample())))
@@ -128,7 +128,7 @@ class SolarShaping(PotentialShaping):
         if self._loaded is None or self._own_spec[0] is not self._spec:
             self._own_spec = self._spec, replace(self._spec, layout=self._layout or self._spec.layout)
         self._load(self._store.read(self._key("potential")))
-        self._with_observations = _reads_observations(self._own_spec[1])
+        self._with_observations = layout_reads_observations(self._own_spec[1])
         self._vectors, self._rewards = [self._vector(self._with_observations)], list[float]()
 
     def _load(self, stored: list[bytes]) -> None:
@@ -199,7 +199,3 @@ class SolarShaping(PotentialShaping):
     def __getstate__(self) -> dict[str, Any]:
         self._store.share(None)
         return super().__getstate__()
-
-
-def _reads_observations(spec: TaskSpec) -> bool:
-    return has_places(spec) and layout_reads_observations(spec)

@@ -50,13 +50,13 @@ class StepsPotential(Potential):
         self._geometry = CooperativePotential(spec) if has_places(spec) else None
         if self._geometry is not None:
             self._geometry.arrays = arrays
-        self.reads_observations = has_places(spec) and layout_reads_observations(spec)
+        self.reads_observations = layout_reads_observations(spec)
 
     @classmethod
     def fit(cls, data: Dataset, *, updates: int = UPDATES, seed: int = 0, progress: bool = False) -> Self:
         """Fitting needs torch, and the result only NumPy."""
         check_counts(updates=updates)
-        experience = Experience.to_fit(data, isinstance(data, Dataset) and cls(data.spec, {}).reads_observations)
+        experience = Experience.to_fit(data, isinstance(data, Dataset) and layout_reads_observations(data.spec))
         return cls._fit_experience(data.spec, experience, updates, seed, progress)
 
     @classmethod
