@@ -1,15 +1,17 @@
 """Tunes COMAD's rivals for each stream, on logs and a seed that no published figure uses. Run again, it goes on."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
 import tyro
 
 from marl_wm_agents import run_stream
+from marl_wm_agents.continual.sources import kept_recording
 from marl_wm_agents.registry import METHODS
-from marl_wm_envs import behaviour_policy, make, record
 from marl_wm_envs.streams.named import named_stream
+from marl_wm_envs.training.run import locked
 from resumable import complete
 
 SEED, EPISODES, FILE = 100, 100, "streams-tuning.json"
@@ -24,12 +26,13 @@ STARTS = {
 """Where the search begins, by experiment and method. It changes only these settings."""
 
 
-def measure(experiment: str, row: str, seed: int) -> dict:
+def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     torch.set_num_threads(1)
     (name, quality), (method, changes) = experiment.split(), json.loads(row)
     stream, kind = named_stream(name), METHODS.find(method)
     sizes = zip(stream.tasks, stream.episodes, strict=True)
-    datasets = [record(make(task), behaviour_policy(task, quality), episodes, seed) for task, episodes in sizes]
+    with locked(folder := out / "data" / name, wait=True):
+        datasets = [kept_recording(folder, task, quality, episodes, seed, False) for task, episodes in sizes]
     agent = kind(kind.config_type(**changes), device="cpu")
     result = run_stream(agent, name, seed=seed, datasets=datasets, evaluations=1, episodes=EPISODES)
     return {"performance": result.performance}
@@ -40,7 +43,8 @@ def climb(path: Path, experiment: str, method: str) -> None:
 
     def score(changes: dict) -> float:
         row = json.dumps([method, changes])
-        return complete(path, [(experiment, row, SEED)], measure, 1)[experiment][row][str(SEED)]["performance"]
+        results = complete(path, [(experiment, row, SEED)], partial(measure, path.parent), 1)
+        return results[experiment][row][str(SEED)]["performance"]
 
     best = STARTS[experiment, method]
     for setting in best:

@@ -67,12 +67,12 @@ def recorded(
         plan = native._recording_plan(episodes)
         with locked(folder, wait=True):
             return [
-                _kept_recording(folder, task, quality, count, seed, progress)
+                kept_recording(folder, task, quality, count, seed, progress)
                 for task, count, seed in zip(plan.tasks, plan.episodes, plan.seeds, strict=True)
             ]
 
 
-def _kept_recording(folder: Path, task: str, quality: Quality, episodes: int, seed: int, progress: bool) -> Dataset:
+def kept_recording(folder: Path, task: str, quality: Quality, episodes: int, seed: int, progress: bool) -> Dataset:
     """A file of that name with other logs, such as another version of the simulator's, is passed over and kept."""
     policy, spec = behaviour_policy(task, quality), task_spec(task)
     stem = f"{task.replace('/', '-')}-{quality}-{episodes}-{seed}"
