@@ -23,18 +23,26 @@ WORST = 5.0  # the network's output for a state that never succeeds
 COLUMN_DECAY = 100.0  # beside distances, raw columns would let it learn a few wins by heart
 FEW_PAID = 30  # steps. Among fewer, some column stands out by chance, so a Layout's distances are trusted instead
 SHORTEST_HORIZON = 10
+OUTRANKED = 0.9  # the share of the other episodes whose returns a usual success must reach
 BEST_SHARE = 0.02  # of the steps, which are the goals where no ending is a success
 LEAST_SHORT = 0.2  # the share of steps that must fall short of those. Else the task is to avoid a loss
 ROWS_AT_ONCE = 1024
 
 
-def successes(experience: Experience) -> np.ndarray:
-    """[frames]: the endings that paid more than playing on would have, and not far less than the best one did."""
+def paid_endings(experience: Experience) -> np.ndarray:
+    """[frames]: the endings that paid more than usual steps would have, and not far less than the best one did."""
     if not experience.ended.any():
         return experience.ended
     usual, last = np.median(experience.rewards[~experience.final]), np.roll(experience.rewards, 1)
     best = last[experience.ended].max()
     return experience.ended & (last > usual * _horizon(experience)) & (last - usual >= max(best - usual, 0) / 4)
+
+
+def successes(experience: Experience) -> np.ndarray:
+    """[frames]: the paid endings, if their episodes are among the best. A runner may also fall while it is paid."""
+    paid, returns = paid_endings(experience), np.diff(experience.rewards.cumsum()[experience.final], prepend=0)
+    own, others = returns[paid[experience.final]], returns[~paid[experience.final]]
+    return paid & bool(not len(own) or not len(others) or own.mean() >= np.quantile(others, OUTRANKED))
 
 
 def well_paid(experience: Experience) -> np.ndarray:
@@ -47,11 +55,13 @@ def well_paid(experience: Experience) -> np.ndarray:
 
 def arrivals(experience: Experience) -> np.ndarray:
     """[frames]: where a step starts that reaches the goal. That is success or, if there is none, good pay."""
-    return np.roll(won, -1) if (won := successes(experience)).any() else well_paid(experience)
+    endings = np.roll(paid_endings(experience), -1)
+    return endings if successes(experience).any() else endings | well_paid(experience)
 
 
-def _horizon(experience: Experience) -> float:
-    return max(SHORTEST_HORIZON, float((~experience.final).sum() / experience.final.sum()))
+def _horizon(experience: Experience, goals: int = 0) -> float:
+    """The mean length of an episode or, if that is less, the steps for each of the `goals`."""
+    return max(SHORTEST_HORIZON, float((~experience.final).sum() / max(experience.final.sum(), goals)))
 
 
 class StepsPotential(Potential):
@@ -109,7 +119,7 @@ class StepsPotential(Potential):
     ) -> Self:
         if not (won := arrivals(experience)).any():
             raise DataError("no step pays more than usual, so there is no goal to count steps to: see LearnedPotential")
-        potential, horizon = cls(spec, scale_arrays(experience.vectors)), _horizon(experience)
+        potential, horizon = cls(spec, scale_arrays(experience.vectors)), _horizon(experience, won.sum())
         features, suffice = select(experience, paid := won | well_paid(experience))
         if potential._targets is not None:
             suffice |= bool(paid.sum() < FEW_PAID)
@@ -127,7 +137,7 @@ class StepsPotential(Potential):
     def _iterate(
         self, experience: Experience, won: np.ndarray, decay: float, updates: int, seed: int, progress: bool
     ) -> dict[str, np.ndarray]:
-        """The network's weights. Steps are discounted over an episode, so a dead end has a finite value."""
+        """The network's weights. Steps are discounted, so a dead end has a finite value."""
         import torch
 
         from marl_wm_envs.nn.optimiser import Adam, rate_on
@@ -144,7 +154,7 @@ class StepsPotential(Potential):
         if self._targets is not None:
             sizes |= {"pair": (3, WIDTH), "target": (2 * WIDTH, WIDTH), "joint": (4 * WIDTH + 1, WIDTH)}
         steps, winning = np.flatnonzero(~experience.final), np.flatnonzero(won)
-        rng, cpu, horizon = np.random.default_rng(seed), torch.device("cpu"), _horizon(experience)
+        rng, cpu, horizon = np.random.default_rng(seed), torch.device("cpu"), _horizon(experience, len(winning))
         with Trainer(seed=seed, device=cpu, progress=progress) as trainer:
             layers = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in sizes.items()})
             weights, lagging = dict(layers.named_parameters()), dict[str, np.ndarray]()

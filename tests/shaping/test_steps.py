@@ -53,6 +53,14 @@ def test_which_endings_are_successes(usual, last, expected):
     assert not successes(logs._replace(ended=0 * logs.ended > 0)).any()
 
 
+@pytest.mark.parametrize(("other", "goals"), [([0, 1, 0, 0, 0, 0, 0], [2]), ([0, 1, 0, 1, 1, 0, 0], [0, 2, 5, 7, 8])])
+def test_an_ending_is_no_success_where_playing_on_earns_more(other, goals):
+    """The last of two rewards may clear a board. If others earn three, it was a fall at a paid moment."""
+    logs = experience([(range(4), [1, 0, 1], True), (range(8), other, False), (range(8), [0] * 7, False)])
+    assert np.flatnonzero(arrivals(logs)).tolist() == goals
+    assert successes(logs).any() == (len(goals) == 1)
+
+
 def test_it_joins_parts_of_episodes_and_keeps_away_from_failure():
     """No episode goes from 3 to the goal at 0. Half of the steps from 3 lead to 4, and from there to a loss."""
     logs = experience([([3, 2, 1], [0, 0], False), ([1, 0], [1], True), ([3, 4, 5], [0, 0], True)])
