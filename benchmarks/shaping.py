@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     """The row from which its gain is measured."""
 
 
-RIVAL, SHUFFLED = "CQL with the model", "Throttled, shuffled"
+RIVAL, SHUFFLED, LONG_SHUFFLED = "CQL with the model", "Throttled, shuffled", "Long rollouts, shuffled"
 THROTTLE, LONG = {"throttle": "exponential", "doubt": 4.0}, {"rollout_horizon": 20}
 PAPER = {"mode": "paper", "features": ("coordination", "proximity", "novelty"), "weight": 0.5, "hold": False}
 ROWS = {
@@ -47,12 +47,13 @@ ROWS = {
     SHUFFLED: Variant(SOLAR, THROTTLE, "Throttled"),
     "Long rollouts": Variant(SOLAR, LONG),
     "Long rollouts, throttled": Variant(SOLAR, LONG | THROTTLE, "Long rollouts"),
+    LONG_SHUFFLED: Variant(SOLAR, LONG | THROTTLE, "Long rollouts, throttled"),
 }
 ABLATIONS = {
     LARGE: ("Always on", "Weight search", "The paper's form"),
     "grid-cn/5": ("CQL, short discount", "No reliance"),
     "smax/3m-sparse": ("Throttled", SHUFFLED),
-    NARROW: ("Throttled", SHUFFLED, "Long rollouts", "Long rollouts, throttled"),
+    NARROW: ("Throttled", SHUFFLED, "Long rollouts", "Long rollouts, throttled", LONG_SHUFFLED),
 }
 
 
@@ -83,8 +84,9 @@ def measure(out: Path, name: str, row: str, seed: int) -> Figures:
             curve.append(task.score(agent.policy(), few, EVALUATION_SEED + seed))
 
     with ExitStack() as stack:
-        for module, function in ((imagined_replay, "certainties"), (batches, "logged_shares")) * (row == SHUFFLED):
-            stack.enter_context(patch.object(module, function, shuffled(getattr(module, function))))
+        if row in (SHUFFLED, LONG_SHUFFLED):
+            for module, function in (imagined_replay, "certainties"), (batches, "logged_shares"):
+                stack.enter_context(patch.object(module, function, shuffled(getattr(module, function))))
         agent.learn(data, UPDATES, model=model, after_update=note)
     return {
         "curve": [*curve, task.score(agent, many, EVALUATION_SEED + seed)],
