@@ -99,6 +99,13 @@ def test_without_an_ending_it_counts_the_steps_to_good_pay():
     np.testing.assert_allclose(values[1] - values, [0.9, 0, 0.9, 1.71], atol=0.2)
 
 
+def test_long_episodes_do_not_blur_the_few_steps_between_rewards():
+    """Every fourth of 1,000 steps pays, so the horizon is the shortest, 10, and the steps are 1, 1.9, 2.71 and 3.44."""
+    logs = experience([([3, 2, 1, 0] * 250 + [3], [0, 0, 0, 1] * 250, False)])
+    values = StepsPotential._fit_experience(WALK, logs, 0.99, 1000, 0, False).values(np.arange(4.0)[:, None])
+    np.testing.assert_allclose(values[0] - values, [0, 0.9, 1.71, 2.44], atol=0.1)
+
+
 def test_without_a_layout_it_finds_the_food_and_the_distances_to_it():
     """The state is the food's row, column and level, and then each player's."""
     data = record(make(FORAGING), behaviour_policy(FORAGING, "poor"), 300, seed=0)
