@@ -72,7 +72,7 @@ def measure(name: str, row: str, seed: int) -> Figures:
     task, (learner, _, shaping) = ONLINE[name], row.partition(", ")
     (learn, gamma), env = LEARNERS[learner], Tally(task.make())
     if shaping:
-        env = SolarShaping(env, gamma, data=task.logs(seed), throttle=None, progress=False, **SHAPINGS[shaping])
+        env = SolarShaping(env, gamma, data=task.logs(seed), progress=False, **SHAPINGS[shaping])
     Tally.episodes.clear()
     policy = learn(task._replace(episodes=1).logs(seed).spec, env, seed)
     returns, lengths = np.array(Tally.episodes).T

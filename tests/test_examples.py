@@ -87,8 +87,7 @@ def test_trainers_in_a_model(name, printed, unfused):
 
 
 def test_sb3_shaping(printed):
-    with pytest.warns(UserWarning, match="unthrottled"):
-        (real,) = printed("sb3_shaping", agent_steps=1)[-1]
+    (real,) = printed("sb3_shaping", agent_steps=1)[-1]
     assert 0 <= real < 0.9
 
 

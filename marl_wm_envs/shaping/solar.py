@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from base64 import b64decode, b64encode
 from dataclasses import replace
 from typing import Any
@@ -69,7 +68,7 @@ class SolarShaping(PotentialShaping):
         options: `gate`, `throttle`, `mode`, `learner_bootstraps` and `central_critic`, as for PotentialShaping.
 
     >>> from marl_wm_envs import make
-    >>> SolarShaping(make("lbf/bottom"), throttle=None).gate
+    >>> SolarShaping(make("lbf/bottom")).gate
     PlateauGate(closed after 0 checkpoints)
     """
 
@@ -100,15 +99,9 @@ class SolarShaping(PotentialShaping):
             raise ConfigError("a potential is fitted already, so it takes no data, policy or layout")
         if not isinstance(potential, StepsPotential | str | os.PathLike | None):
             raise ConfigError("potential must be a StepsPotential or its file: for any other, use PotentialShaping")
-        throttled = model is not None or is_imagined(env)
         chosen: dict[str, Any] = {"gate": PlateauGate(hold=True, training_episodes=CHECKPOINT_EPISODES)}
-        chosen["throttle"] = ExponentialThrottle() if throttled else None
+        chosen["throttle"] = ExponentialThrottle() if model is not None or is_imagined(env) else None
         super().__init__(env, nothing, gamma, 0.0, model=model, **chosen | options)
-        if not throttled and "throttle" not in options:
-            message = (
-                "SolarShaping has no world model, so it is unthrottled. Pass model=, or throttle=None to accept that"
-            )
-            warnings.warn(message, stacklevel=2)
         self.strength, self._layout = strength, layout
         self._logged: TaskSpec | None = None  # of a potential that is not refitted
         self._store = GateStore() if self.gate is None else self.gate._store

@@ -1,4 +1,3 @@
-import warnings
 from copy import deepcopy
 from dataclasses import replace
 
@@ -58,13 +57,12 @@ def test_conformance(data, brief_potentials):
     check_conformance(make_env)
 
 
-def test_without_a_model_it_says_that_it_is_unthrottled():
-    with pytest.warns(UserWarning, match="unthrottled"):
-        assert SolarShaping(Corridor()).throttle is None
-    with warnings.catch_warnings(action="error"):
-        model = barely_fitted("corridor")
-        for env in (SolarShaping(WorldModelEnv(model)), SolarShaping(Corridor(), model=model)):
-            assert env.reset(seed=0)[1]["a"]["throttle"] < 1
+@pytest.mark.filterwarnings("error")
+def test_it_throttles_only_where_it_has_a_model():
+    assert SolarShaping(Corridor()).throttle is None
+    model = barely_fitted("corridor")
+    for env in (SolarShaping(WorldModelEnv(model)), SolarShaping(Corridor(), model=model)):
+        assert env.reset(seed=0)[1]["a"]["throttle"] < 1
 
 
 @pytest.mark.parametrize("make_env", [Mixed, lambda: simple_reference_v3.parallel_env(max_cycles=4)])
