@@ -52,7 +52,7 @@ ROWS = {
 ABLATIONS = {
     LARGE: ("Always on", "Weight search", "The paper's form"),
     "grid-cn/5": ("CQL, short discount", "No reliance"),
-    "smax/3m-sparse": ("Throttled", SHUFFLED),
+    "smax/3m-sparse": ("No reliance", "Throttled", SHUFFLED),
     NARROW: ("Throttled", SHUFFLED, "Long rollouts", "Long rollouts, throttled", LONG_SHUFFLED),
 }
 
