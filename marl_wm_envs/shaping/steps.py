@@ -127,7 +127,9 @@ class StepsPotential(Potential):
                 name: features[name][:0] for name in ("ends", "lengths")
             }
         potential.arrays |= features
-        potential.arrays |= potential._iterate(experience, won, COLUMN_DECAY * suffice, updates, seed, progress)
+        potential.arrays |= potential._iterate(
+            experience, won, horizon, COLUMN_DECAY * suffice, updates, seed, progress
+        )
         potential.arrays["units"] = np.array([horizon / WORST, 0.0])
         potential.arrays["units"][1] = potential.values(experience.vectors[experience.neutral_frames()]).mean()
         span = float(np.ptp(potential.values(experience.sample())))
@@ -135,7 +137,14 @@ class StepsPotential(Potential):
         return potential
 
     def _iterate(
-        self, experience: Experience, won: np.ndarray, decay: float, updates: int, seed: int, progress: bool
+        self,
+        experience: Experience,
+        won: np.ndarray,
+        horizon: float,
+        decay: float,
+        updates: int,
+        seed: int,
+        progress: bool,
     ) -> dict[str, np.ndarray]:
         """The network's weights. Steps are discounted, so a dead end has a finite value."""
         import torch
@@ -154,7 +163,7 @@ class StepsPotential(Potential):
         if self._targets is not None:
             sizes |= {"pair": (3, WIDTH), "target": (2 * WIDTH, WIDTH), "joint": (4 * WIDTH + 1, WIDTH)}
         steps, winning = np.flatnonzero(~experience.final), np.flatnonzero(won)
-        rng, cpu, horizon = np.random.default_rng(seed), torch.device("cpu"), _horizon(experience, len(winning))
+        rng, cpu = np.random.default_rng(seed), torch.device("cpu")
         with Trainer(seed=seed, device=cpu, progress=progress) as trainer:
             layers = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in sizes.items()})
             weights, lagging = dict(layers.named_parameters()), dict[str, np.ndarray]()
