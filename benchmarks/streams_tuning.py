@@ -1,6 +1,7 @@
 """Tunes COMAD's rivals for each stream, on logs and a seed that no published figure uses. Run again, it goes on."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -38,30 +39,31 @@ def measure(out: Path, experiment: str, row: str, seed: int) -> dict:
     return {"performance": result.performance}
 
 
-def climb(path: Path, experiment: str, method: str) -> None:
+def climb(best: dict, score: Callable[[dict], float]) -> dict:
     """Moves one setting after another along its ladder, for as long as that gains."""
-
-    def score(changes: dict) -> float:
-        row = json.dumps([method, changes])
-        results = complete(path, [(experiment, row, SEED)], partial(measure, path.parent), 1)
-        return results[experiment][row][str(SEED)]["performance"]
-
-    best = STARTS[experiment, method]
     for setting in best:
         ladder, before = LADDERS[setting], None
         while best != before:
             before, rung = best, ladder.index(best[setting])
             best = max([best, *(best | {setting: value} for value in ladder[max(rung - 1, 0) : rung + 2])], key=score)
-    print(experiment, method, best, round(score(best), 1), flush=True)
+    return best
+
+
+def measured_score(path: Path, experiment: str, method: str, changes: dict) -> float:
+    row = json.dumps([method, changes])
+    results = complete(path, [(experiment, row, SEED)], partial(measure, path.parent), 1)
+    return results[experiment][row][str(SEED)]["performance"]
 
 
 def tuned(path: Path, experiment: str, method: str) -> dict:
-    """The best settings that were found. An experiment without a search of its own has the defaults."""
+    """The settings at which the search ended. An experiment without a search of its own has the defaults."""
     if (experiment, method) not in STARTS:
         return {}
-    runs = json.loads(path.read_text(encoding="utf-8"))[experiment]
-    rows = [row for row in runs if json.loads(row)[0] == method]
-    return json.loads(max(rows, key=lambda row: runs[row][str(SEED)]["performance"]))[1]
+    try:
+        runs = json.loads(path.read_text(encoding="utf-8"))[experiment]
+        return climb(STARTS[experiment, method], lambda c: runs[json.dumps([method, c])][str(SEED)]["performance"])
+    except (FileNotFoundError, KeyError):
+        raise RuntimeError(f"the search for {method} on {experiment} is unfinished: run streams_tuning.py") from None
 
 
 def main(experiments: tuple[str, ...] = (), methods: tuple[str, ...] = (), out: Path = Path("runs/streams")) -> None:
@@ -69,7 +71,8 @@ def main(experiments: tuple[str, ...] = (), methods: tuple[str, ...] = (), out: 
     out.mkdir(parents=True, exist_ok=True)
     for experiment, method in STARTS:
         if experiment in (experiments or [experiment]) and method in (methods or [method]):
-            climb(out / FILE, experiment, method)
+            best = climb(STARTS[experiment, method], partial(measured_score, out / FILE, experiment, method))
+            print(experiment, method, best, flush=True)
 
 
 if __name__ == "__main__":
