@@ -80,6 +80,8 @@ class ShapingConfig:
     """Updates between two of the gate's checkpoints."""
     hold: bool = True
     """Keep the gate open once it has opened. Each closing would make the critic unlearn the potential."""
+    fade: float = 0.1
+    """With sparse rewards: how far each checkpoint weakens the steps to go while the agent beats the logs."""
     gate_episodes: int = 32
     """Episodes that feed the gate at each checkpoint."""
     threshold: float = 0.01
@@ -102,6 +104,7 @@ class ShapingConfig:
         check_range(0, doubt=self.doubt)
         check_counts(gate_every=self.gate_every)
         check_range(0, 1, threshold=self.threshold, weight=self.weight, novelty_weight=self.novelty_weight)
+        check_range(0, 1, fade=self.fade)
         kinds = get_type_hints(ShapingConfig)
         for name in ("mode", "gate", "throttle"):
             check_choice(name, getattr(self, name), get_args(kinds[name]))

@@ -64,7 +64,9 @@ class ImaginedReplay(Replay):
             self.certainties = self.steps.rewards.new_zeros(0)  # of each imagined step
             self.shortfall = self.raw_bounds.new_zeros(())
             """While steps to go shape: the share of the episodes in the model that get no further than the logs."""
-            self._saved += ["gate", "weights", "imagined_bonuses", "certainties", "shortfall"]
+            self.strength = 1.0
+            """From 0 to 1: what fading has left of the weights and of `shortfall`."""
+            self._saved += ["gate", "weights", "imagined_bonuses", "certainties", "shortfall", "strength"]
             self.apply(self.weights)
 
     @property
@@ -79,8 +81,12 @@ class ImaginedReplay(Replay):
             played = self.play(self.shaping.gate_episodes, self.seed)
             self.gate.update(played.returns)
             self.imagined_return = float(played.returns.mean())
-            knows_the_way = self.is_shaping and "steps" in self.weights  # nearness is no stand-in for a value
-            self.shortfall.fill_(knows_the_way and shortfall(played.to_dataset(), self.data))
+            share = 0.0
+            if self.is_shaping and "steps" in self.weights:  # nearness is no stand-in for a value
+                share, fade = shortfall(played.to_dataset(), self.data), self.shaping.fade
+                # Once the model teaches more than the logs show, a potential of a few logged successes only misleads.
+                self.strength = min(1.0, max(0.0, self.strength + (-fade if share < self._logged_shortfall else fade)))
+            self.shortfall.fill_(self.strength * share)
             self.apply(self.weights)
 
     def play(self, episodes: int, seed: int) -> Rollout:
@@ -90,7 +96,7 @@ class ImaginedReplay(Replay):
     def apply(self, weights: dict[str, float]) -> None:
         """Shape all batches with these weights from now on, if the gate is open."""
         self.weights = weights
-        self._applied = self.raw_bounds.new_tensor(list(weights.values())) if self.is_shaping else None
+        self._applied = self.strength * self.raw_bounds.new_tensor(list(weights.values())) if self.is_shaping else None
         room = sum(weights.values()) * self.features.scale / float(self.returns.std) if self.is_shaping else 0.0
         self.value_bounds.copy_(self.raw_bounds + self.raw_bounds.new_tensor([-room, room]))
 
@@ -182,6 +188,10 @@ class ImaginedReplay(Replay):
         if self._applied is None:
             return batch
         return batch._replace(rewards=batch.rewards + self.imagined_bonuses[indices] @ self._applied)
+
+    @cached_property
+    def _logged_shortfall(self) -> float:
+        return shortfall(self.data, self.data)
 
     @cached_property
     def _logged_bonuses(self) -> Tensor:

@@ -43,7 +43,7 @@ def _actor_critic(header: Header, tensors: Tensors) -> tuple[Header, State]:
         tables["critic.kinds"] = torch.tensor(agent_kinds(spec))
         state["critic"] = _renamed(critic, bent="nonlinear", straight="linear")
     if "history" in header:
-        state["history"] = header["history"]
+        state["history"] = [row | {"strength": 1.0} for row in header["history"]]
     config = header["config"] | {"paired_entities": 2**31}  # its actors paired the entities of any crowd
     return header | {"config": config}, state | {"scaling": _prefixed("tables", tables)}
 

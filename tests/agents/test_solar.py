@@ -132,6 +132,26 @@ def test_it_relies_only_on_steps_to_go_and_only_while_they_shape(changes, relies
     assert found == [relies]
 
 
+def test_shaping_fades_while_the_agent_beats_the_logs_and_returns_when_it_does_not(
+    monkeypatch, unfused, brief_potentials
+):
+    data, shares, found = logs("corridor", 30), iter([0.8, 0.5, 0.5, 0.5, 0.9]), []
+    monkeypatch.setattr("marl_wm_agents.imagined_replay.shortfall", lambda p, _: 0.8 if p is data else next(shares))
+
+    def look(done):
+        if done % 5 == 1:
+            replay = agent.replay
+            replay.draw = lambda size, length: (torch.arange(size), torch.ones(size, dtype=torch.bool))
+            bonuses = replay.sample(16).rewards[:4] - replay.steps.rewards[:4]
+            found.append((float(replay.shortfall), float(bonuses.abs().sum())))
+
+    (agent := solar(gate="open", fade=0.5)).learn(data, 25, model=barely_fitted("corridor"), after_update=look)
+    relied, paid = np.array(found).T
+    assert [row["strength"] for row in agent.history] == [1, 0.5, 0, 0, 0.5]
+    np.testing.assert_allclose(relied, [0.8, 0.25, 0, 0, 0.45], rtol=1e-6)
+    np.testing.assert_allclose(paid / paid[0], [1, 0.5, 0, 0, 0.5], atol=1e-3)
+
+
 def test_a_step_is_as_certain_as_the_least_certain_one_before_it():
     rollouts = record(Corridor(), always(a=0, b=0), 2, max_steps=3)
     doubter = SimpleNamespace(spec=rollouts.spec, uncertainty=lambda *_: np.array([0, 0.5, 0.25, 0.25, 0, 1]))

@@ -74,7 +74,8 @@ class SOLAR(CQL):
     def __init__(self, config: SOLARConfig | None = None, *, seed: int = 0, device: Device = None) -> None:
         super().__init__(config, seed=seed, device=device)
         self.history: list[dict[str, Any]] = []
-        """By checkpoint: `update`, `imagined_return`, `stagnation`, `plateau`, `gate`, `weights`, `probe_updates`."""
+        """By checkpoint: `update`, `imagined_return`, `stagnation`, `plateau`, `gate`, `weights`, their `strength`
+        and `probe_updates`."""
 
     def learn(
         self,
@@ -86,7 +87,7 @@ class SOLAR(CQL):
         run: Run | PathLike | None = None,
         after_update: Callable[[int], None] | None = None,
     ) -> Self:
-        """Take `updates` gradient steps, probes included. A later call goes on, with a gate that starts afresh.
+        """Take `updates` gradient steps, probes included. A later call goes on, with gate and fading afresh.
 
         Without a `model`, one is fitted to `dataset` first. `run` is a folder for metrics, checkpoints and the figure
         of `draw`, from which the same call resumes.
@@ -123,7 +124,8 @@ class SOLAR(CQL):
             gate, replay = self.replay.gate, self.replay
             row: dict[str, Any] = {"update": self.updates_done, "imagined_return": replay.imagined_return}
             row |= {"stagnation": gate.stagnation, "plateau": gate.on_plateau, "gate": replay.is_shaping}
-            self.history.append({**row, "weights": dict(replay.weights), "probe_updates": self.probed})
+            row |= {"weights": dict(replay.weights), "strength": replay.strength, "probe_updates": self.probed}
+            self.history.append(row)
         return self.replay.sample(*self.config.batch_shape())
 
     def targets(self, batch: Batch) -> Tensor:
@@ -147,7 +149,7 @@ class SOLAR(CQL):
         axes[2].legend(loc="center right")
         axes[2].set(yticks=[0, 1], yticklabels=["no", "yes"], ylim=(0, 1.05))
         for name in held[0]["weights"]:
-            axes[3].stairs([row["weights"][name] for row in held], edges, baseline=None, label=name)
+            axes[3].stairs([row["strength"] * row["weights"][name] for row in held], edges, baseline=None, label=name)
         axes[3].legend()
         for axis in axes:
             axis.set(xlabel="update", xlim=(0, self.updates_done))
