@@ -40,3 +40,9 @@ def test_a_stored_agent_learns_on_and_plays_in_the_stored_model(path, unfused):
         env.model if path.stem == "mappo" else data, 1, **({"model": env.model} if path.stem == "solar" else {})
     )
     assert len(agent.metrics) > before and evaluate(env, agent, 1).lengths[0] > 0
+
+
+@pytest.mark.parametrize("path", [path for path in AGENTS if path.stem == "solar"], ids=named)
+def test_a_stored_solar_agent_draws_its_history(path, tmp_path):
+    (agent := load_agent(path, "cpu")).draw(tmp_path / "shaping.png")
+    assert agent.history[0]["strength"] == 1 and (tmp_path / "shaping.png").stat().st_size
