@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from fitted import always
 from marl_wm_agents import COMAD, OWL, COMADConfig, FineTuning, OMIGAConfig, load_agent, run_stream
 from marl_wm_agents.continual.kept import OPENING, PIECE, excerpt
 from marl_wm_agents.continual.recognition import Neighbours, Outcomes
@@ -139,6 +140,34 @@ def test_rewards_alone_find_the_task_across_episodes_and_again_after_it_changes(
     assert finder.task == 0
     record(Lever(1), finder, 2, seed=0)
     assert finder.task == 1
+
+
+class Safe(Lever):
+    """Three turns of the right dial open it. If it is `guarded`, an episode ends after three steps in any case."""
+
+    horizon = 20
+
+    def __init__(self, paying, guarded=False):
+        Toy.__init__(self, [box(0, 1, 1) for _ in self.names], [spaces.Discrete(3) for _ in self.names])
+        self.paying, self.guarded = paying, guarded
+
+    def start(self):
+        self.turns = 0
+
+    def advance(self, actions):
+        self.turns += set(actions.values()) == {self.paying}
+        over = self.turns == 3 or (self.guarded and self.steps == 2)
+        return dict.fromkeys(self.names, self.turns == 3), self.names if over else ()
+
+
+def test_with_rare_pay_it_tries_the_next_head_when_pay_is_overdue_or_an_episode_has_none():
+    agent = new()
+    for dial in range(3):
+        agent.learn(record(Safe(dial), always(a=dial, b=dial), 30, seed=0))
+    finder = agent.policy_without_index(agent.spec)
+    assert evaluate(Safe(2), finder, 2).lengths.tolist() == [5 + 5 + 3, 3]
+    finder.forget()
+    assert evaluate(Safe(2, guarded=True), finder, 4).returns.tolist() == [0, 0, 1, 1]
 
 
 def test_the_first_state_outweighs_what_earlier_episodes_suggested():

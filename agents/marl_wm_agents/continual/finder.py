@@ -1,7 +1,8 @@
 """Plays without the task's index, by holding what happens against the steps that were kept of each task."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ REWARD, NEXT_STATE, START = 2.0, 0.25, 60.0
 DOUBT = 20.0  # a task is never less likely than this, so that a change of task is noticed
 LONGEST_WAIT = 16  # steps. Judging them together is much faster.
 KNOWN_STEPS = 512
+PATIENCE = 1.5  # of the longest logged wait for pay. A head that takes over may start far from its way.
 
 
 def frame_rows(data: Dataset, with_state: bool) -> np.ndarray:
@@ -54,6 +56,26 @@ def _examples(kept: Dataset, with_state: bool) -> tuple[np.ndarray, np.ndarray]:
     return situations, np.column_stack([kept.team_rewards[steps], changes])
 
 
+class Wait(NamedTuple):
+    """Of a task whose steps mostly earn the `usual` reward, and now and then more."""
+
+    usual: float
+    steps: float
+    """After which its pay is overdue."""
+    surprise: float
+    """At that, or at a whole episode without pay, in nats."""
+
+
+def wait_for_pay(kept: Dataset) -> Wait | None:
+    rewards, usual = kept.team_rewards, float(np.median(kept.team_rewards))
+    paid = [np.flatnonzero(piece > usual) for piece in np.split(rewards, kept.first_steps[1:])]
+    if (rewards == usual).mean() < 0.5 or not (rewards > usual).any():
+        return None
+    longest = max(np.diff(steps, prepend=-1).max(initial=0) for steps in paid)
+    unpaid = (sum(not len(steps) for steps in paid) + 1) / (len(paid) + 2)
+    return Wait(usual, PATIENCE * longest, -np.log(unpaid))
+
+
 class TaskFinder:
     """A policy that plays as for the task that it thinks likeliest. `COMAD.policy_without_index` makes one.
 
@@ -65,6 +87,7 @@ class TaskFinder:
         self._tasks, self._state = list(tasks), state
         self._policies, kept = zip(*tasks.values(), strict=True)
         self._starts = [starts_of(data, state is not None) for data in kept]
+        self._waits = [wait_for_pay(data) for data in kept]
         self._outcomes = Outcomes([_examples(data, state is not None) for data in kept]) if len(kept) > 1 else None
         self.forget()
 
@@ -77,13 +100,13 @@ class TaskFinder:
         """Start again, with all tasks equally likely."""
         self._belief, self._start = np.zeros((2, len(self._tasks)))
         self._pending: list[dict[str, Any]] = []
-        self.reset(0)
+        self._begin(0)
 
     def reset(self, seed: int | None = None) -> None:
         self._judge()
-        self._rng, self._age, self._playing = np.random.default_rng(seed), 0, -1
-        for policy in self._policies:
-            policy.reset(seed)
+        if 0 < self._waited == self._age and (wait := self._waits[self._playing]):
+            self._belief[self._playing] -= wait.surprise
+        self._begin(seed)
 
     def note_reward(self, reward: float) -> None:
         """The team's reward for the last step."""
@@ -106,12 +129,19 @@ class TaskFinder:
                 self._judge()
         if (likeliest := self._likeliest()) != self._playing and self._age:  # its history is of an earlier turn
             self._policies[likeliest].reset(int(self._rng.integers(2**32)))
+            self._waited = 0
         actions = self._policies[likeliest](observations, infos)
         acting = np.array([agent in observations for agent in spec.agents])
         taken = pack_actions(spec, actions, acting, masks, "the task finder")
         self._pending.append({"row": row, "actions": taken, "acting": acting, "reward": np.nan, "change": np.nan * row})
         self._age, self._playing = self._age + 1, likeliest
         return actions
+
+    def _begin(self, seed: int | None) -> None:
+        self._rng, self._age, self._playing = np.random.default_rng(seed), 0, -1
+        self._waited = 0  # unpaid steps of the playing head
+        for policy in self._policies:
+            policy.reset(seed)
 
     def _likeliest(self) -> int:
         return int((self._belief - self._start).argmax())
@@ -126,7 +156,16 @@ class TaskFinder:
         situations = _situations(self._policies[0].spec, rows, actions, acting)
         fits = self._outcomes.log_likelihoods(situations, np.column_stack([rewards, changes]))
         channels = (fits[..., 0], REWARD), (fits[..., 1:].mean(-1), NEXT_STATE)
-        for evidence in sum(np.maximum(fit - fit.max(0), -most) for fit, most in channels).T:  # type: ignore[union-attr]
+        by_step = np.sum([np.maximum(fit - fit.max(0), -most) for fit, most in channels], 0).T
+        wait = self._waits[self._playing]
+        for evidence, reward in zip(by_step, rewards, strict=True):
+            # Models of good play misjudge a head that is lost. So while it waits for pay, only the wait counts.
+            if wait and math.isclose(reward, wait.usual, rel_tol=1e-5):
+                evidence, self._waited = np.zeros_like(evidence), self._waited + 1
+                if self._waited >= wait.steps:
+                    evidence[self._playing], self._waited = -wait.surprise, 0
+            else:
+                self._waited = 0
             self._belief = np.maximum(self._belief + evidence - (self._belief + evidence).max(), -DOUBT)
         self._pending = []
 
