@@ -39,7 +39,7 @@ ROWS = {
     RIVAL: Variant(CQL, {}, None),
     "SOLAR": Variant(SOLAR, {}, RIVAL),
     "CQL, short discount": Variant(CQL, {"gamma": 0.5}, RIVAL),
-    "No fading": Variant(SOLAR, {"fade": 0.0}, RIVAL),
+    "Fading": Variant(SOLAR, {"fade": 0.1}, RIVAL),
     "No reliance": Variant(SOLAR, {"reliance": 0.0}),
     "Always on": Variant(SOLAR, {"gate": "open"}),
     "Weight search": Variant(SOLAR, {"probe_updates": 25}),
@@ -51,10 +51,9 @@ ROWS = {
     LONG_SHUFFLED: Variant(SOLAR, LONG | THROTTLE, "Long rollouts, throttled"),
 }
 ABLATIONS = {
-    LARGE: ("No fading", "Always on", "Weight search", "The paper's form"),
-    "grid-cn/5": ("CQL, short discount", "No fading", "No reliance"),
-    "smax/3m-sparse": ("No fading", "Throttled", SHUFFLED),
-    "sparse Ant": ("No fading",),
+    LARGE: ("Fading", "Always on", "Weight search", "The paper's form"),
+    "grid-cn/5": ("CQL, short discount", "Fading", "No reliance"),
+    "smax/3m-sparse": ("Fading", "Throttled", SHUFFLED),
     NARROW: ("Throttled", SHUFFLED, "Long rollouts", "Long rollouts, throttled", LONG_SHUFFLED),
 }
 

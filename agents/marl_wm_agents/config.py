@@ -80,7 +80,7 @@ class ShapingConfig:
     """Updates between two of the gate's checkpoints."""
     hold: bool = True
     """Keep the gate open once it has opened. Each closing would make the critic unlearn the potential."""
-    fade: float = 0.1
+    fade: float = 0.0
     """With sparse rewards: how far each checkpoint weakens the steps to go while the agent beats the logs."""
     gate_episodes: int = 32
     """Episodes that feed the gate at each checkpoint."""

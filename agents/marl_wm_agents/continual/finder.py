@@ -102,6 +102,12 @@ class TaskFinder:
         self._pending: list[dict[str, Any]] = []
         self._begin(0)
 
+    def _begin(self, seed: int | None) -> None:
+        self._rng, self._age, self._playing = np.random.default_rng(seed), 0, -1
+        self._waited = 0  # unpaid steps of the playing head
+        for policy in self._policies:
+            policy.reset(seed)
+
     def reset(self, seed: int | None = None) -> None:
         self._judge()
         if 0 < self._waited == self._age and (wait := self._waits[self._playing]):
@@ -136,12 +142,6 @@ class TaskFinder:
         self._pending.append({"row": row, "actions": taken, "acting": acting, "reward": np.nan, "change": np.nan * row})
         self._age, self._playing = self._age + 1, likeliest
         return actions
-
-    def _begin(self, seed: int | None) -> None:
-        self._rng, self._age, self._playing = np.random.default_rng(seed), 0, -1
-        self._waited = 0  # unpaid steps of the playing head
-        for policy in self._policies:
-            policy.reset(seed)
 
     def _likeliest(self) -> int:
         return int((self._belief - self._start).argmax())
