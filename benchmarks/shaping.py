@@ -39,6 +39,9 @@ ROWS = {
     RIVAL: Variant(CQL, {}, None),
     "SOLAR": Variant(SOLAR, {}, RIVAL),
     "CQL, short discount": Variant(CQL, {"gamma": 0.5}, RIVAL),
+    "CQL, weak penalty": Variant(CQL, {"alpha": 0.003}, RIVAL),
+    "CQL, strong penalty": Variant(CQL, {"alpha": 0.3}, RIVAL),
+    "CQL, long rollouts": Variant(CQL, LONG, RIVAL),
     "Fading": Variant(SOLAR, {"fade": 0.1}, RIVAL),
     "No reliance": Variant(SOLAR, {"reliance": 0.0}),
     "Always on": Variant(SOLAR, {"gate": "open"}),
@@ -52,7 +55,7 @@ ROWS = {
 }
 ABLATIONS = {
     LARGE: ("Fading", "Always on", "Weight search", "The paper's form"),
-    "grid-cn/5": ("CQL, short discount", "Fading", "No reliance"),
+    "grid-cn/5": (*(row for row in ROWS if row.startswith("CQL, ")), "Fading", "No reliance"),
     "smax/3m-sparse": ("Fading", "Throttled", SHUFFLED),
     NARROW: ("Throttled", SHUFFLED, "Long rollouts", "Long rollouts, throttled", LONG_SHUFFLED),
 }
