@@ -103,7 +103,9 @@ def tables(results: Results) -> str:
             columns = zip(*([*run[evidence]["without"], run[evidence]["with"][-1]] for run in runs), strict=True)
             lines += [f"| {experiment.replace(' ', ', ')} | {evidence} | {' | '.join(map(spread, columns))} |"]
     briefly = [name.split()[0] for name in PLAN if BRIEF in results.get(name, {})]
-    return "\n".join([*lines, "", f"These streams ran briefly, to show only that they work: {', '.join(briefly)}.", ""])
+    if briefly:
+        lines += ["", f"These streams ran briefly, to show only that they work: {', '.join(briefly)}."]
+    return "\n".join([*lines, ""])
 
 
 def main(
