@@ -14,7 +14,7 @@ install: .venv/with-extras
 	touch $@
 
 .venv/with-extras: .venv/core
-	$(PIP) --editable '.[mujoco,smax,vault,parquet,onnx,sb3,ray,tensorboard,dev,docs]'
+	$(PIP) --editable '.[mujoco,smax,vault,minari,parquet,onnx,sb3,ray,tensorboard,dev,docs]'
 	touch $@
 
 demo: .venv/core

@@ -1,45 +1,60 @@
-"""Record, fit, report and train on mpe2 tasks that the library knows nothing of. Run again, it goes on."""
+"""Takes other people's environments from a recording to a trained agent, with no adapter. Run again, it goes on."""
 
-from importlib import import_module
+import runpy
+import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import tyro
 
+from foreign_tasks import TASKS, tag_layout
 from marl_wm_agents import MAPPO
-from marl_wm_envs import Layout, Slot, WorldModel, evaluate, record, report
-from resumable import complete
-from simulated import EVALUATION_SEED, LEARNER_EPISODES, LOGGED_EPISODES, Figures
+from marl_wm_envs import Dataset, SolarShaping, StepsPotential, WorldModel, WorldModelEnv, evaluate, record, report
+from resumable import Results, complete
+from simulated import EVALUATION_SEED, Figures
 
 PLAIN, DECLARED = "None", "Declared"
-ROWS = [(f"simple_{name}", PLAIN) for name in ("speaker_listener_v4", "reference_v3", "tag_v4")]
-ROWS.append(("simple_tag_v4", DECLARED))
-IMAGINED_STEPS = 300_000
-COLUMNS = {"Reward R²": "r2", "Logs' return": "logged", "MAPPO, imagined": "imagined", "MAPPO, real": "real"}
-
-
-def tag_layout() -> Layout:
-    kinds = {"adversary_0": "hunter", "adversary_1": "hunter", "adversary_2": "hunter", "agent_0": "prey"}
-
-    def view(me: str) -> list[Slot]:
-        rocks = [Slot(f"rock_{index}", "rock", "x y", relative=True) for index in range(2)]
-        others = [Slot(name, kind, "x y", relative=True) for name, kind in kinds.items() if name != me]
-        speed = [Slot("agent_0", "prey", "vx vy")] if me != "agent_0" else []
-        return [Slot(me, kinds[me], "vx vy x y"), *rocks, *others, *speed]
-
-    return Layout({agent: view(agent) for agent in kinds})
+ROWS = [*((task, PLAIN) for task in TASKS), ("simple_tag_v4", DECLARED)]
+LOGGED_STEPS, EVALUATED_STEPS, FEWEST_EPISODES = 25_000, 5000, 10
+IMAGINED_STEPS, REAL_STEPS = 50_000, 1024
+CHECKED_HORIZON = 8  # the suite needs random play to reach the time limit
+SUITE = Path(__file__).parents[1] / "tests" / "conformance.py"
 
 
 def measure(task: str, row: str, seed: int) -> Figures:
     torch.set_num_threads(1)
-    env = import_module(f"mpe2.{task}").parallel_env()
-    data = record(env, None, LOGGED_EPISODES, seed, layout=tag_layout() if row == DECLARED else None)
-    model = WorldModel.fit(data, seed=seed, device="cpu")
-    agent = MAPPO(seed=seed, device="cpu").learn(model, IMAGINED_STEPS)
-    trust = report(model, data, agent, episodes=LEARNER_EPISODES, seed=seed)
-    real = evaluate(env, agent, LEARNER_EPISODES, EVALUATION_SEED + seed)
+    make_env, layout = TASKS[task], tag_layout() if row == DECLARED else None
+    length = record(make_env(), None, 5, seed).lengths.mean()
+    with tempfile.TemporaryDirectory() as folder:
+        record(make_env(), None, round(LOGGED_STEPS / length), seed, layout=layout).save(
+            logs := Path(folder, "data.h5")
+        )
+        data, began = Dataset.load(logs), time.process_time()
+        WorldModel.fit(data, seed=seed, device="cpu").save(checkpoint := Path(folder, "model.safetensors"))
+        seconds, model = time.process_time() - began, WorldModel.load(checkpoint, "cpu")
+    runpy.run_path(str(SUITE))["check_conformance"](partial(WorldModelEnv, model, horizon=CHECKED_HORIZON))
+
+    shaped = SolarShaping(WorldModelEnv(model), data=data, progress=False)
+    agent = MAPPO(seed=seed, device="cpu").learn(shaped, IMAGINED_STEPS)
+    source = {"potential": shaped.potential} if isinstance(shaped.potential, StepsPotential) else {"data": data}
+    MAPPO(seed=seed, device="cpu").learn(lambda: SolarShaping(make_env(), model=model, **source), REAL_STEPS)
+
+    episodes = max(FEWEST_EPISODES, round(EVALUATED_STEPS / data.spec.horizon))
+    trust, real = (
+        report(model, data, agent, episodes=episodes, seed=seed),
+        evaluate(make_env(), agent, episodes, EVALUATION_SEED + seed),
+    )
+    errors = {
+        name: [feature[name] for feature in trust.measures["features"]] for name in ("model", "linear", "no_change")
+    }
     return {
+        **{name: float(np.sqrt(np.mean(np.square(own)))) for name, own in errors.items()},
+        "kind": model.dynamics.description,
+        "steps": data.n_transitions,
+        "seconds": round(seconds),
         "r2": trust.measures["reward"]["r2"],
         "logged": float(data.returns.mean()),
         "imagined": trust.measures["policy"]["imagined_return"],
@@ -49,15 +64,28 @@ def measure(task: str, row: str, seed: int) -> Figures:
     }
 
 
-def main(seeds: tuple[int, ...] = (0,), workers: int = 2, out: Path = Path("runs/foreign")) -> None:
-    """Prints the table, and keeps the figures behind it in `out`/foreign.json."""
-    results = complete(out / "foreign.json", [(*row, seed) for seed in seeds for row in ROWS], measure, workers)
-    print(f"| Task | Layout | Seeds | {' | '.join(COLUMNS)} | Warnings |\n" + "| --- " * 8 + "|")
+def table(results: Results) -> str:
+    columns = {"Model": "model", "Linear fit": "linear", "No change": "no_change", "Reward R²": "r2"}
+    columns |= {"Logs' return": "logged", "Imagined": "imagined", "Real": "real", "Its error": "real_standard_error"}
+    lines = [["Task", *columns, "Warnings"], ["---"] * (len(columns) + 2)]
     for task, row in ROWS:
-        runs = list(results[task][row].values())
-        means = [f"{np.mean([run[key] for run in runs]):.{3 if key == 'r2' else 1}f}" for key in COLUMNS.values()]
-        warnings = ", ".join(sorted({f"`{code}`" for run in runs for code in run["warnings"]}))
-        print(f"| `{task}` | {row} | {len(runs)} | {' | '.join(means)} | {warnings} |")
+        if runs := list(results.get(task, {}).get(row, {}).values()):
+            values = [[run[key] for run in runs if run[key] is not None] for key in columns.values()]
+            cells = [f"{float(f'{np.mean(own):.3g}'):z.3f}".rstrip("0").rstrip(".") if own else "" for own in values]
+            warnings = ", ".join(sorted({f"`{code}`" for run in runs for code in run["warnings"]}))
+            lines.append([f"`{task}`" + ", with a Layout" * (row == DECLARED), *cells, warnings])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main(
+    tasks: tuple[str, ...] = tuple(TASKS),
+    seeds: tuple[int, ...] = (0,),
+    workers: int = 2,
+    out: Path = Path("runs/foreign"),
+) -> None:
+    """Prints the table, and keeps the figures behind it in `out`/foreign.json."""
+    planned = [(task, row, seed) for seed in seeds for task, row in ROWS if task in tasks]
+    print(table(complete(out / "foreign.json", planned, measure, workers)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
+
+from marl_wm_envs.core.adapters import as_parallel
 from marl_wm_envs.core.errors import (
     ActionError,
     ConfigError,
@@ -15,6 +18,7 @@ from marl_wm_envs.core.errors import (
     ResetNeededError,
     SimulatorVersionWarning,
     SpaceError,
+    StateWarning,
 )
 from marl_wm_envs.core.evaluation import evaluate
 from marl_wm_envs.core.layout import Layout, Slot
@@ -87,6 +91,7 @@ __all__ = [
     "Slot",
     "SolarShaping",
     "SpaceError",
+    "StateWarning",
     "StepsPotential",
     "TaskSpec",
     "TaskStream",
@@ -97,6 +102,7 @@ __all__ = [
     "WorldModel",
     "WorldModelConfig",
     "WorldModelEnv",
+    "as_parallel",
     "average_performance",
     "backward_transfer",
     "behaviour_policy",
@@ -113,6 +119,11 @@ __all__ = [
 ]
 
 register_with_pettingzoo()
+gymnasium.register(
+    "marl_wm/WorldModel-v0",
+    "marl_wm_envs.interop.registered:model_env",
+    vector_entry_point="marl_wm_envs.interop.registered:vector_model_env",
+)
 
 # Loaded on first use, so that stepping a task or reading data imports no torch.
 _NEEDS_TORCH = {

@@ -14,6 +14,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test
 
 from marl_wm_envs import ActionError, ResetNeededError, TaskStream, make
+from marl_wm_envs.core.spaces import flat_bounds, leaves, unflatten
 
 SEEDS = range(2)
 
@@ -71,9 +72,25 @@ def legal_actions(env, moment, rng):
         if isinstance(space, spaces.Discrete):
             assert "action_mask" in moment.infos[agent], f"the info of {agent} has no mask"
             actions[agent] = space.start + rng.choice(np.flatnonzero(moment.infos[agent]["action_mask"]))
+        elif not isinstance(space, spaces.Box):
+            actions[agent] = legal_parts(space, moment.infos[agent].get("action_mask"), rng)
         else:
             actions[agent] = np.clip(rng.normal(size=space.shape), space.low, space.high).astype(space.dtype)
     return actions
+
+
+def legal_parts(space, mask, rng):
+    """`mask` has an entry for each option of each part."""
+    values = []
+    for leaf in leaves(space):
+        for low, high in flat_bounds(leaf).T:
+            if isinstance(leaf, spaces.Box):
+                values.append(np.clip(rng.normal(), low, high))
+            else:
+                count = int(high - low + 1)
+                legal, mask = (np.ones(count), None) if mask is None else np.split(mask, [count])
+                values.append(low + rng.choice(np.flatnonzero(legal)))
+    return unflatten(space, np.array(values))
 
 
 def play(env, seed, options=None):
@@ -112,6 +129,10 @@ def assert_inside(space, value, what):
         assert set(value) == set(space), f"{what} has other keys than its space"
         for key, part in space.items():
             assert_inside(part, value[key], f"{what}[{key!r}]")
+    elif isinstance(space, spaces.Tuple):
+        assert isinstance(value, tuple) and len(value) == len(space), f"{what} is no tuple of its space's length"
+        for index, part in enumerate(space):
+            assert_inside(part, value[index], f"{what}[{index}]")
     else:
         assert getattr(value, "dtype", None) == space.dtype, f"{what} does not have its space's dtype"
         assert space.contains(value) and np.isfinite(value).all(), f"{what} is outside its space: {value}"
@@ -267,6 +288,8 @@ def bad_actions(space, info):
         yield from ((action, "out of range") for action in (space.start - 1, space.start + space.n))
         yield from ((space.start + index, "illegal") for index in np.flatnonzero(info["action_mask"] == 0))
         yield space.start + 0.5, "whole number"
+    elif not isinstance(space, spaces.Box):
+        yield 0.5, ""
     else:
         if np.isfinite(space.high).any():
             yield np.where(np.isfinite(space.high), 2 * abs(space.high) + 1, np.maximum(space.low, 0)), "out of range"

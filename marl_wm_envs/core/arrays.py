@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_wm_envs.core.errors import ActionError, DataError
+from marl_wm_envs.core.action_codes import MAX_COMBINATIONS, ActionCode
+from marl_wm_envs.core.errors import ActionError, DataError, SpaceError
+from marl_wm_envs.core.legality import fault_of
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unflatten, widened
 from marl_wm_envs.core.spec import TaskSpec
 
@@ -48,11 +50,34 @@ def pack_observations(
         holder = observation if isinstance(observation, Mapping) and MASK_KEY in observation else infos.get(agent, {})
         try:
             packed[index, : spec.observation_sizes[index]] = flatten(space, observation, spec.dtype)
-            if (count := spec.action_counts[index]) and holder.get(MASK_KEY) is not None:
-                masks[index, :count] = np.reshape(holder[MASK_KEY], count)
+            mask, code = holder.get(MASK_KEY), spec.action_codes[index]
+            mask = mask if mask is None or code is None else code.joined_mask(mask)
+            if (count := spec.action_counts[index]) and mask is not None:
+                masks[index, :count] = np.reshape(mask, count) if code is None else code.encode_masks(mask)
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise DataError(f"the observation or mask of {agent} does not fit its space {space}: {error}") from error
+        if code is not None and mask is not None:
+            check_can_mask(code, mask, agent)
     return packed, masks
+
+
+def check_can_mask(code: ActionCode, masks: np.ndarray, agent: str) -> None:
+    """Scores have no mask, and a model that dropped one would let a learner break the task's rules."""
+    if not code.is_index and not masks.all():
+        raise SpaceError(
+            f"the action of {agent} is masked, which needs parts that are all discrete, with at most "
+            f"{MAX_COMBINATIONS} combinations, and not {code.source}"
+        )
+
+
+def shown_mask(spec: TaskSpec, index: int, masks: np.ndarray) -> np.ndarray | None:
+    """The mask of one agent among `masks` [agents, actions] as its environment gives it, if it gives one."""
+    count, code = spec.action_counts[index], spec.action_codes[index]
+    if code is None or not count:
+        return masks[index, :count].astype(np.int8) if count else None
+    # Trainers that take such an action often fail on its mask, so there is none unless the task has one.
+    own = masks[index, :count]
+    return code.decode_mask(own).astype(np.int8) if spec.masked_parts or not own.all() else None
 
 
 def unpack_observations(
@@ -62,7 +87,7 @@ def unpack_observations(
     unpacked, infos = {}, {}
     for index, agent in enumerate(spec.agents):
         if shown[index]:
-            mask = masks[index, : spec.action_counts[index]].astype(np.int8) if spec.action_counts[index] else None
+            mask = shown_mask(spec, index, masks)
             unpacked[agent] = unflatten(spec.observation_spaces[agent], observations[index], mask)
             infos[agent] = {} if mask is None else {MASK_KEY: mask}
     return unpacked, infos
@@ -83,6 +108,11 @@ def pack_actions(
         agent, size = spec.agents[index], spec.action_sizes[index]
         if actions.get(agent) is None:
             raise ActionError(f"{where}: the action of {agent} is missing")
+        if (code := spec.action_codes[index]) is not None:
+            if fault := fault_of(code.source, actions[agent], None):
+                raise ActionError(f"{where}: the action {actions[agent]} of {agent} {fault.format(space=code.source)}")
+            packed[index, :size] = code.encode(flatten(code.source, actions[agent], np.float64))
+            continue
         try:
             packed[index, :size] = np.asarray(actions[agent], np.float64).reshape(size)
         except (ValueError, TypeError) as error:
@@ -95,7 +125,7 @@ def pack_actions(
 
 def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, masks: np.ndarray) -> np.ndarray | None:
     """The joint action if it needs no conversion and has no fault. The full check costs as much as a cheap step."""
-    if not actions.keys() <= spec.action_spaces.keys():
+    if any(spec.action_codes) or not actions.keys() <= spec.action_spaces.keys():
         return None
     packed: np.ndarray = np.zeros(spec.action_shape, spec.action_dtype)
     for index, (agent, acts) in enumerate(zip(spec.agents, alive.tolist(), strict=True)):
@@ -119,7 +149,13 @@ def _plainly_right(spec: TaskSpec, actions: dict[str, Any], alive: np.ndarray, m
 
 def unpack_actions(spec: TaskSpec, actions: np.ndarray, acting: Sequence[bool] | np.ndarray) -> dict[str, Any]:
     rows = actions.reshape(spec.n_agents, -1)
-    return {agent: unflatten(spec.action_spaces[agent], rows[i]) for i, agent in enumerate(spec.agents) if acting[i]}
+    return {agent: unpack_action(spec, index, rows[index]) for index, agent in enumerate(spec.agents) if acting[index]}
+
+
+def unpack_action(spec: TaskSpec, index: int, action: np.ndarray) -> Any:
+    """One agent's `action` [..., size or more] as its environment takes it. Each array keeps the leading axes."""
+    code = spec.action_codes[index]
+    return unflatten(spec.action_spaces[spec.agents[index]], action if code is None else code.decode(action))
 
 
 def check_actions(
@@ -140,8 +176,10 @@ def check_actions(
         if (bad & alive).any():
             row, index = np.argwhere(bad & alive)[0]
             agent, value = spec.agents[index], actions[row, index, : spec.action_sizes[index]]
-            shown = f"{value[0]:g}" if discrete[index] else value
-            cause = cause.format(space=spec.action_spaces[agent], mask=masks[row, index].astype(int))
+            shown, mask = f"{value[0]:g}" if discrete[index] else value, masks[row, index]
+            if spec.action_codes[index] and "{mask}" in cause:
+                shown, mask = unpack_action(spec, index, value), shown_mask(spec, index, masks[row])
+            cause = cause.format(space=spec.flat_action_spaces[index], mask=np.asarray(mask, int))
             raise error(f"{where(row)}: the action {shown} of {agent} is {cause}")
 
     refuse((~np.isfinite(actions) & used).any(-1), "NaN or infinite")

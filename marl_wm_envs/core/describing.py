@@ -1,5 +1,6 @@
 """The TaskSpec of any ParallelEnv."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,53 +8,50 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.action_codes import check_action_space, is_composite
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.env import Observations
 from marl_wm_envs.core.errors import SpaceError
 from marl_wm_envs.core.precision import are_large
-from marl_wm_envs.core.spaces import MASK_KEY, check_action_space, check_observation_space, flatten, is_wide, unbounded
+from marl_wm_envs.core.spaces import MASK_KEY, check_observation_space, flatten, is_wide, unbounded
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, joined_state_space
+from marl_wm_envs.core.state import state_or_none
 
 
-def is_supported(action_space: spaces.Space) -> bool:
+def is_plain(action_space: spaces.Space) -> bool:
+    """Whether logs can hold its actions in only one form."""
+    return not is_composite(action_space) and _passes(check_action_space, action_space)
+
+
+def _passes(check: Callable[[spaces.Space, str], None], space: spaces.Space) -> bool:
     try:
-        check_action_space(action_space, "")
+        check(space, "")
     except SpaceError:
         return False
     return True
 
 
 def describe(env: ParallelEnv, any_actions: bool = False) -> tuple[TaskSpec, bool, bool]:
-    """The spec of a running `env`, whether it has a state, and whether the spec's horizon is its own.
+    """The spec of a running `env`, whether it has a state that arrays can hold, and whether the horizon is its own.
 
-    With `any_actions`, for a caller that never reads them, a Box stands in for each unsupported action space.
+    With `any_actions`, for a caller that never reads them, a Box stands in for each action space that is not plain.
     """
     agents = list(env.possible_agents)
     observation_spaces = {agent: env.observation_space(agent) for agent in agents}
     action_spaces = {agent: env.action_space(agent) for agent in agents}
     for agent, space in observation_spaces.items():
-        if any_actions and not is_supported(action_spaces[agent]):
+        if any_actions and not is_plain(action_spaces[agent]):
             action_spaces[agent] = unbounded(1)
             if isinstance(space, spaces.Dict):  # its mask is as foreign as its actions
                 space = observation_spaces[agent] = spaces.Dict([p for p in space.items() if p[0] != MASK_KEY])
         check_observation_space(space, f"the observation of {agent}")
         check_action_space(action_spaces[agent], f"the action of {agent}")
-    try:
-        state = env.state()
-    except (NotImplementedError, AttributeError):
-        state = None
+    own_space = _state_space(env)
     # Nothing is known of a foreign task's values, so it keeps the precision that it declares.
     wide = any(map(is_wide, [*observation_spaces.values(), *action_spaces.values()]))
-    state_space: spaces.Space = joined_state_space(
-        list(observation_spaces.values()), np.float64 if wide else np.float32
-    )
-    if state is not None:
-        if hasattr(env, "state_space"):
-            state_space = env.state_space
-        else:
-            state_space = unbounded(*np.shape(state), dtype=np.result_type(np.asarray(state), np.float32).type)
-        check_observation_space(state_space, "the state")
-        wide |= is_wide(state_space)
+    joined = joined_state_space(list(observation_spaces.values()), np.float64 if wide else np.float32)
+    state_space, has_state = joined if own_space is None else own_space, own_space is not None
+    wide |= has_state and is_wide(state_space)
 
     name = str(getattr(env, "metadata", {}).get("name", type(env).__name__))
     found = TaskSpec(
@@ -65,8 +63,20 @@ def describe(env: ParallelEnv, any_actions: bool = False) -> tuple[TaskSpec, boo
         own_spaces = [*own.observation_spaces.values(), *own.action_spaces.values(), own.state_space]
         own = replace(own, double_precision=own.double_precision or (wide and not any(map(is_wide, own_spaces))))
         own = replace(own, observation_spaces=observation_spaces, action_spaces=action_spaces, state_space=state_space)
-        return own, state is not None, own.horizon < MAX_EPISODE_STEPS
-    return found, state is not None, False
+        return own, has_state, own.horizon < MAX_EPISODE_STEPS
+    return found, has_state, False
+
+
+def _state_space(env: ParallelEnv) -> spaces.Space | None:
+    if (state := state_or_none(env)) is None:
+        return None
+    if (space := getattr(env, "state_space", None)) is None:
+        if (array := np.asarray(state)).dtype.kind not in "biuf":
+            return None
+        if array.dtype == np.uint8 and not _passes(check_observation_space, spaces.Box(0, 255, array.shape, np.uint8)):
+            return None
+        space = unbounded(*array.shape, dtype=np.result_type(array, np.float32).type)
+    return space if _passes(check_observation_space, space) else None
 
 
 def with_seen_precision(spec: TaskSpec, observations: Observations, state: Any) -> TaskSpec:

@@ -45,6 +45,10 @@ class OutOfMemoryError(MarlWmError, MemoryError):
     """A batch, a network or a count is too large for the machine or for its GPU."""
 
 
+class StateWarning(UserWarning):
+    """An environment's `state()` failed, and something else stands in for it."""
+
+
 class SimulatorVersionWarning(UserWarning):
     """A policy plays in another version of the simulator than the one that it came from."""
 

@@ -1,4 +1,4 @@
-"""Plays a policy in any ParallelEnv."""
+"""Plays a policy in any environment."""
 
 import sys
 import warnings
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel
 from marl_wm_envs.core.env import Infos, SpecEnv, StepResult, layers
 from marl_wm_envs.core.errors import ConfigError, DataError, SimulatorVersionWarning, check_counts
 from marl_wm_envs.core.legality import check_legal
@@ -37,11 +38,6 @@ class Evaluation:
         return (
             f"Evaluation({len(self.returns)} episodes: mean {self.mean:.4g}, standard error {self.standard_error:.2g})"
         )
-
-
-def check_parallel(env: Any) -> None:
-    if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
-        raise ConfigError(f"expected a PettingZoo ParallelEnv with possible_agents, not {type(env).__name__}")
 
 
 def check_policy(policy: Any) -> None:
@@ -114,7 +110,7 @@ def reward_of(agent: str, rewards: Mapping[str, Any], where: str, largest: float
 
 
 def evaluate(
-    env: ParallelEnv,
+    env: AnyEnv,
     policy: Policy,
     episodes: int = 32,
     seed: int | None = 0,
@@ -126,7 +122,7 @@ def evaluate(
 
     The rewards are the task's own, and shaping wrappers are left as they were. A bad action raises ActionError.
     """
-    check_parallel(env)
+    env = as_parallel(env)
     check_policy(policy)
     warn_of_another_version(env, policy)
     check_counts(episodes=episodes, max_steps=1 if max_steps is None else max_steps)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -47,6 +48,21 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):  # which would hide the cause
             scratch.unlink()
+
+
+@contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` only if the block finishes. Nothing that is there is replaced."""
+    if (target := Path(path).resolve()).exists():
+        raise FileExistsError(f"{path} exists already: delete it, or choose another name")
+    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with writing(path):
+            scratch.mkdir(parents=True)
+            yield scratch
+            scratch.rename(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:

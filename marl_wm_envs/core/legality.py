@@ -33,8 +33,8 @@ def check_legal(
             raise ActionError(f"{where}: the action of {agent} is missing")
         seen, space = observations[agent], _action_space(env, agent)
         mask = seen[MASK_KEY] if isinstance(seen, Mapping) and MASK_KEY in seen else info.get(MASK_KEY)
-        if (fault := _fault(space, action, mask)) and _replaces_illegal(env):
-            fault = _fault(space, action, None)
+        if (fault := fault_of(space, action, mask)) and _replaces_illegal(env):
+            fault = fault_of(space, action, None)
         if fault and not (fault == OUT_OF_RANGE and isinstance(space, spaces.Box) and _clips_actions(env)):
             raise ActionError(f"{where}: the action {action} of {agent} {fault.format(space=space, mask=mask)}")
 
@@ -58,7 +58,7 @@ def _clips_actions(env: ParallelEnv) -> bool:
     return by_supersuit or any(isinstance(layer, ClipOutOfBoundsWrapper) for layer in layers(env))
 
 
-def _fault(space: spaces.Space | None, action: Any, mask: Any) -> str | None:
+def fault_of(space: spaces.Space | None, action: Any, mask: Any) -> str | None:
     """What is wrong with `action`. Of a space that is somebody's own, nothing is known."""
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return _numeric_fault(space, action, mask)
@@ -86,7 +86,7 @@ def _fault(space: spaces.Space | None, action: Any, mask: Any) -> str | None:
         parts = [(space.feature_space, item, None) for item in action]
     else:
         return None
-    return next(filter(None, (_fault(*part) for part in parts)), None)
+    return next(filter(None, (fault_of(*part) for part in parts)), None)
 
 
 def _numeric_fault(space: spaces.Space, action: Any, mask: Any) -> str | None:

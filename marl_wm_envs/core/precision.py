@@ -26,15 +26,15 @@ def shown_spec(env: ParallelEnv, spec: TaskSpec, observations: Observations, has
     values = [row for row, agent in zip(packed, spec.agents, strict=True) if is_wide(spec.observation_spaces[agent])]
     if has_state and is_wide(spec.state_space):
         values.append(flatten(spec.state_space, env.state(), np.float64))
-    declared = [*spec.observation_spaces.values(), *spec.action_spaces.values(), *[spec.state_space] * has_state]
+    declared = [*spec.observation_spaces.values(), *spec.flat_action_spaces, *[spec.state_space] * has_state]
     bounds = [flat_bounds(space, np.float64) for space in declared if is_wide(space)]
     return replace(spec, double_precision=any(map(are_large, values)) or any(map(_are_demanding, bounds)))
 
 
 def are_large(values: Any) -> bool:
     """Whether some are too large for float32, and have not been rounded to it already."""
-    if isinstance(values, Mapping):
-        return any(map(are_large, values.values()))
+    if isinstance(values, Mapping | tuple):
+        return any(map(are_large, values.values() if isinstance(values, Mapping) else values))
     values = np.asarray(values)
     wide = values.dtype.kind in "iuf" and not np.can_cast(values.dtype, np.float32)
     return wide and bool((np.isfinite(values) & (abs(values) >= LARGE)).any())
@@ -49,7 +49,7 @@ def _are_demanding(bounds: np.ndarray) -> bool:
 
 def box_dtype(spec: TaskSpec) -> type:
     """Of its Box actions in a view. Timestamps among the observations are no reason to widen them."""
-    return spec.dtype if any(map(is_wide, spec.action_spaces.values())) else np.float32
+    return spec.dtype if any(map(is_wide, spec.flat_action_spaces)) else np.float32
 
 
 def shown_as(values: np.ndarray, dtype: type) -> np.ndarray:

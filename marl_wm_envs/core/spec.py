@@ -9,12 +9,14 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core import spaces as flat
+from marl_wm_envs.core.action_codes import ActionCode, check_action_space, is_composite
 from marl_wm_envs.core.errors import ConfigError, DataError, SpaceError, check_counts
 from marl_wm_envs.core.layout import Layout, Slot
 from marl_wm_envs.core.table import Column, TableFormat, tidy
 
 MAX_AGENTS = 128
 MAX_EPISODE_STEPS = 100_000
+LATER_FIELDS = ("table", "masked_parts")  # stored only where set, since a run knows its task by a hash of the rest
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class TaskSpec:
 
     `state_is_observations` says that the state is the agents' observations joined. `double_precision` says that it
     has values which float32 cannot tell apart, such as timestamps. `table` has the columns of logs from a table.
+    `masked_parts` says that the task masks an action of several parts, such as a MultiDiscrete.
     """
 
     agents: Sequence[str]
@@ -37,6 +40,7 @@ class TaskSpec:
     state_is_observations: bool = False
     double_precision: bool = False
     table: TableFormat | None = None
+    masked_parts: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "agents", tuple(self.agents))
@@ -51,7 +55,7 @@ class TaskSpec:
             if agent not in self.observation_spaces or agent not in self.action_spaces:
                 raise SpaceError(f"{agent} lacks an observation space or an action space")
             flat.check_observation_space(self.observation_spaces[agent], f"the observation of {agent}")
-            flat.check_action_space(self.action_spaces[agent], f"the action of {agent}")
+            check_action_space(self.action_spaces[agent], f"the action of {agent}")
         flat.check_observation_space(self.state_space, "the state")
         if self.state_is_observations and self.state_size != (joined := sum(self.observation_sizes)):
             raise ConfigError(f"a state of {self.state_size} features cannot be the observations, which have {joined}")
@@ -92,19 +96,31 @@ class TaskSpec:
         return tuple(flat.flat_size(self.observation_spaces[agent]) for agent in self.agents)
 
     @cached_property
+    def action_codes(self) -> tuple[ActionCode | None, ...]:
+        """Each agent's, or None where its action is a Discrete or a Box."""
+        own = [self.action_spaces[agent] for agent in self.agents]
+        return tuple(ActionCode(space) if is_composite(space) else None for space in own)
+
+    @cached_property
+    def flat_action_spaces(self) -> tuple[spaces.Space, ...]:
+        """The Discrete or the Box in which arrays hold each agent's action."""
+        pairs = zip(self.agents, self.action_codes, strict=True)
+        return tuple(self.action_spaces[agent] if code is None else code.space for agent, code in pairs)
+
+    @cached_property
     def action_counts(self) -> tuple[int, ...]:
         """Each agent's number of discrete actions; 0 for a Box."""
-        return tuple(int(getattr(self.action_spaces[agent], "n", 0)) for agent in self.agents)
+        return tuple(int(getattr(space, "n", 0)) for space in self.flat_action_spaces)
 
     @cached_property
     def action_starts(self) -> tuple[int, ...]:
         """Each agent's lowest discrete action; 0 for a Box."""
-        return tuple(int(getattr(self.action_spaces[agent], "start", 0)) for agent in self.agents)
+        return tuple(int(getattr(space, "start", 0)) for space in self.flat_action_spaces)
 
     @cached_property
     def action_sizes(self) -> tuple[int, ...]:
         """The numbers in each agent's action, which is one for a discrete agent."""
-        return tuple(flat.flat_size(self.action_spaces[agent]) for agent in self.agents)
+        return tuple(map(flat.flat_size, self.flat_action_spaces))
 
     @cached_property
     def action_shape(self) -> tuple[int, ...]:
@@ -123,7 +139,7 @@ class TaskSpec:
     @cached_property
     def action_bounds(self) -> np.ndarray:
         """[2, agents, widest action], zero in the padding."""
-        return padded([flat.flat_bounds(self.action_spaces[agent], self.dtype) for agent in self.agents])
+        return padded([flat.flat_bounds(space, self.dtype) for space in self.flat_action_spaces])
 
     @cached_property
     def observation_bounds(self) -> np.ndarray:
@@ -188,15 +204,23 @@ class TaskSpec:
 
     def decode_actions(self, actions: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """A policy's actions as {agent: {column: value}}, in the table's units and categories."""
-        return {agent: self._columns.decode_action(index, own) for index, agent, own in self._by_agent(actions)}
+        return {
+            agent: self._columns.decode_action(
+                index, flat.flatten(code.source, own, float) if (code := self.action_codes[index]) else own
+            )
+            for index, agent, own in self._by_agent(actions)
+        }
 
     def encode_actions(self, actions: Mapping[str, Any]) -> dict[str, Any]:
         """The inverse. An agent's action may also be a category alone, its values in order, or encoded already."""
-        encoded = {agent: self._columns.encode_action(index, own) for index, agent, own in self._by_agent(actions)}
-        return {
-            a: own[0].item() if own is not actions.get(a) and self.action_spaces[a].shape == () else own
-            for a, own in encoded.items()
-        }
+        encoded = {}
+        for index, agent, given in self._by_agent(actions):
+            space, code = self.action_spaces[agent], self.action_codes[index]
+            named = isinstance(given, Mapping) and self._columns.actions[index][0].name in given
+            if (own := given if code and not named else self._columns.encode_action(index, given)) is not given:
+                own = flat.unflatten(space, own) if code else own[0].item() if space.shape == () else own
+            encoded[agent] = own
+        return encoded
 
     def _by_agent(self, given: Mapping[Any, Any]) -> Iterator[tuple[int, str, Any]]:
         places = {str(agent): index for index, agent in enumerate(self.agents)}
@@ -214,7 +238,8 @@ class TaskSpec:
         if self.layout is not None:
             views = [self.layout.observations[agent] for agent in self.agents]
             names = [[f"{slot.entity or slot.kind}: {f}" for slot in view for f in slot.features] for view in views]
-        actions = tuple(tuple(Column(f"action[{index}]") for index in range(size)) for size in self.action_sizes)
+        sizes = [flat.flat_size(self.action_spaces[agent]) for agent in self.agents]
+        actions = tuple(tuple(Column(f"action[{index}]") for index in range(size)) for size in sizes)
         return TableFormat(tuple(tuple(map(Column, own)) for own in names), actions)
 
     def without_state(self) -> "TaskSpec":
@@ -230,8 +255,9 @@ class TaskSpec:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{field.name: getattr(self, field.name) for field in fields(self) if field.name != "table"},
+            **{field.name: getattr(self, field.name) for field in fields(self) if field.name not in LATER_FIELDS},
             **({} if self.table is None else {"table": self.table.to_dict()}),
+            **({"masked_parts": True} if self.masked_parts else {}),
             "observation_spaces": [flat.to_plain(self.observation_spaces[agent]) for agent in self.agents],
             "action_spaces": [flat.to_plain(self.action_spaces[agent]) for agent in self.agents],
             "state_space": flat.to_plain(self.state_space),

@@ -1,8 +1,10 @@
 """Logged play."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from marl_wm_envs.core.errors import ConfigError, DataError, FileFormatError, ch
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.layout import Layout
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.data import cutting, storage
+from marl_wm_envs.data import cutting, minari_reading, minari_writing, storage, vault_writing
 from marl_wm_envs.data.action_bounds import check_logged_actions
 from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.joining import joined
@@ -23,6 +25,7 @@ from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.tasks.registry import task_spec
 
 if TYPE_CHECKING:
+    import minari
     import pandas as pd
 
     from marl_wm_envs.data.tables.arguments import ByAgent, Names
@@ -156,9 +159,27 @@ class Dataset(Episodes):
 
     @classmethod
     def load(cls, path: PathLike, task: str | TaskSpec | None = None) -> "Dataset":
-        """Read our file, PyMARL's file or folder of parts, or a Vault. `task` supplies the spec that those lack."""
+        """Read our file, PyMARL's file or folder of parts, a Vault, or the folder of a Minari dataset.
+
+        `task` supplies the spec that other people's files lack.
+        """
+        return cls._read(path, partial(storage.read, path), task)
+
+    @classmethod
+    def from_minari(cls, source: "PathLike | minari.MinariDataset", task: str | TaskSpec | None = None) -> "Dataset":
+        """Read a MinariDataset, its folder, or one in Minari's local store by its id. Nothing is downloaded."""
+        if isinstance(source, str | os.PathLike):
+            return cls.load(minari_reading.located(source), task)
+        if not hasattr(source, "iterate_episodes"):
+            raise ConfigError(f"expected a MinariDataset, its id or its folder, not a {type(source).__name__}")
+        return cls._read(source.id, partial(minari_reading.read, source), task)
+
+    @classmethod
+    def _read(
+        cls, name: PathLike, read: Callable[[TaskSpec | None], dict[str, Any]], task: str | TaskSpec | None
+    ) -> "Dataset":
         try:
-            content = storage.read(path, _spec_of(task))
+            content = read(_spec_of(task))
             try:
                 data = cls(**content)
                 if task is not None:
@@ -166,9 +187,9 @@ class Dataset(Episodes):
                     check_logged_actions(data.spec, data.actions, data.alive[now], data.masks[now], data._locate)
                 return data
             except DataError as error:
-                raise DataError(f"{path}: {error}") from None
+                raise DataError(f"{name}: {error}") from None
         except MemoryError:
-            raise FileFormatError(f"{path} is too large: reading it takes more memory than is free") from None
+            raise FileFormatError(f"{name} is too large: reading it takes more memory than is free") from None
 
     @classmethod
     def join(cls, datasets: Sequence["Dataset"]) -> "Dataset":
@@ -181,6 +202,29 @@ class Dataset(Episodes):
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file. An interrupted save leaves what was at `path` whole."""
         storage.write(path, self, self.metadata)
+
+    def to_minari(self, dataset_id: str) -> "minari.MinariDataset":
+        """Write it to Minari's local store, under an id such as "plant/logs-v0" that is not in use."""
+        return minari_writing.write(dataset_id, self, self.metadata)
+
+    def to_vault(self, path: PathLike) -> None:
+        """Write a Vault with OG-MARL's fields to a new folder, such as "plant.vlt/Good". It has no final frames."""
+        vault_writing.write(path, self, self.metadata)
+
+    def to_dataframe(
+        self, *, next_observations: bool = False, states: bool = False, masks: bool = False
+    ) -> "pd.DataFrame":
+        """A row for each agent and step in which it acted. Logs from a table have its columns and categories.
+
+        The options add columns for what the agent saw next, for the state, and for which actions were legal.
+
+        >>> data = Dataset.from_arrays(observations=np.zeros((2, 2, 1)), actions=[[0, 1], [1, 0]], rewards=[1, 2])
+        >>> list(data.to_dataframe())
+        ['episode', 'step', 'agent', 'observations[0]', 'action[0]', 'reward', 'terminated', 'truncated']
+        """
+        from marl_wm_envs.data.tables.writing import data_frame  # pandas is slow to import
+
+        return data_frame(self, next_observations, states, masks)
 
     def with_layout(self, layout: Layout | None) -> "Dataset":
         """The same logs with another Layout, or with none."""

@@ -1,7 +1,7 @@
 """The arrays of a dataset, and the checks that they pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 
 import numpy as np
 
@@ -67,6 +67,9 @@ class Episodes:
             with np.errstate(invalid="ignore", over="ignore"):  # the checks below name such values
                 object.__setattr__(self, name, np.ascontiguousarray(getattr(self, name), dtype))
         self._check_values(logged_actions)
+        coded = [code is not None for code in self.spec.action_codes]
+        if any(coded) and (self.spec.full_masks & ~self.masks)[self.alive & coded & self.logged_frames[:, None]].any():
+            object.__setattr__(self, "spec", replace(self.spec, masked_parts=True))
 
     def _forms(self) -> dict[str, tuple[tuple[int, ...], type]]:
         spec, steps, agents = self.spec, self.n_transitions, self.spec.n_agents

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 from gymnasium import spaces
 
+from marl_wm_envs.core.arrays import check_can_mask
 from marl_wm_envs.core.errors import DataError, SpaceError
 from marl_wm_envs.core.scaling import MOST_VALUES, needs_double
-from marl_wm_envs.core.spaces import MAX_FEATURES, check_observation_space, unbounded
+from marl_wm_envs.core.spaces import MAX_FEATURES, check_observation_space, flat_bounds, unbounded
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
 from marl_wm_envs.data.action_bounds import LEAST_STEPS
-from marl_wm_envs.data.columns import Columns
+from marl_wm_envs.data.columns import MASKS, Columns
 from marl_wm_envs.data.stacking import RESHAPE
 
 
@@ -32,6 +33,7 @@ def infer_spec(
     if "states" in columns:
         state_space = _space_of(columns["states"][0], "the state")
     found = TaskSpec(agents, observation_spaces, action_spaces, state_space, horizon=1)
+    _encode_parts(columns, alive, found)
     _check_widths(columns, found)
     if task is None:
         return found
@@ -49,6 +51,22 @@ def _space_of(array: np.ndarray, owner: str) -> spaces.Box:
     space = unbounded(*shape)
     check_observation_space(spaces.Box(0, 255, shape, np.uint8) if array.dtype == np.uint8 else space, owner)
     return space
+
+
+def _encode_parts(columns: Columns, alive: np.ndarray, spec: TaskSpec) -> None:
+    """A composite action may come as its parts' values and masks, or as a Dataset holds it."""
+    for index, code in enumerate(spec.action_codes):
+        if code is None or (values := columns.rows("actions")[index]).shape[1] != len(code.counts):
+            continue
+        values = np.where(alive[:, index, None], values, flat_bounds(code.source, float)[0])
+        if not (fine := code.holds(values)).all():
+            row, column = np.argwhere(~fine)[0]
+            raise columns.error(row, f"the action {values[row]} does not fit {code.source}", index, column)
+        columns["actions"][index] = code.encode(values)
+        for name in set(MASKS) & set(columns):
+            if (masks := columns.rows(name)[index]).shape[1] == sum(code.counts):
+                check_can_mask(code, masks[alive[:, index]], spec.agents[index])
+                columns[name][index] = code.encode_masks(masks) if code.is_index else masks[:, :0]
 
 
 def _check_widths(columns: Columns, spec: TaskSpec) -> None:
@@ -89,8 +107,8 @@ def _logged_space(columns: Columns, alive: np.ndarray, group: list[int]) -> spac
     whole = bool((actions == np.round(actions.astype(float))).all())
     if actions.shape[1] > 1 and actions.dtype.kind != "f":
         raise SpaceError(
-            f"an action is {actions.shape[1]} integers, which is unsupported: give [steps, agents] with one index "
-            "per action, or pass a Box as action_space. If the arrays are [episodes, steps, agents], give one row "
+            f"an action is {actions.shape[1]} integers: pass a MultiDiscrete or a Box as action_space, or give "
+            "[steps, agents] with one index per action. If the arrays are [episodes, steps, agents], give one row "
             f"per step, as in {RESHAPE}"
         )
     if actions.shape[1] > 1 and np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all():

@@ -66,6 +66,9 @@ def _hull(given: Sequence[spaces.Space]) -> spaces.Space:
     dicts = [space for space in given if isinstance(space, spaces.Dict)]
     if len(dicts) == len(given) and all(list(space) == list(dicts[0]) for space in dicts):
         return spaces.Dict([(key, _hull([space[key] for space in dicts])) for key in dicts[0]])
+    tuples = [space for space in given if isinstance(space, spaces.Tuple)]
+    if len(tuples) == len(given) and len(set(map(len, tuples))) == 1:
+        return spaces.Tuple(map(_hull, zip(*tuples, strict=True)))
     boxes = [space for space in given if isinstance(space, spaces.Box) and space.shape == first.shape]
     if len(boxes) < len(given):
         raise DataError(f"datasets with different spaces cannot be joined: {list(given)}")

@@ -1,19 +1,20 @@
 """Makes a declared space hold the values that an environment really gave."""
 
+from itertools import accumulate
+
 import numpy as np
 from gymnasium import spaces
 
-from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds, flat_size
+from marl_wm_envs.core.spaces import flat_bounds, flat_size, leaves, with_leaves
 
 
 def holding(space: spaces.Space, low: np.ndarray, high: np.ndarray) -> spaces.Space:
     """`space`, widened where `low` or `high` [features or more] lies outside it."""
-    if isinstance(space, spaces.Dict):
-        parts, start = [], 0
-        for key, part in space.items():
-            parts.append((key, part if key == MASK_KEY else holding(part, low[start:], high[start:])))
-            start += 0 if key == MASK_KEY else flat_size(part)
-        return spaces.Dict(parts)
+    starts = accumulate(map(flat_size, leaves(space)), initial=0)
+    return with_leaves(space, lambda leaf: _holding(leaf, low[(start := next(starts)) :], high[start:]))
+
+
+def _holding(space: spaces.Space, low: np.ndarray, high: np.ndarray) -> spaces.Space:
     low, high, declared = low[: flat_size(space)], high[: flat_size(space)], flat_bounds(space, low.dtype.type)
     if (low >= declared[0]).all() and (high <= declared[1]).all():
         return space
@@ -34,13 +35,13 @@ def holding(space: spaces.Space, low: np.ndarray, high: np.ndarray) -> spaces.Sp
 
 def with_floats(space: spaces.Space, dtype: type) -> spaces.Space:
     """`space` with each of its Boxes of floats in `dtype`."""
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict(
-            [(key, part if key == MASK_KEY else with_floats(part, dtype)) for key, part in space.items()]
-        )
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return _box(np.array([space.low, space.high]), dtype)
-    return space
+
+    def changed(leaf: spaces.Space) -> spaces.Space:
+        if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating):
+            return _box(np.array([leaf.low, leaf.high]), dtype)
+        return leaf
+
+    return with_leaves(space, changed)
 
 
 def _box(bounds: np.ndarray, dtype: type) -> spaces.Box:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
-from gymnasium import spaces
 
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.data.observed_spaces import with_floats
 
 LARGEST = np.finfo(np.float32).max
 MERGED = "whole numbers that even float64 cannot tell apart"
@@ -15,19 +15,11 @@ MERGED_CURE = "Subtract an origin from them, or use a coarser unit"
 def in_double_precision(spec: TaskSpec) -> TaskSpec:
     return replace(
         spec,
-        observation_spaces={agent: _doubled(space) for agent, space in spec.observation_spaces.items()},
-        action_spaces={agent: _doubled(space) for agent, space in spec.action_spaces.items()},
-        state_space=_doubled(spec.state_space),
+        observation_spaces={agent: with_floats(space, np.float64) for agent, space in spec.observation_spaces.items()},
+        action_spaces={agent: with_floats(space, np.float64) for agent, space in spec.action_spaces.items()},
+        state_space=with_floats(spec.state_space, np.float64),
         double_precision=True,
     )
-
-
-def _doubled(space: spaces.Space) -> spaces.Space:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _doubled(part)) for key, part in space.items()])
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return spaces.Box(space.low.astype(np.float64), space.high.astype(np.float64), dtype=np.float64)
-    return space
 
 
 def merged_integers(values: np.ndarray) -> tuple[int, int] | None:

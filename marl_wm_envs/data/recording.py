@@ -1,4 +1,4 @@
-"""Records play in any ParallelEnv."""
+"""Records play in any environment."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel, declared_limit
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.errors import DataError, MarlWmError, check_counts
 from marl_wm_envs.core.evaluation import (
     ask,
     check_episode_ends,
-    check_parallel,
     check_policy,
     check_same_spaces,
     live_agents,
@@ -27,6 +27,7 @@ from marl_wm_envs.core.progress import counted
 from marl_wm_envs.core.scaling import needs_double
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec, check_horizon, joined_state_space
+from marl_wm_envs.core.state import state_or_none
 from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.data.observed_spaces import holding, with_floats
@@ -38,7 +39,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def record(
-    env: ParallelEnv,
+    env: AnyEnv,
     policy: Policy | None = None,
     episodes: int = 100,
     seed: int | None = 0,
@@ -56,7 +57,7 @@ def record(
     >>> record(make("cn/2"), episodes=3).n_transitions
     75
     """
-    check_parallel(env)
+    env = as_parallel(env)
     check_counts(episodes=episodes)
     check_horizon(max_steps=max_steps)
     seeds, recorder = episode_seeds(seed, episodes), None
@@ -125,11 +126,13 @@ class Recorder:
         self.finished.append({name: _compact(np.array(rows)) for name, rows in log.items()})
 
     def dataset(self) -> Dataset:
-        arrays = {name: np.concatenate([log[name] for log in self.finished]) for name in self.finished[0]}
+        arrays = {name: np.concatenate([log[name] for log in self.finished]) for name in self.finished[-1]}
+        if not self._has_state:
+            arrays["states"] = self._spec.join(arrays["observations"])
         spec, max_steps = self._fitted_spec(arrays, arrays.pop("shown")), self._max_steps
         limit = min(spec.horizon, max_steps or spec.horizon) if self._knows_horizon else 1
-        if max_steps and not self._knows_horizon and not arrays["truncated"][arrays["lengths"].cumsum() - 1].any():
-            limit = max_steps  # the logs show no limit of the environment's own
+        if not self._knows_horizon and not arrays["truncated"][arrays["lengths"].cumsum() - 1].any():
+            limit = min(filter(None, (max_steps, declared_limit(self._env))), default=1)  # the logs show none
         spec = replace(spec, horizon=max(limit, int(arrays["lengths"].max())))
         metadata = dict(getattr(self.policy, "provenance", {}))
         return Dataset(spec, metadata=metadata, blocks=np.arange(len(self.finished)), **arrays)
@@ -179,16 +182,24 @@ class Recorder:
                 index, column = np.argwhere(~(abs(packed) <= LARGEST))[0]
                 found = f"column {column} of {spec.agents[index]} is {packed[index, column]}"
                 raise DataError(f"observations hold NaN or an infinite value: {found}")
-            state = self._state() if self._has_state else spec.join(packed)
+            state = self._state() if self._has_state else None
         except DataError as error:
             raise DataError(f"{self.where}: {error}") from error
         shown = self._among([agent for agent in (*live, *acted) if agent in observations])
-        frame = {"observations": packed, "masks": masks, "states": state, "alive": self._among(live), "shown": shown}
+        frame = {"observations": packed, "masks": masks, "alive": self._among(live), "shown": shown}
         for name, value in frame.items():
             log[name].append(value)
+        if state is None:
+            log.pop("states", None)
+        else:
+            log["states"].append(state)
 
-    def _state(self) -> np.ndarray:
-        given, space = self._env.state(), self._spec.state_space
+    def _state(self) -> np.ndarray | None:
+        """Once it fails, no episode keeps its states: a model would learn from the gaps, or from what filled them."""
+        if (given := state_or_none(self._env, optional=False)) is None:
+            self._has_state, self._spec = False, self._spec.without_state()
+            return None
+        space = self._spec.state_space
         try:
             state = flatten(space, given, np.float64)
         except (ValueError, TypeError, KeyError, IndexError) as error:

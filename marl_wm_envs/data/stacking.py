@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_wm_envs.core.errors import DataError
+from marl_wm_envs.core.spaces import flat_size
 from marl_wm_envs.core.spec import MAX_AGENTS, TaskSpec
 
 FRAMES = ("observations", "states", "action_masks")
@@ -79,7 +80,7 @@ def _has_agents_axis(given: Mapping[str, Any], action_space: Any, task: TaskSpec
         return task.n_agents == seen.shape[2] and (task.n_agents != seen.shape[1] or _indices(actions, task))
     if seen.ndim < 4:
         return False
-    if isinstance(action_space, spaces.Box) and action_space.shape == actions.shape[2:]:
+    if isinstance(action_space, spaces.Space) and actions.shape[2:] in (action_space.shape, (flat_size(action_space),)):
         return _flags_show(given)
     masks = _one(given.get("action_masks", actions))
     return masks.ndim > 3 or _indices(actions, task) or _flags_show(given) or _frames_show(given)
@@ -87,7 +88,7 @@ def _has_agents_axis(given: Mapping[str, Any], action_space: Any, task: TaskSpec
 
 def _indices(actions: np.ndarray, task: TaskSpec | None) -> bool:
     """Whether `actions` [rows, n, m] are several indices, which one agent's action cannot be."""
-    discrete = all(task.action_counts) if task else actions.dtype.kind != "f"
+    discrete = all(task.action_counts) and not any(task.action_codes) if task else actions.dtype.kind != "f"
     return discrete and actions.shape[2] > 1
 
 

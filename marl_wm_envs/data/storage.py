@@ -1,6 +1,5 @@
 """Our HDF5 format, and the choice of reader for a file."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from marl_wm_envs.core.errors import ConfigError, FileFormatError, MarlWmError, is_out_of_memory
+from marl_wm_envs.core.errors import FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.files import PathLike, atomic_path, check_fits_memory, check_version, checksum, existing_file
 from marl_wm_envs.core.spec import TaskSpec
-from marl_wm_envs.data import pymarl, vault
+from marl_wm_envs.data import minari_reading, pymarl, vault
 from marl_wm_envs.data.episodes import MARKS, PER_EPISODE, PER_FRAME, PER_STEP, Episodes
 from marl_wm_envs.data.hdf5 import QuietFile, open_arrays
+from marl_wm_envs.data.headers import header_of, parsed_header
 from marl_wm_envs.data.reading import PEAK_WHILE_READING, adopted, block_rows, blocks, row_bytes
 
 FORMAT = "marl-wm-envs dataset"
@@ -24,7 +24,7 @@ TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 
 def write(path: PathLike, episodes: Episodes, metadata: Mapping[str, Any]) -> None:
-    header = json.dumps({"spec": episodes.spec.to_dict(), "metadata": dict(metadata)}, default=_plain)
+    header = header_of(episodes.spec, metadata)
     texts = {"format": FORMAT, "header": header, "checksum": checksum(header, episodes.arrays())}
     with atomic_path(path) as scratch, QuietFile(scratch) as target:
         # HDF5 checks its structures from 1.10 on, but not the heap of variable-length strings: damage there hangs it.
@@ -45,12 +45,6 @@ def _write_array(file: h5py.File, name: str, array: np.ndarray, target: QuietFil
         target.check()
 
 
-def _plain(value: Any) -> Any:
-    if not isinstance(value, np.generic | np.ndarray):
-        raise ConfigError(f"a dataset's metadata must be plain data that JSON can hold, not {type(value).__name__}")
-    return value.tolist()
-
-
 def is_table(path: PathLike) -> bool:
     return Path(path).suffix.lower() in TABLES and not h5py.is_hdf5(path)
 
@@ -61,6 +55,8 @@ def read(path: PathLike, task: TaskSpec | None) -> dict[str, Any]:
         raise FileFormatError(f"{path} is a table: read it with Dataset.from_table")
     if (folder := vault.find(Path(path))) is not None:
         return vault.read(folder, task)
+    if (folder := minari_reading.find(Path(path))) is not None:
+        return minari_reading.read(folder, task)
     with ExitStack() as opened:
         files = []
         for part in _parts(Path(path)):
@@ -86,7 +82,9 @@ def _parts(path: Path) -> list[Path]:
     if not path.is_dir():
         return [existing_file(path)]
     if not (parts := sorted(path.glob("part_*.h5"), key=lambda part: (len(part.name), part.name))):
-        raise FileFormatError(f"{path} is a folder without PyMARL's part_<number>.h5 or a Vault: name a file")
+        raise FileFormatError(
+            f"{path} is a folder without PyMARL's part_<number>.h5, a Vault or Minari's data: name a file"
+        )
     return parts
 
 
@@ -109,6 +107,5 @@ def _read_ours(path: PathLike, file: h5py.File, task: TaskSpec | None) -> dict[s
     arrays = {name: handle[()] for name, handle in handles.items()}
     if checksum(text := _text(file, "header"), arrays) != _text(file, "checksum"):
         raise FileFormatError(f"{path} is damaged: its content does not match its checksum")
-    header = json.loads(text)
-    spec = adopted(path, TaskSpec.from_dict(header["spec"]), task, int(arrays["lengths"].max()))
-    return {"spec": spec, "metadata": header["metadata"], **arrays}
+    spec, metadata = parsed_header(text)
+    return {"spec": adopted(path, spec, task, int(arrays["lengths"].max())), "metadata": metadata, **arrays}

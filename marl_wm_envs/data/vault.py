@@ -9,17 +9,20 @@ import numpy as np
 
 from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.extras import require
-from marl_wm_envs.core.files import check_fits_memory
+from marl_wm_envs.core.files import check_fits_memory, read_json
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
 from marl_wm_envs.data import cutting, reading, resets
 from marl_wm_envs.data.action_bounds import with_tame_bounds
+from marl_wm_envs.data.episodes import MARKS
+from marl_wm_envs.data.headers import stored_header
 from marl_wm_envs.data.jumps import LoggedFrames
 from marl_wm_envs.data.presence import first_real_observation, follow_agents, own_rewards
 from marl_wm_envs.data.vault_spaces import Shapes, check_padding, vault_spec
 
-MANIFEST = "manifest.ocdbt"
+MANIFEST, METADATA = "manifest.ocdbt", "metadata.json"
 REQUIRED = ("observations", "actions", "rewards", "terminals", "truncations")
 MASKS, STATE = "infos.legals", "infos.state"
+MARK_KEYS = {name: f"infos.{name}" for name in MARKS}
 
 Stores = dict[str, Any]
 """tensorstore's arrays, [runs, steps, ...]."""
@@ -38,18 +41,25 @@ def find(path: Path) -> Path | None:
 def read(folder: Path, task: TaskSpec | None) -> dict[str, Any]:
     """The fields of a Dataset. A Vault has no final observations, so every `has_final` is false."""
     try:
-        return _episodes(folder, _open(folder), task)
+        spec, metadata = stored_header(read_json(folder / METADATA) if (folder / METADATA).exists() else {})
+        stores = _open(folder)
+        marks = {name: stores.pop(key).read().result()[0] for name, key in MARK_KEYS.items() if key in stores}
+        fields = _episodes(folder, stores, task or spec)
+        return fields if spec is None else fields | marks | {"metadata": metadata | fields.get("metadata", {})}
     except MarlWmError:
         raise
-    except (ValueError, IndexError) as error:  # tensorstore has no error class of its own
+    except (ValueError, IndexError, KeyError, TypeError) as error:  # tensorstore has no error class of its own
         if is_out_of_memory(error):
             raise MemoryError from error
         raise FileFormatError(f"{folder} is cut off, damaged or not a Vault: {str(error)[:200]}") from error
 
 
+def key_value_store(folder: Path) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}}
+
+
 def _open(folder: Path) -> Stores:
-    tensorstore = require("tensorstore", "vault")
-    base = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}}
+    tensorstore, base = require("tensorstore", "vault"), key_value_store(folder)
     keys = {key.decode().partition("/")[0] for key in tensorstore.KvStore.open(base).result().list().result()}
 
     def opened(key: str) -> Any:
@@ -62,7 +72,7 @@ def _open(folder: Path) -> Stores:
     steps = int(opened("vault_index")[0].read().result())  # the time axis is declared 10^13 long
     if steps < 1:
         raise DataError(f"{folder}: the dataset is empty")
-    stores = {name: opened(f"{name}.") for name in (*REQUIRED, MASKS, STATE) if f"{name}." in keys}
+    stores = {name: opened(f"{name}.") for name in (*REQUIRED, MASKS, STATE, *MARK_KEYS.values()) if f"{name}." in keys}
     return {name: store[:, :steps] for name, store in stores.items()}
 
 

@@ -1,6 +1,7 @@
 """The TaskSpec that a Vault's arrays imply. OG-MARL pads every agent to the widest with zeros."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -31,9 +32,8 @@ def vault_spec(folder: Path, shapes: Shapes, actions: np.ndarray, task: TaskSpec
     if task is not None and task.n_agents == n_agents:
         if max(task.observation_sizes) == features:
             sizes = list(task.observation_sizes)
-        own = [task.action_spaces[agent] for agent in task.agents]
-        if _widest(own) == _widest(action_spaces):
-            action_spaces = own
+        if _widest(task.flat_action_spaces) == _widest(action_spaces):
+            action_spaces = [task.action_spaces[agent] for agent in task.agents]
     observation_spaces = [unbounded(size) for size in sizes]
     joined = joined_state_space(observation_spaces)
     found = TaskSpec(
@@ -48,7 +48,7 @@ def vault_spec(folder: Path, shapes: Shapes, actions: np.ndarray, task: TaskSpec
     return reading.adopted(folder, in_double_precision(found) if dtype is np.float64 else found, task, 1)
 
 
-def _widest(action_spaces: list[spaces.Space]) -> tuple[int, int]:
+def _widest(action_spaces: Sequence[spaces.Space]) -> tuple[int, int]:
     """The most discrete actions, and the most columns."""
     counts = [int(getattr(space, "n", 0)) for space in action_spaces]
     return max(counts), max(math.prod(space.shape or ()) for space in action_spaces)

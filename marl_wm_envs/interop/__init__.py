@@ -4,6 +4,16 @@ from marl_wm_envs.interop.from_pymarl import FromPyMARL
 from marl_wm_envs.interop.gym import GymView
 from marl_wm_envs.interop.gym_vector import VectorGymView
 from marl_wm_envs.interop.pymarl_view import EPyMARLView, PyMARLView
+from marl_wm_envs.interop.single_agent import SingleAgentView, VectorSingleAgentView
 from marl_wm_envs.interop.uniform import UniformTeam
 
-__all__ = ["EPyMARLView", "FromPyMARL", "GymView", "PyMARLView", "UniformTeam", "VectorGymView"]
+__all__ = [
+    "EPyMARLView",
+    "FromPyMARL",
+    "GymView",
+    "PyMARLView",
+    "SingleAgentView",
+    "UniformTeam",
+    "VectorGymView",
+    "VectorSingleAgentView",
+]

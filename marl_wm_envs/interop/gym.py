@@ -5,8 +5,8 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv
 from marl_wm_envs.core.errors import ActionError, ConfigError
 from marl_wm_envs.core.precision import box_dtype
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
@@ -22,7 +22,7 @@ class GymView(TeamView, gymnasium.Env):
     The action is a MultiDiscrete, one Box, or a Tuple where the agents have both kinds.
 
     Args:
-        env: Any ParallelEnv.
+        env: Any that `as_parallel` takes.
         observe: The agents' "observations" joined, with zeros for those who have left, or the "state".
         replace_illegal: Play a random legal action for an illegal one, since Gymnasium's learners know no masks.
 
@@ -32,7 +32,7 @@ class GymView(TeamView, gymnasium.Env):
     ((24,), MultiDiscrete([5 5]))
     """
 
-    def __init__(self, env: ParallelEnv, observe: Observed = "observations", *, replace_illegal: bool = True) -> None:
+    def __init__(self, env: AnyEnv, observe: Observed = "observations", *, replace_illegal: bool = True) -> None:
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise ConfigError(f"expected a ParallelEnv, not a {type(env).__name__}: a batch has VectorGymView")
         self._team, self._sees_state = Team(env, replace_illegal), observe == "state"
@@ -90,7 +90,7 @@ def _joint_space(spec: TaskSpec) -> spaces.Space:
     if all(spec.action_counts):
         return spaces.MultiDiscrete(list(spec.action_counts))
     dtype = box_dtype(spec)
-    bounds = [flat_bounds(spec.action_spaces[agent], dtype) for agent in spec.agents]
+    bounds = [flat_bounds(space, dtype) for space in spec.flat_action_spaces]
     if not any(spec.action_counts):
         return spaces.Box(*np.concatenate(bounds, axis=1), dtype=dtype)
     parts = zip(spec.action_counts, bounds, strict=True)

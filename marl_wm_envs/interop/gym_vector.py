@@ -37,7 +37,7 @@ class VectorGymView(SwitchedView, VectorWrapper):
         self._alive: np.ndarray | None = None
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observations, info = _on_host(self.env.reset(seed=seed, options=options))
+        observations, info = on_host(self.env.reset(seed=seed, options=options))
         self._alive = info["alive"].copy()
         info |= {key: info[key][:, 0] for key in (RAW_REWARD, BONUS) if key in info}
         observations, self._masks = self._show(observations, info, info["alive"])
@@ -45,7 +45,7 @@ class VectorGymView(SwitchedView, VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         acted = self._running("step")
-        observations, rewards, _, cut, info = _on_host(self.env.step(self._by_agent(actions)))
+        observations, rewards, _, cut, info = on_host(self.env.step(self._by_agent(actions)))
         over, after = info["episode_over"], info.get("final_info", info)
         timed_out, self._alive = over & cut.any(1), info["alive"].copy()
 
@@ -88,7 +88,7 @@ class VectorGymView(SwitchedView, VectorWrapper):
         spec, sizes = self._spec, np.array(self._spec.action_sizes)
         joint, used = np.zeros((self.num_envs, len(sizes), sizes.max())), np.arange(sizes.max()) < sizes[:, None]
         try:
-            parts = _on_host(actions)
+            parts = on_host(actions)
             flat = np.column_stack(parts) if self.single_action_space.shape is None else np.asarray(parts, float)
             if flat.shape != (shape := (self.num_envs, int(sizes.sum()))):
                 raise ValueError(f"joined, they have shape {flat.shape}, not {shape}")
@@ -102,10 +102,10 @@ class VectorGymView(SwitchedView, VectorWrapper):
         return joint.reshape(self.num_envs, *spec.action_shape)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     """With arrays for the tensors in it, since Gymnasium's wrappers compute in NumPy."""
     if isinstance(value, dict):
-        return {key: _on_host(part) for key, part in value.items()}
+        return {key: on_host(part) for key, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(map(_on_host, value))
+        return tuple(map(on_host, value))
     return value.detach().cpu().numpy() if hasattr(value, "detach") else value

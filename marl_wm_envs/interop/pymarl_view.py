@@ -5,8 +5,8 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv
 from marl_wm_envs.core.errors import ConfigError, SpaceError, check_counts
 from marl_wm_envs.interop.team import Team, TeamStep, TeamView
 from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD
@@ -30,7 +30,7 @@ class PyMARLView(TeamView):
     {'state_shape': 12, 'obs_shape': 12, 'n_actions': 5, 'n_agents': 2, 'episode_limit': 25}
     """
 
-    def __init__(self, env: ParallelEnv, seed: int | None = None, episode_limit: int | None = None) -> None:
+    def __init__(self, env: AnyEnv, seed: int | None = None, episode_limit: int | None = None) -> None:
         self._team = Team(env, replace_illegal=False)
         spec = self._team.spec
         if any(spec.action_counts) and not all(spec.action_counts):
@@ -94,7 +94,7 @@ class PyMARLView(TeamView):
         info: dict[str, Any] = {"state_shape": spec.state_size, "obs_shape": self.get_obs_size()}
         info |= {"n_actions": self.get_total_actions(), "n_agents": self.n_agents, LIMIT_KEY: self.episode_limit}
         if not any(spec.action_counts):
-            info["action_spaces"] = tuple(deepcopy(spec.action_spaces[agent]) for agent in spec.agents)
+            info["action_spaces"] = tuple(map(deepcopy, spec.flat_action_spaces))
         return info
 
     def seed(self, seed: int | None = None) -> None:
@@ -120,7 +120,7 @@ class EPyMARLView(PyMARLView):
     """
 
     def __init__(
-        self, env: ParallelEnv, seed: int | None = None, episode_limit: int | None = None, *, common_reward: bool = True
+        self, env: AnyEnv, seed: int | None = None, episode_limit: int | None = None, *, common_reward: bool = True
     ) -> None:
         super().__init__(env, seed, episode_limit)
         self._common_reward = common_reward

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv, adapted
 from marl_wm_envs.core.env import UNCERTAINTY, holder_of_training, pass_on_training
 from marl_wm_envs.core.errors import ActionError, ConfigError, ResetNeededError, check_counts
 from marl_wm_envs.core.extras import missing_extra
@@ -118,9 +118,7 @@ class ParallelVecEnv(AgentsAsEnvs):
         replace_illegal: Play a random legal action for an illegal one, for learners that cannot use masks.
     """
 
-    def __init__(
-        self, env: ParallelEnv | Callable[[], ParallelEnv], episodes: int = 8, *, replace_illegal: bool = False
-    ) -> None:
+    def __init__(self, env: AnyEnv | Callable[[], AnyEnv], episodes: int = 8, *, replace_illegal: bool = False) -> None:
         check_counts(episodes=episodes)
         self.envs = [
             UniformTeam(
@@ -128,7 +126,7 @@ class ParallelVecEnv(AgentsAsEnvs):
             )
             for _ in range(episodes)
         ]
-        if len({id(copy.env) for copy in self.envs}) < episodes:
+        if len({id(adapted(copy.env)) for copy in self.envs}) < episodes:
             raise ConfigError("the function gave the same environment twice: it must make a new one on each call")
         super().__init__(self.envs[0]._team.spec, episodes, self.envs)
 

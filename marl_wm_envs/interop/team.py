@@ -8,15 +8,17 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe
 from marl_wm_envs.core.env import Infos, Observations, holder_of_training, pass_on_training, stream_in
 from marl_wm_envs.core.errors import ActionError, ResetNeededError, SpaceError
-from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
+from marl_wm_envs.core.evaluation import check_same_spaces, live_agents
 from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import box_dtype, shown_as, shown_spec
 from marl_wm_envs.core.spaces import flatten
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.state import HeldState
 from marl_wm_envs.shaping.rule import BONUS, RAW_REWARD, raw_and_bonus
 from marl_wm_envs.streams.views import DUMMY_KEY
 
@@ -40,12 +42,13 @@ class Team:
     An agent that has left observes zeros, and has only its first action. Discrete actions count from zero.
     """
 
-    def __init__(self, env: ParallelEnv, replace_illegal: bool) -> None:
-        check_parallel(env)
+    def __init__(self, env: AnyEnv, replace_illegal: bool) -> None:
+        env = as_parallel(env)
         self.env, self._replace_illegal = env, replace_illegal
         self.lineage = Lineage(reseeds=stream_in(env) is None)
         observations = env.reset()[0]  # only a running environment shows whether it has a state
         self._inner, self._has_state, self.knows_horizon = describe(env)
+        self._state = HeldState(env)
         self.spec = shown_spec(env, self._inner, observations, self._has_state)
         self.alive, self.episode, self.steps = np.zeros(self.spec.n_agents, bool), -1, 0
 
@@ -53,6 +56,8 @@ class Team:
         self.alive, seed = np.zeros_like(self.alive), self.lineage.seed_for(seed)
         observations, infos = self.env.reset(seed=seed, options=options)
         check_same_spaces(self.env, self.spec)
+        if self._has_state:
+            self._state.begin()
         self.episode, self.steps, self.alive = self.episode + 1, 0, self._among(self.env.agents)
         self._see(*self._packed(observations, infos), infos, self.alive)
 
@@ -77,7 +82,7 @@ class Team:
         self.require_reset("state")
         if not self._has_state:
             return self.spec.join(self.observations)
-        return shown_as(flatten(self.spec.state_space, self.env.state(), self._inner.dtype), self.spec.dtype)
+        return shown_as(flatten(self.spec.state_space, self._state(), self._inner.dtype), self.spec.dtype)
 
     def team_step(self, turn: TeamStep) -> tuple[float, dict[str, Any]]:
         """The team's reward and info."""
@@ -112,7 +117,7 @@ class Team:
             joint = joint.reshape(spec.n_agents, max(spec.action_sizes))
         except (ValueError, TypeError) as error:
             raise ActionError(f"{where}: the actions do not have the shape {spec.action_shape}: {error}") from error
-        if all(spec.action_counts):  # the full check costs more than a cheap task's step
+        if all(spec.action_counts) and not any(spec.action_codes):  # the full check costs more than a cheap task's step
             rows = zip(spec.agents, joint[:, 0].tolist(), self.masks.tolist(), spec.action_starts, strict=True)
             live = list(compress(rows, self.alive.tolist()))
             if all(index in range(len(mask)) and mask[int(index)] for _, index, mask, _ in live):
@@ -192,6 +197,6 @@ def shared_spaces(spec: TaskSpec) -> tuple[spaces.Box, spaces.Space]:
     observations = spaces.Box(low.min(0).clip(max=0), high.max(0).clip(min=0), dtype=spec.dtype)
     if all(spec.action_counts):
         return observations, spaces.Discrete(max(spec.action_counts))
-    if any(space != spec.action_spaces[spec.agents[0]] for space in spec.action_spaces.values()):
+    if any(space != spec.flat_action_spaces[0] for space in spec.flat_action_spaces):
         raise SpaceError(f"one policy cannot play agents whose action spaces differ: {dict(spec.action_spaces)}")
     return observations, spaces.Box(*spec.action_bounds[:, 0].astype(dtype := box_dtype(spec)), dtype=dtype)

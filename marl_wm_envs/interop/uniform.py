@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from marl_wm_envs.core.adapters import AnyEnv
 from marl_wm_envs.core.env import Infos, Observations, SpecEnv, StepResult
 from marl_wm_envs.core.errors import ActionError
 from marl_wm_envs.core.spaces import MASK_KEY, flat_bounds
@@ -38,7 +39,7 @@ class UniformTeam(TeamView, SpecEnv):
 
     keeps_absent_agents = True  # `evaluate` leaves them out of the team's mean
 
-    def __init__(self, env: ParallelEnv, *, replace_illegal: bool = False, flag_time_limits: bool = False) -> None:
+    def __init__(self, env: AnyEnv, *, replace_illegal: bool = False, flag_time_limits: bool = False) -> None:
         self._team, self._flag_time_limits = Team(env, replace_illegal), flag_time_limits
         inner = self._team.spec
         seen, actions = shared_spaces(inner)
@@ -51,6 +52,7 @@ class UniformTeam(TeamView, SpecEnv):
             horizon=inner.horizon if self._team.knows_horizon else MAX_EPISODE_STEPS,
             layout=inner.layout if unpadded else None,
             state_is_observations=False,
+            masked_parts=False,
         )
         SpecEnv.__init__(self, spec, None)
         self.render_mode, self._lineage = getattr(env, "render_mode", None), self._team.lineage

@@ -9,6 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
+from marl_wm_envs.core.adapters import team_keys
 from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
@@ -30,6 +31,8 @@ class GymShaping(RunningEpisodes, gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env, potential: Callable[[Any], Any], **options: Any) -> None:
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"expected a Gymnasium Env, not a {type(env).__name__}: see PotentialShaping")
+        if team_keys(env):
+            raise ConfigError("this environment is a team's, and GymShaping shapes one agent: use PotentialShaping")
         RecordConstructorArgs.__init__(self, potential=potential, **options, _disable_deepcopy=True)
         gymnasium.Wrapper.__init__(self, env)
         ShapingRule.__init__(self, potential, **options)

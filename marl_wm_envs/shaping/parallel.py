@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from gymnasium.vector import VectorEnv
 from pettingzoo.utils import BaseParallelWrapper
 
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel
 from marl_wm_envs.core.arrays import pack_actions, pack_observations
-from marl_wm_envs.core.describing import describe, is_supported, with_seen_precision
+from marl_wm_envs.core.describing import describe, is_plain, with_seen_precision
 from marl_wm_envs.core.env import (
     TASK_INDEX,
     UNCERTAINTY,
@@ -22,15 +23,17 @@ from marl_wm_envs.core.env import (
     stream_in,
 )
 from marl_wm_envs.core.errors import ConfigError, ResetNeededError
-from marl_wm_envs.core.evaluation import check_parallel, live_agents
+from marl_wm_envs.core.evaluation import live_agents
 from marl_wm_envs.core.lineage import Lineage
 from marl_wm_envs.core.precision import are_large
 from marl_wm_envs.core.spaces import flat_size, flatten, is_wide
 from marl_wm_envs.core.spec import TaskSpec, joined_state_space
+from marl_wm_envs.core.state import HeldState
 from marl_wm_envs.core.uncertainty import UncertaintyModel, is_imagined, state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.gate import PlateauGate
 from marl_wm_envs.shaping.gate_store import GateStore
+from marl_wm_envs.shaping.potential import Potential
 from marl_wm_envs.shaping.rule import (
     BONUS,
     GATE,
@@ -40,7 +43,6 @@ from marl_wm_envs.shaping.rule import (
     ShapingRule,
     potential_of,
     raw_and_bonus,
-    reads_observations,
     refuse_throttle,
     team_raw_reward,
 )
@@ -54,7 +56,7 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
     and move neither its gate nor a stream within it.
 
     Args:
-        env: Any ParallelEnv. If it has no `state()`, the state is its observations joined.
+        env: Any that `as_parallel` takes. If it has no `state()`, the state is its observations joined.
         potential: A function of the state.
         gamma: The learner's discount.
         weight: Of the potential.
@@ -74,7 +76,7 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
 
     def __init__(
         self,
-        env: ParallelEnv,
+        env: AnyEnv,
         potential: Callable[[Any], Any],
         gamma: float = 0.99,
         weight: float = 0.1,
@@ -86,9 +88,9 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
         learner_bootstraps: bool = True,
         central_critic: bool = False,
     ) -> None:
-        if hasattr(env, "action_space") and not hasattr(env, "possible_agents"):
-            raise ConfigError("this wraps a ParallelEnv: for Gymnasium's, use GymShaping or VectorShaping")
-        check_parallel(env)
+        if isinstance(env, VectorEnv):
+            raise ConfigError("this wraps one environment: for a batch, use VectorShaping")
+        env = as_parallel(env)
         BaseParallelWrapper.__init__(self, env)
         ShapingRule.__init__(
             self, potential, gamma, weight, gate, throttle, model, mode, learner_bootstraps, central_critic
@@ -97,7 +99,8 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
             refuse_throttle("this environment")
         self._training, self._counted, self._has_state = True, False, True
         self._task: int | None = None  # the last that the gate was given
-        self._described: tuple[object, TaskSpec] | None = None
+        self._described: tuple[object, TaskSpec, bool] | None = None
+        self._state = HeldState(env)
         self._seen: tuple[Observations, Infos] | None = None
         self._acting: list[str] = []
         self._stream = stream_in(env)
@@ -120,13 +123,13 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
         if self._has_state and hasattr(self.env, "state_space"):
             return self.env.state_space
         if self._has_state and self._seen:
-            return self._spec.state_space
+            return describe(self.env, any_actions=True)[0].state_space
         seen = [self.observation_space(agent) for agent in self.possible_agents]
         return joined_state_space(seen, self._joined_dtype)
 
     def state(self) -> Any:
         if self._has_state and self._seen:
-            return self.env.state()
+            return self._state()
         if self._seen is None:
             raise ResetNeededError("state() was called before reset()")
         return self._joined().astype(self._joined_dtype)
@@ -143,10 +146,7 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
         with self._stream_held() if (evaluated := is_unshaped()) else nullcontext():
             self._seen = observations, infos = self.env.reset(seed=self._lineage.seed_for(seed), options=options)
         acting, self._counted, self._return = list(self.env.agents), self._training and not evaluated, 0.0
-        try:
-            self._has_state = self.env.state() is not None
-        except (NotImplementedError, AttributeError):
-            self._has_state = False
+        self._has_state = self._state.begin()
         self._index = next((int(info[TASK_INDEX]) for info in infos.values() if TASK_INDEX in info), None)
         self._gives_large |= not self._has_state and are_large(
             {a: observations[a] for a in self.possible_agents if a in observations}
@@ -244,17 +244,31 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
     @property
     def _spec(self) -> TaskSpec:
         """Only what reads arrays asks for it, so that a plain potential works with any spaces."""
-        if self._described is None or self._described[0] != self._index:
+        return self._description()[0]
+
+    def _description(self) -> tuple[TaskSpec, bool]:
+        """With whether its arrays hold the environment's own state, which they do not if the logs lacked it."""
+        joins = any(isinstance(spec, TaskSpec) and spec.state_is_observations for spec in self._logged_specs())
+        if self._described is None or self._described[0] != (self._index, joins):
             assert self._seen is not None
-            spec, has_state, _ = describe(self.env, any_actions=True)
-            spec = with_seen_precision(spec, self._seen[0], self.env.state() if has_state else None)
+            spec, has_state, _ = describe(self.env, any_actions=not self._reads_actions)
+            spec = with_seen_precision(spec, self._seen[0], self.state() if has_state else None)
+            if has_state and joins and not spec.state_is_observations:
+                spec, has_state = spec.without_state(), False
             self._check_model_fits(spec, self._reads_actions)
-            self._described = self._index, spec if has_state else replace(spec, state_is_observations=True)
-        return self._described[1]
+            own = spec if has_state else replace(spec, state_is_observations=True)
+            self._described = (self._index, joins), own, has_state
+        return self._described[1:]
+
+    def _logged_specs(self) -> list[object]:
+        return [getattr(part, "spec", None) for part in (self.model, self.potential)]
 
     @property
     def _reads_actions(self) -> bool:
-        return all(is_supported(self.action_space(agent)) for agent in self.possible_agents)
+        """Logs may hold a composite action in a form of their own, so it counts only where its form is known."""
+        own = [self.action_space(agent) for agent in self.possible_agents]
+        known = getattr(self.env, "task_spec", None) if self.model is None else self.model.spec
+        return all(map(is_plain, own)) or (isinstance(known, TaskSpec) and own == list(known.action_spaces.values()))
 
     @property
     def _joined_dtype(self) -> type:
@@ -263,13 +277,19 @@ class PotentialShaping(ShapingRule, BaseParallelWrapper):
 
     def _vector(self, with_observations: bool) -> np.ndarray:
         assert self._seen is not None
-        state = flatten(self._spec.state_space, self.state() if self._has_state else self._joined(), self._spec.dtype)
+        spec, has_state = self._description()
+        state = flatten(spec.state_space, self.state() if has_state else self._joined(), spec.dtype)
         if not with_observations:
             return state
-        return np.concatenate([state, self._spec.join(pack_observations(self._spec, *self._seen)[0])])
+        return np.concatenate([state, spec.join(pack_observations(spec, *self._seen)[0])])
 
     def _potential_now(self) -> float:
-        return potential_of(self._phi, self._vector(True) if reads_observations(self._phi) else self.state())
+        return potential_of(self._phi, self._read_by(self._phi))
+
+    def _read_by(self, potential: Callable[[Any], Any]) -> Any:
+        if isinstance(potential, Potential) and (potential.reads_observations or potential.spec.state_is_observations):
+            return self._vector(potential.reads_observations)
+        return self.state()
 
     def _measure(self, alive: list[str]) -> tuple[float, float]:
         """P with an open gate, and the throttle in it."""

@@ -153,7 +153,9 @@ class Potential(ABC):
         return self._values(self._checked(vectors))
 
     def __call__(self, state: Any) -> float:
-        vector = flatten(self.spec.state_space, state, np.float64) if isinstance(state, dict) else np.ravel(state)
+        vector = (
+            flatten(self.spec.state_space, state, np.float64) if isinstance(state, dict | tuple) else np.ravel(state)
+        )
         return float(self.values(vector[None])[0])
 
     def _checked(self, vectors: np.ndarray) -> np.ndarray:

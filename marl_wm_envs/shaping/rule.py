@@ -87,7 +87,7 @@ class ShapingRule:
 
 
 def check_fits(source: TaskSpec, name: str, spec: TaskSpec, compare_actions: bool) -> None:
-    """Logs hold actions such as MultiDiscrete in some other form, which says nothing of whether they fit."""
+    """Logs may hold actions such as MultiDiscrete in some other form, which says nothing of whether they fit."""
     if not compare_actions and source.n_agents == spec.n_agents:
         actions = {agent: source.action_spaces[other] for agent, other in zip(spec.agents, source.agents, strict=True)}
         spec = replace(spec, action_spaces=actions, layout=None)

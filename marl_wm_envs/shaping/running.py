@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from marl_wm_envs.core.describing import is_supported
+from marl_wm_envs.core.describing import is_plain
 from marl_wm_envs.core.env import UNCERTAINTY, pass_on_training
 from marl_wm_envs.core.errors import ResetNeededError
 from marl_wm_envs.core.spaces import MASK_KEY, flatten, unbounded
@@ -13,7 +13,7 @@ from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.core.uncertainty import state_uncertainty
 from marl_wm_envs.core.unshaped import is_unshaped
 from marl_wm_envs.shaping.equations import keeps_potential
-from marl_wm_envs.shaping.potential import joined
+from marl_wm_envs.shaping.potential import Potential, joined
 from marl_wm_envs.shaping.rule import ShapingRule, potentials_of, reads_observations, refuse_throttle
 
 View = tuple[Any, dict[str, Any]]
@@ -37,8 +37,8 @@ class RunningEpisodes(ShapingRule):
 
     def _prepare(self, count: int, team_spec: Any, own_model: Any, seen: Space, action: Space) -> None:
         self._training = True
-        self._team_spec, self._watcher = team_spec, self.model or own_model
-        self._reads_actions, self._feeds = team_spec is not None or is_supported(action), self._feeds_gate(self.env)
+        self._team_spec, self._watcher, self._space = team_spec, self.model or own_model, seen
+        self._reads_actions, self._feeds = team_spec is not None or is_plain(action), self._feeds_gate(self.env)
         if self.model is not None:
             actions = {"agent": action if self._reads_actions else unbounded(1)}
             spec = team_spec or TaskSpec(["agent"], {"agent": seen}, actions, seen, 1)
@@ -94,7 +94,10 @@ class RunningEpisodes(ShapingRule):
         for phi in {id(phi): phi for phi in phis}.values():
             own = np.array([other is phi for other in phis])
             seen = view[0][rows][own] if reads_observations(phi) and self._team_spec else None
-            values[own] = potentials_of(phi, joined(self._team_spec, states[own], seen))
+            if isinstance(phi, Potential) and self._team_spec is None:
+                values[own] = potentials_of(phi, self._flat(states[own], np.float64))
+            else:
+                values[own] = potentials_of(phi, joined(self._team_spec, states[own], seen))
         if self.mode == "paper":
             return values, 1.0
         kept = (
@@ -113,8 +116,12 @@ class RunningEpisodes(ShapingRule):
         if self._team_spec is not None:
             return info["state"][rows], observations[rows], info[MASK_KEY][rows] > 0, alive[rows]
         spec = self._watcher.spec
-        flat = np.array([flatten(spec.state_space, observation, spec.dtype) for observation in observations[rows]])
+        flat = self._flat(observations[rows], spec.dtype)
         return flat, flat[:, None], np.repeat(spec.full_masks[None], len(flat), 0), alive[rows]
+
+    def _flat(self, observations: np.ndarray, dtype: type) -> np.ndarray:
+        """[rows, features], of one agent."""
+        return np.array([flatten(self._space, observation, dtype) for observation in observations])
 
     def _step_uncertainty(self, rows: np.ndarray, info: dict[str, Any], actions: Any) -> np.ndarray:
         if self.model is not None:

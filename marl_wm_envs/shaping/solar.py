@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from pettingzoo import ParallelEnv
 from safetensors.numpy import load, save
 
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel
 from marl_wm_envs.core.env import layers
 from marl_wm_envs.core.errors import ConfigError, DataError, check_range
 from marl_wm_envs.core.files import PathLike
@@ -49,14 +51,14 @@ def played(env: ParallelEnv, model: Any, policy: Policy) -> Dataset:
 
 
 class SolarShaping(PotentialShaping):
-    """PotentialShaping with every part chosen for you, for any ParallelEnv.
+    """PotentialShaping with every part chosen for you.
 
     The gate is fed by the training episodes, and holds. The potential counts the steps to go if `data` holds a success
     or a well-paid step. Otherwise it is the cooperative one or, where no Layout gives positions, a learned value.
     It and the reward's scale come from `data`, or from the episodes that it sees.
 
     Args:
-        env: Any ParallelEnv.
+        env: Any that `as_parallel` takes.
         gamma: The learner's discount.
         model: A WorldModel of `env`, for the throttle. A wrapped WorldModelEnv needs none.
         data: Logs of `env`, with its own rewards.
@@ -74,7 +76,7 @@ class SolarShaping(PotentialShaping):
 
     def __init__(
         self,
-        env: ParallelEnv,
+        env: AnyEnv,
         gamma: float = 0.99,
         model: UncertaintyModel | None = None,
         data: Dataset | None = None,
@@ -99,6 +101,7 @@ class SolarShaping(PotentialShaping):
             raise ConfigError("a potential is fitted already, so it takes no data, policy or layout")
         if not isinstance(potential, StepsPotential | str | os.PathLike | None):
             raise ConfigError("potential must be a StepsPotential or its file: for any other, use PotentialShaping")
+        env = env if isinstance(env, VectorEnv) else as_parallel(env)  # which the base refuses
         chosen: dict[str, Any] = {"gate": PlateauGate(hold=True, training_episodes=CHECKPOINT_EPISODES)}
         chosen["throttle"] = ExponentialThrottle() if model is not None or is_imagined(env) else None
         super().__init__(env, nothing, gamma, 0.0, model=model, **chosen | options)
@@ -127,6 +130,9 @@ class SolarShaping(PotentialShaping):
             self._use_steps(StepsPotential._fit_experience(spec, experience, self.gamma, UPDATES, 0, progress))
         else:
             self._adopt(spec, self._fitted(spec, experience, 3 * REFIT_UPDATES))
+
+    def _logged_specs(self) -> list[object]:
+        return [getattr(self.model, "spec", None), self._logged]
 
     def _use_steps(self, steps: StepsPotential) -> None:
         self.potential, self.weight, self._logged = steps, self.strength * steps.weight, steps.spec

@@ -88,8 +88,8 @@ class Padding:
         return actions.reshape(len(logged), *self.stream.action_shape)
 
     def task_action(self, index: int, action: np.ndarray, mask: np.ndarray) -> Any:
-        """An agent's checked action in the stream's space, as its task takes it."""
-        task, space = self.task, self.task.action_spaces[self.task.agents[index]]
+        """An agent's checked action in the stream's space, as arrays of its task hold it."""
+        task, space = self.task, self.task.flat_action_spaces[index]
         if isinstance(space, spaces.Box):
             return np.clip(action[: task.action_sizes[index]].reshape(space.shape), space.low, space.high).astype(
                 space.dtype
@@ -161,7 +161,7 @@ def _state_columns(task: TaskSpec, names: dict[str | None, str]) -> list[Column]
 
 def _action_space(tasks: Sequence[TaskSpec]) -> spaces.Space:
     """Where any agent's actions are a Box, a discrete agent scores its actions, and takes the best legal one."""
-    own = [task.action_spaces[agent] for task in tasks for agent in task.agents]
+    own = [space for task in tasks for space in task.flat_action_spaces]
     counts = [int(space.n) for space in own if isinstance(space, spaces.Discrete)]
     if len(counts) == len(own):
         return spaces.Discrete(max(counts))

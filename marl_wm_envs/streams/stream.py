@@ -31,7 +31,7 @@ class TaskStream(SpecEnv):
     """Moves to the next task only at a reset, and stays on the last. Each info holds `task_index`.
 
     Args:
-        tasks: Names, or functions that make a ParallelEnv, which may be a world model.
+        tasks: Names, or functions that make an environment, which may be a world model.
         steps_per_task: The stream moves on once a task has had this many steps. One number, one for each task, or
             None to move by `set_task` alone.
         native: Shows each task's own agents and spaces, which then change at a reset. By default they are padded

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_envs.core.arrays import pack_actions, pack_observations
+from marl_wm_envs.core.arrays import pack_actions, pack_observations, shown_mask, unpack_action
 from marl_wm_envs.core.env import Infos, Observations, StepResult
 from marl_wm_envs.core.evaluation import live_agents
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
+from marl_wm_envs.core.state import HeldState
 from marl_wm_envs.streams.members import Member
 from marl_wm_envs.streams.padding import Padding
 
@@ -20,13 +21,15 @@ class NativeView:
     """Adds only what a foreign task may lack: checked actions, masks in its infos, and a state."""
 
     def __init__(self, env: ParallelEnv, member: Member, blank_info: dict[str, Any]) -> None:
-        self.env = env
+        self.env, self._state = env, HeldState(env)
         self.task, self._has_state, self._blank = member.spec, member.has_state, blank_info
         self._copied = [key for key, value in blank_info.items() if isinstance(value, np.ndarray)]
         self.agents: list[str] = []
 
     def reset(self, seed: int, options: dict[str, Any] | None) -> tuple[Observations, Infos]:
         observations, infos = self.env.reset(seed=seed, options=options)
+        if self._has_state:
+            self._state.begin()
         return self._show(observations, infos, list(self.env.agents), list(self.env.agents))
 
     def step(self, actions: dict[str, Any], where: str) -> StepResult:
@@ -34,7 +37,7 @@ class NativeView:
         return self._advance({agent: actions[agent] for agent in self._live})
 
     def state(self) -> Any:
-        return self.env.state() if self._has_state else self.task.join(self._packed)
+        return self._state() if self._has_state else self.task.join(self._packed)
 
     def _advance(self, actions: dict[str, Any]) -> StepResult:
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
@@ -50,11 +53,11 @@ class NativeView:
         self._live, self._alive = live, np.array([agent in live for agent in self.task.agents])
         self.agents = list(live)
         filled = {}
-        for index, (agent, count) in enumerate(zip(self.task.agents, self.task.action_counts, strict=True)):
+        for index, agent in enumerate(self.task.agents):
             if agent in shown:
                 filled[agent] = self._info(infos.get(agent, {}))
-                if count:
-                    filled[agent][MASK_KEY] = self._masks[index, :count].astype(np.int8)
+                if (mask := shown_mask(self.task, index, self._masks)) is not None:
+                    filled[agent][MASK_KEY] = mask
         return {agent: observations[agent] for agent in shown if agent in observations}, filled
 
     def _info(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +84,7 @@ class PaddedView(NativeView):
     def step(self, actions: dict[str, Any], where: str) -> StepResult:
         joint = pack_actions(self._stream, actions, self._acting, self._wide_masks, where)
         own = {
-            agent: self._padding.task_action(index, joint[index], self._wide_masks[index])
+            agent: self._own_action(index, joint[index])
             for index, agent in enumerate(self.task.agents)
             if self._alive[index]
         }
@@ -94,6 +97,10 @@ class PaddedView(NativeView):
             for part, theirs in ((rewards, team), (terminated, ended), (truncated, not self._live and not ended))
         ]
         return observations, parts[0], parts[1], parts[2], infos
+
+    def _own_action(self, index: int, action: np.ndarray) -> Any:
+        own = self._padding.task_action(index, action, self._wide_masks[index])
+        return unpack_action(self.task, index, np.ravel(own)) if self.task.action_codes[index] else own
 
     def state(self) -> np.ndarray:
         state = super().state()

@@ -6,8 +6,8 @@ from functools import partial
 from pettingzoo import ParallelEnv
 
 from marl_wm_envs import TaskSpec, make
+from marl_wm_envs.core.adapters import AnyEnv, as_parallel
 from marl_wm_envs.core.describing import describe
-from marl_wm_envs.core.evaluation import check_parallel
 from marl_wm_envs.core.registry import Registry
 
 
@@ -15,13 +15,12 @@ def is_own(task: object) -> bool:
     return isinstance(task, str) and ":" in task
 
 
-def maker_of(task: str) -> Callable[[], ParallelEnv]:
+def maker_of(task: str) -> Callable[[], AnyEnv]:
     return Registry("environment", {}).find(task) if is_own(task) else partial(make, task)
 
 
 def open_task(task: str) -> ParallelEnv:
-    check_parallel(env := maker_of(task)())
-    return env
+    return as_parallel(maker_of(task)())
 
 
 def spec_of(env: ParallelEnv) -> TaskSpec:

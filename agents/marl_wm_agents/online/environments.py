@@ -12,21 +12,23 @@ import torch
 from pettingzoo import ParallelEnv
 
 from marl_wm_agents.online.wrappers import resume_shaped_episode, resume_stores, shapers_of, shaping_state
+from marl_wm_envs.core.adapters import AnyEnv, adapted, as_parallel, made_parallel
 from marl_wm_envs.core.arrays import check_actions, pack_observations, unpack_actions
 from marl_wm_envs.core.describing import describe, with_seen_precision
 from marl_wm_envs.core.env import stream_in
 from marl_wm_envs.core.errors import ActionError, ConfigError, DataError
-from marl_wm_envs.core.evaluation import check_parallel, check_same_spaces, live_agents
+from marl_wm_envs.core.evaluation import check_same_spaces, live_agents
 from marl_wm_envs.core.memory import many
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
 from marl_wm_envs.core.spec import TaskSpec
+from marl_wm_envs.core.state import HeldState
 from marl_wm_envs.shaping.rule import raw_and_bonus, team_raw_reward
 from marl_wm_envs.tasks.registry import make
 from marl_wm_envs.training.state import State
 from marl_wm_envs.world_model.model import WorldModel
 from marl_wm_envs.world_model.vector_env import VectorWorldModelEnv, episodes_of, resume_episodes
 
-EnvSource: TypeAlias = str | ParallelEnv | Callable[[], ParallelEnv] | WorldModel | VectorWorldModelEnv
+EnvSource: TypeAlias = str | AnyEnv | Callable[[], AnyEnv] | WorldModel | VectorWorldModelEnv
 
 
 class FrameArrays(NamedTuple):
@@ -73,10 +75,8 @@ def open_batch(env: EnvSource, episodes: int, seed: int, gamma: float) -> EnvBat
         return ModelEnvBatch(env, seed)
     if isinstance(env, str):
         return ParallelEnvBatch(copies(partial(make, env)), seed, gamma)
-    if callable(env):
-        return ParallelEnvBatch(copies(env), seed, gamma, env)
-    check_parallel(env)
-    return ParallelEnvBatch(copies(partial(deepcopy, env)), seed, gamma, partial(deepcopy, env))
+    make_one = partial(made_parallel, env) if callable(env) else partial(deepcopy, as_parallel(env))
+    return ParallelEnvBatch(copies(make_one), seed, gamma, make_one)
 
 
 class ParallelEnvBatch:
@@ -85,11 +85,10 @@ class ParallelEnvBatch:
     def __init__(
         self, envs: list[ParallelEnv], seed: int, gamma: float, make: Callable[[], ParallelEnv] | None = None
     ) -> None:
-        check_parallel(envs[0])
-        if len(set(map(id, envs))) < len(envs):
+        if len({id(adapted(env)) for env in envs}) < len(envs):
             raise ConfigError("the factory gave the same environment twice: it must make a new one on each call")
         self.envs, self.make, self._rng = envs, make, np.random.default_rng(seed)
-        self._gamma = gamma
+        self._gamma, self._states = gamma, list(map(HeldState, envs))
         self._streams = list(map(stream_in, envs))
         self._positions: list[State | None] = [None] * len(envs)  # of the streams, before each running episode
         self._seeds = [0] * len(envs)
@@ -163,7 +162,7 @@ class ParallelEnvBatch:
         if len(set(bonuses.values())) > 1:  # one that leaves gives its potential back, but the team's goes on
             staying = max(bonuses, key=lambda agent: (agent in live, agent in survivors))
             reward += bonuses[staying] - sum(bonuses.values()) / len(bonuses)
-        frame = self._observe(env, observations, infos, live or survivors)
+        frame = self._observe(index, observations, infos, live or survivors)
         if not self._has_state and (unseen := frame.alive & [a not in observations for a in self.spec.agents]).any():
             # The critic bootstraps from this, so zeros must not stand in for a last observation that was withheld.
             frame = frame._replace(
@@ -180,14 +179,14 @@ class ParallelEnvBatch:
         check_same_spaces(env, self.spec)
         for shaper in shapers_of(env):  # with any discount but the learner's, a bonus changes which policy is best
             shaper.gamma = self._gamma
-        return self._observe(env, observations, infos, env.agents)
+        return self._observe(index, observations, infos, env.agents)
 
     def _observe(
-        self, env: ParallelEnv, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]
+        self, index: int, observations: dict[str, Any], infos: dict[str, Any], alive: list[str]
     ) -> FrameArrays:
         packed, masks = pack_observations(self.spec, observations, infos)
         spec = self.spec
-        state = flatten(spec.state_space, env.state(), spec.dtype) if self._has_state else spec.join(packed)
+        state = flatten(spec.state_space, self._states[index](), spec.dtype) if self._has_state else spec.join(packed)
         return FrameArrays(packed, masks, state, np.array([agent in alive for agent in self.spec.agents]))
 
 

@@ -24,10 +24,11 @@ from marl_wm_envs.core.env import layers, stream_in
 from marl_wm_envs.core.evaluation import ask, live_agents, raw_step
 from marl_wm_envs.core.policy import BatchPolicy, RandomPolicy
 from marl_wm_envs.core.spaces import flatten
+from marl_wm_envs.core.state import HeldState
 from marl_wm_envs.core.unshaped import unshaped
 from marl_wm_envs.shaping.gate import SETTINGS
 from marl_wm_envs.shaping.parallel import PotentialShaping
-from marl_wm_envs.shaping.rule import ShapingRule, reads_observations
+from marl_wm_envs.shaping.rule import ShapingRule
 from marl_wm_envs.shaping.solar import SolarShaping
 from marl_wm_envs.streams.stream import TaskStream
 from marl_wm_envs.tasks.starcraft import StarCraft
@@ -110,7 +111,7 @@ def _of_task(env: ParallelEnv) -> Facts:
 
 def _behaviour(env: ParallelEnv) -> Facts:
     """Hashes of random play. Noise in one of them leaves the others to tell environments apart."""
-    spec, has_state, _ = describe(env)
+    (spec, has_state, _), state = describe(env), HeldState(env)
     spec, policy = replace(spec, double_precision=True), RandomPolicy(spec)
     shapers = [shaper for shaper in shapers_of(env) if not isinstance(shaper, SolarShaping)]
     seen: dict[str, list[Any]] = {name: [] for name in ("observations", "states", "rewards", "endings", "potentials")}
@@ -120,7 +121,7 @@ def _behaviour(env: ParallelEnv) -> Facts:
         live = list(env.agents)
         while live and len(seen["rewards"]) < PROBE_STEPS:
             seen["observations"] += pack_observations(spec, observations, infos)
-            seen["states"] += [flatten(spec.state_space, env.state(), np.float64)] if has_state else []
+            seen["states"] += [flatten(spec.state_space, state(), np.float64)] if has_state else []
             seen["potentials"] += map(_potential, shapers)
             step = raw_step(env, ask(policy, env, observations, infos), f"probe episode {episode}")
             observations, rewards, terminated, truncated, infos = step
@@ -131,7 +132,7 @@ def _behaviour(env: ParallelEnv) -> Facts:
 
 
 def _potential(shaper: PotentialShaping) -> Any:
-    return shaper.potential(shaper._vector(True) if reads_observations(shaper.potential) else shaper.state())
+    return shaper.potential(shaper._read_by(shaper.potential))
 
 
 def _rounded_hash(values: list[Any]) -> str:
