@@ -102,7 +102,7 @@ class Stepper:
         unmet = self.provenance.preconditions.unmet(self.dynamics.format, state.frame, encoded)
         assert found.truncated is not None
         after = ModelState(found.frame, found.alive, state.steps + 1, found.memory, strayed)
-        lowest = rewards = self.provenance.supported(found.rewards, strayed, unmet) * state.alive
+        lowest = rewards = self.provenance.supported(found.rewards, state.steps, strayed, unmet) * state.alive
         terminated, cut = state.alive & ~found.alive & ~found.truncated, (found.truncated & found.alive).any(1)
         if found.member_rewards is not None:
             relative = (found.member_rewards - found.member_rewards[0]) * state.alive

@@ -41,6 +41,7 @@ def migrated(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dic
     added |= Preconditions.none().state_dict(prefix="provenance.preconditions.")
     added |= Trips.none(format).state_dict(prefix="provenance.trips.")
     added["provenance.mean_rewards"] = found["provenance.reward_std"].new_zeros(format.spec.n_agents)
+    added["provenance.ending_rate"] = torch.zeros_like(found["provenance.reward_std"])
     for name, means in found.items():
         if name.endswith(".head.targets.mean"):
             prefix = name.removesuffix("mean")

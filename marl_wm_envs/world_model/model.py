@@ -314,6 +314,7 @@ def without_fading(model: WorldModel) -> WorldModel:
     """The same dynamics, which pay every gain, however far from the logs."""
     provenance = deepcopy(model._provenance)
     provenance.mean_rewards.fill_(1e30)  # only what lies above it fades
+    provenance.ending_rate.zero_()
     return WorldModel(model.dynamics, provenance, model._fitted_logs, model._choice)
 
 

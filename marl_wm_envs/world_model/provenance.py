@@ -37,6 +37,7 @@ class Provenance(Tables):
     usual_disagreement: Tensor  # what 99% of them stay below
     reward_std: Tensor
     mean_rewards: Tensor  # [agents]
+    ending_rate: Tensor  # the share of the logged steps at which the task ended
     support: Support
     preconditions: Preconditions
     trips: Trips
@@ -69,6 +70,7 @@ class Provenance(Tables):
             usual_disagreement=max(float(disagreement.quantile(0.99)), LEAST_DISAGREEMENT),
             reward_std=data.team_rewards[training].std(),
             mean_rewards=(data.rewards[training] * acting).sum(0, float) / np.maximum(acting.sum(0), 1),
+            ending_rate=data.team_ended[training].mean(),
             support=Support.fit(format, data, every),
             preconditions=Preconditions.fit(format, data, training, dynamics.config.updates, trainer),
             trips=Trips.fit(format, data, every),
@@ -97,11 +99,16 @@ class Provenance(Tables):
         excess = excess if prediction.excess is None else torch.maximum(excess, prediction.excess)
         return torch.maximum(excess, KEPT * state.strayed.clamp(max=MOST_KEPT) + ADDED * excess)
 
-    def supported(self, rewards: Tensor, strayed: Tensor, unmet: Tensor | None) -> Tensor:
-        """`rewards` [batch, agents] without the gain over the logs' mean that nothing in them supports."""
+    def supported(self, rewards: Tensor, steps: Tensor, strayed: Tensor, unmet: Tensor | None) -> Tensor:
+        """`rewards` [batch, agents] without the gain over the logs that nothing in them supports.
+
+        Outlasting the logged episodes is a gain too, so their mean counts only as far as they last `steps` [batch].
+        """
+        lasting = (-self.ending_rate * steps).exp()[:, None]
+        usual = torch.minimum(self.mean_rewards, self.mean_rewards * lasting)
         share = ((strayed - FADES) / (FADED - FADES)).clamp(0, 1)
         share = share if unmet is None else torch.maximum(share, unmet)
-        return rewards - share[:, None] * (rewards - self.mean_rewards).relu()
+        return rewards - share[:, None] * (rewards - usual).relu()
 
 
 def _disagreement(prediction: Prediction, usual_for_outcomes: Tensor | float) -> Tensor:
