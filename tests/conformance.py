@@ -14,6 +14,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test
 
 from marl_wm_envs import ActionError, ResetNeededError, TaskStream, make
+from marl_wm_envs.core.action_codes import ActionCode
 from marl_wm_envs.core.spaces import flat_bounds, leaves, unflatten
 
 SEEDS = range(2)
@@ -80,7 +81,7 @@ def legal_actions(env, moment, rng):
 
 
 def legal_parts(space, mask, rng):
-    """`mask` has an entry for each option of each part."""
+    mask = None if mask is None else ActionCode(space).joined_mask(mask)
     values = []
     for leaf in leaves(space):
         for low, high in flat_bounds(leaf).T:
@@ -178,6 +179,7 @@ def check_infos(make_env):
             for agent, info in moment.infos.items():
                 assert set(info) == keys[agent], f"the info keys of {agent} change: {set(info) ^ keys[agent]}"
                 for key, value in info.items():
+                    value = np.concatenate(value) if key == "action_mask" and isinstance(value, tuple) else value
                     numeric = np.asarray(value).dtype.kind in "biuf" and np.isfinite(value).all()
                     assert numeric, f"info[{key!r}] is not numeric: {value!r}"
                 if isinstance(space := env.action_space(agent), spaces.Discrete):

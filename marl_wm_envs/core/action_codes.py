@@ -1,7 +1,7 @@
 """An action of several parts as the one index, or the one vector, that arrays and networks hold."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from marl_wm_envs.core.spaces import (
     MAX_FEATURES,
     check_observation_space,
     flat_bounds,
+    flat_size,
     is_wide,
     leaves,
     parts,
@@ -96,6 +97,10 @@ class ActionCode:
         """[options of all parts], from a mask that is joined already, or is a tuple or dict as the action is."""
         return np.concatenate(_mask_pieces(self.source, mask)) != 0
 
+    def split_mask(self, mask: np.ndarray) -> Any:
+        """The inverse, in the form that the space's own `sample` takes."""
+        return _sample_mask(self.source, (mask[place].astype(np.int8) for place in self.places))
+
     def encode_masks(self, masks: np.ndarray) -> np.ndarray:
         """[..., options of all parts] to [..., combinations]."""
         if masks.shape[-1] != sum(self.counts):
@@ -122,7 +127,23 @@ class ActionCode:
 def _mask_pieces(space: spaces.Space, mask: Any) -> list[np.ndarray]:
     if mask is None:
         return [np.ones(sum(_counts(space)))]
+    if isinstance(space, spaces.MultiBinary) and np.size(mask) == flat_size(space):  # 0 or 1 fixes a bit, 2 frees it
+        return [np.not_equal.outer(np.ravel(mask), [1, 0]).ravel()]
     by_part = isinstance(mask, Mapping) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
     if by_part and isinstance(space, CONTAINERS):
         return [piece for key, part in parts(space) for piece in _mask_pieces(part, mask[key])]
     return [piece for own in mask for piece in _mask_pieces(space, own)] if by_part else [np.ravel(mask)]
+
+
+def _sample_mask(space: spaces.Space, columns: Iterator[np.ndarray]) -> Any:
+    if isinstance(space, CONTAINERS):
+        own = {key: _sample_mask(part, columns) for key, part in parts(space)}
+        return own if isinstance(space, spaces.Dict) else tuple(own.values())
+    if isinstance(space, spaces.MultiBinary):
+        bits = [next(columns) for _ in range(flat_size(space))]
+        return np.array([2 if bit.all() else bit.argmax() for bit in bits], np.int8).reshape(space.shape)
+
+    def nested(shape: tuple[int, ...]) -> Any:
+        return tuple(nested(shape[1:]) for _ in range(shape[0])) if shape else next(columns)
+
+    return nested(space.shape or ())

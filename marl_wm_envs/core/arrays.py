@@ -71,13 +71,19 @@ def check_can_mask(code: ActionCode, masks: np.ndarray, agent: str) -> None:
 
 
 def shown_mask(spec: TaskSpec, index: int, masks: np.ndarray) -> np.ndarray | None:
-    """The mask of one agent among `masks` [agents, actions] as its environment gives it, if it gives one."""
+    """The mask of one agent among `masks` [agents, actions] with its parts' joined, if its environment gives one."""
     count, code = spec.action_counts[index], spec.action_codes[index]
     if code is None or not count:
         return masks[index, :count].astype(np.int8) if count else None
     # Trainers that take such an action often fail on its mask, so there is none unless the task has one.
     own = masks[index, :count]
     return code.decode_mask(own).astype(np.int8) if spec.masked_parts or not own.all() else None
+
+
+def mask_info(spec: TaskSpec, index: int, mask: np.ndarray | None) -> dict[str, Any]:
+    """The info that holds a `shown_mask`."""
+    code = spec.action_codes[index]
+    return {} if mask is None else {MASK_KEY: mask if code is None else code.split_mask(mask)}
 
 
 def unpack_observations(
@@ -89,7 +95,7 @@ def unpack_observations(
         if shown[index]:
             mask = shown_mask(spec, index, masks)
             unpacked[agent] = unflatten(spec.observation_spaces[agent], observations[index], mask)
-            infos[agent] = {} if mask is None else {MASK_KEY: mask}
+            infos[agent] = mask_info(spec, index, mask)
     return unpacked, infos
 
 

@@ -56,11 +56,21 @@ class TaskSpec:
                 raise SpaceError(f"{agent} lacks an observation space or an action space")
             flat.check_observation_space(self.observation_spaces[agent], f"the observation of {agent}")
             check_action_space(self.action_spaces[agent], f"the action of {agent}")
+            self._check_mask_space(agent)
         flat.check_observation_space(self.state_space, "the state")
         if self.state_is_observations and self.state_size != (joined := sum(self.observation_sizes)):
             raise ConfigError(f"a state of {self.state_size} features cannot be the observations, which have {joined}")
         if self.layout is not None:
             self._check_layout(self.layout)
+
+    def _check_mask_space(self, agent: str) -> None:
+        seen, taken = self.observation_spaces[agent], self.action_spaces[agent]
+        masked = isinstance(seen, spaces.Dict) and is_composite(taken) and seen.get(flat.MASK_KEY)
+        if isinstance(masked, spaces.Space) and flat.flat_size(masked) != (options := sum(ActionCode(taken).counts)):
+            raise SpaceError(
+                f"the mask in the observation of {agent} needs {options} entries, one for each option of each part "
+                "of its action: give any other form in the info"
+            )
 
     def _check_layout(self, layout: Layout) -> None:
         if not isinstance(layout, Layout):

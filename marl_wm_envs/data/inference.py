@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -28,7 +29,9 @@ def infer_spec(
     observation_spaces = {agent: _space_of(array, f"the observation of {agent}") for agent, array in observed}
     if action_space is None:
         action_space = task.action_spaces if task else dict(zip(agents, _action_spaces(columns, alive), strict=True))
-    action_spaces = dict(action_space) if isinstance(action_space, Mapping) else dict.fromkeys(agents, action_space)
+    shared = isinstance(action_space, spaces.Dict) and not set(agents) <= set(action_space)
+    by_agent = dict(action_space) if isinstance(action_space, Mapping) and not shared else None
+    action_spaces: dict[str, Any] = dict.fromkeys(agents, action_space) if by_agent is None else by_agent
     state_space = joined_state_space(list(observation_spaces.values()))
     if "states" in columns:
         state_space = _space_of(columns["states"][0], "the state")

@@ -21,7 +21,7 @@ from marl_wm_envs.data.vault_spaces import Shapes, check_padding, vault_spec
 
 MANIFEST, METADATA = "manifest.ocdbt", "metadata.json"
 REQUIRED = ("observations", "actions", "rewards", "terminals", "truncations")
-MASKS, STATE = "infos.legals", "infos.state"
+MASKS, STATE, ALIVE = "infos.legals", "infos.state", "infos.alive"
 MARK_KEYS = {name: f"infos.{name}" for name in MARKS}
 
 Stores = dict[str, Any]
@@ -42,9 +42,9 @@ def read(folder: Path, task: TaskSpec | None) -> dict[str, Any]:
     """The fields of a Dataset. A Vault has no final observations, so every `has_final` is false."""
     try:
         spec, metadata = stored_header(read_json(folder / METADATA) if (folder / METADATA).exists() else {})
-        stores = _open(folder)
+        stores = _open(folder, () if spec is None else (ALIVE, *MARK_KEYS.values()))
         marks = {name: stores.pop(key).read().result()[0] for name, key in MARK_KEYS.items() if key in stores}
-        fields = _episodes(folder, stores, task or spec)
+        fields = _episodes(folder, stores, task or spec, is_ours=spec is not None)
         return fields if spec is None else fields | marks | {"metadata": metadata | fields.get("metadata", {})}
     except MarlWmError:
         raise
@@ -58,7 +58,7 @@ def key_value_store(folder: Path) -> dict[str, Any]:
     return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}}
 
 
-def _open(folder: Path) -> Stores:
+def _open(folder: Path, extras: tuple[str, ...]) -> Stores:
     tensorstore, base = require("tensorstore", "vault"), key_value_store(folder)
     keys = {key.decode().partition("/")[0] for key in tensorstore.KvStore.open(base).result().list().result()}
 
@@ -72,11 +72,12 @@ def _open(folder: Path) -> Stores:
     steps = int(opened("vault_index")[0].read().result())  # the time axis is declared 10^13 long
     if steps < 1:
         raise DataError(f"{folder}: the dataset is empty")
-    stores = {name: opened(f"{name}.") for name in (*REQUIRED, MASKS, STATE, *MARK_KEYS.values()) if f"{name}." in keys}
+    stores = {name: opened(f"{name}.") for name in (*REQUIRED, MASKS, STATE, *extras) if f"{name}." in keys}
     return {name: store[:, :steps] for name, store in stores.items()}
 
 
-def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, Any]:
+def _episodes(folder: Path, stores: Stores, task: TaskSpec | None, is_ours: bool) -> dict[str, Any]:
+    """The flags of one that `is_ours` are exact, and nothing is inferred against them."""
     _check_shapes(folder, stores)
     _check_fits(folder, stores, np.float32)
     if STATE in stores and stores[STATE].ndim == 4 and all((s == s[:, :1]).all() for s in _blocks(stores[STATE])):
@@ -89,15 +90,15 @@ def _episodes(folder: Path, stores: Stores, task: TaskSpec | None) -> dict[str, 
     spec = vault_spec(folder, Shapes(stores["observations"].shape[2:], *optional), logs["actions"], task, dtype)
     _check_fits(folder, stores, spec.dtype)
 
-    fields = _fields(folder, stores, logs, spec, task is not None)
+    fields = _fields(folder, stores, logs, spec, task is not None, is_ours=is_ours)
     frames = LoggedFrames(fields["observations"], fields["states"], fields["lengths"])
-    if misplaced := resets.misplaced_ends(frames, logs["terminals"][frames.last_steps].all(1)):
+    if not is_ours and (misplaced := resets.misplaced_ends(frames, logs["terminals"][frames.last_steps].all(1))):
         for name in ("terminals", "truncations"):
             _move_flags(logs[name], misplaced, stores[name].shape[1])
         del fields, frames
         fields = cutting.noted(_fields(folder, stores, logs, spec, task is not None), moved_ends=len(misplaced.steps))
         frames = LoggedFrames(fields["observations"], fields["states"], fields["lengths"])
-    if hidden := resets.hidden_resets(frames):
+    if not is_ours and (hidden := resets.hidden_resets(frames)):
         fields = cutting.part_at_resets(fields, hidden.steps)
     horizon = max(spec.horizon, int(fields["lengths"].max()))
     joined = np.array_equal(fields["states"], _joined(spec, fields["observations"]))
@@ -116,7 +117,13 @@ def _move_flags(flags: np.ndarray, found: resets.Resets, run_length: int) -> Non
 
 
 def _fields(
-    folder: Path, stores: Stores, logs: dict[str, np.ndarray], spec: TaskSpec, knows_limit: bool, team: bool = False
+    folder: Path,
+    stores: Stores,
+    logs: dict[str, np.ndarray],
+    spec: TaskSpec,
+    knows_limit: bool,
+    team: bool = False,
+    is_ours: bool = False,
 ) -> dict[str, Any]:
     """With `team`, only the flags that all agents have at once count."""
     terminals, truncations, rewards = logs["terminals"] != 0, logs["truncations"] != 0, logs["rewards"]
@@ -137,6 +144,8 @@ def _fields(
         masks &= spec.full_masks
 
     alive = reading.who_is_alive(observations, masks, lengths)
+    if is_ours:
+        alive[frames] = stores[ALIVE].read().result()[0]
     alive[frames] &= acting
     if (unpaid := own_rewards(rewards, alive[frames])).any():  # an agent stays for as long as it earns
         last_paid = np.maximum.reduceat(np.where(unpaid, np.arange(len(done))[:, None], -1), starts)
@@ -147,7 +156,7 @@ def _fields(
     died = (terminals & ~truncations)[last_steps]
     ended = (died | ~acting[last_steps]).all(1)
     limit = max(spec.horizon, int(lengths.max())) if knows_limit else _time_limit(lengths[done[last_steps].any(1)])
-    if not truncations[last_steps[lengths == limit]].any():  # then time-outs may be flagged as endings
+    if not is_ours and not truncations[last_steps[lengths == limit]].any():  # time-outs may be flagged as endings
         died[ended & ~reading.really_ended(ended, rewards.mean(1), lengths, limit)] = False
     alive[last_frames] = alive[last_frames - 1] & ~died
     flags = reading.ending_flags(alive, lengths, rewards)

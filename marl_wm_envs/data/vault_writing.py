@@ -8,9 +8,9 @@ import numpy as np
 
 from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import PathLike, expanded, new_folder
-from marl_wm_envs.data.episodes import MARKS, Episodes
+from marl_wm_envs.data.episodes import Episodes
 from marl_wm_envs.data.headers import HEADER_KEY, header_of
-from marl_wm_envs.data.vault import MASKS, METADATA, STATE, key_value_store
+from marl_wm_envs.data.vault import ALIVE, MARK_KEYS, MASKS, METADATA, STATE, key_value_store
 
 VERSION, TIME_AXIS = 1.2, 10**13  # flashbax's. It appends along an axis that is declared this long.
 CHUNK_BYTES = 2**20
@@ -62,9 +62,9 @@ def _fields(data: Episodes) -> dict[str, np.ndarray]:
         "terminals": terminals.astype(np.float32),
         "truncations": truncations.astype(np.float32),
         STATE: data.states[now],
-        "infos.alive": acting,
+        ALIVE: acting,
         **({MASKS: data.masks[now].astype(np.float32)} if data.masks.size else {}),
-        **{f"infos.{mark}": marks for mark in MARKS if (marks := getattr(data, mark)) is not None},
+        **{key: marks for mark, key in MARK_KEYS.items() if (marks := getattr(data, mark)) is not None},
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from marl_wm_envs.core.arrays import pack_actions, pack_observations, shown_mask, unpack_action
+from marl_wm_envs.core.arrays import mask_info, pack_actions, pack_observations, shown_mask, unpack_action
 from marl_wm_envs.core.env import Infos, Observations, StepResult
 from marl_wm_envs.core.evaluation import live_agents
 from marl_wm_envs.core.spaces import MASK_KEY, flatten
@@ -56,8 +56,7 @@ class NativeView:
         for index, agent in enumerate(self.task.agents):
             if agent in shown:
                 filled[agent] = self._info(infos.get(agent, {}))
-                if (mask := shown_mask(self.task, index, self._masks)) is not None:
-                    filled[agent][MASK_KEY] = mask
+                filled[agent] |= mask_info(self.task, index, shown_mask(self.task, index, self._masks))
         return {agent: observations[agent] for agent in shown if agent in observations}, filled
 
     def _info(self, given: dict[str, Any]) -> dict[str, Any]:
