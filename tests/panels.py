@@ -17,7 +17,7 @@ ACTIONS = {
 
 
 class Panel(Toy):
-    """Each agent sees a lamp and a 3×3×2 grid. A step pays the share of its range by which each part of the action
+    """Each agent sees a lamp and a small grid. A step pays the share of its range by which each part of the action
     lies towards the end that the lamp shows: the top while it is lit, and else the bottom. Random play earns 0.5.
     """
 

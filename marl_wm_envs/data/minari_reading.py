@@ -88,7 +88,9 @@ def _fields(name: PathLike, source: Any, task: TaskSpec | None) -> dict[str, Any
     )
     check_fits_memory(name, int(source.total_steps) * found.frame_bytes, PEAK_WHILE_READING)
     limit = source.env_spec and limit_among([vars(source.env_spec), source.env_spec.kwargs])
-    episodes = [_episode(episode, found, keys, limit) for episode in source.iterate_episodes()]
+    theirs = list(source.iterate_episodes())
+    teams_limit = (limit or reading.piled_up_length(np.array(list(map(len, theirs))))) if keys else None
+    episodes = [_episode(episode, found, keys, teams_limit) for episode in theirs]
     fields = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     fields.setdefault("blocks", np.arange(len(episodes)))
     if spec is None:
@@ -109,7 +111,7 @@ def _by_agent(value: Any, keys: list[Any]) -> list[Any]:
     return [value[key] for key in keys] or [value]
 
 
-def _episode(episode: Any, spec: TaskSpec, keys: list[Any], limit: int | None) -> dict[str, np.ndarray]:
+def _episode(episode: Any, spec: TaskSpec, keys: list[Any], teams_limit: int | None) -> dict[str, np.ndarray]:
     """Its rows of a Dataset's arrays, in float64."""
     steps, infos = len(episode.rewards), episode.infos or {}
     seen, actions = _by_agent(episode.observations, keys), []
@@ -131,7 +133,7 @@ def _episode(episode: Any, spec: TaskSpec, keys: list[Any], limit: int | None) -
         for key in {"observations", "states"} & set(arrays):
             arrays[key][~infos["logged"]] = 0
     else:
-        arrays |= _outcomes(episode, spec.n_agents, bool(keys) and steps == limit)
+        arrays |= _outcomes(episode, spec.n_agents, steps == teams_limit)
     if "masks" not in arrays:
         arrays["masks"] = _masks(spec, seen, infos if not keys else {}, steps + 1)
     return arrays | {"actions": padded(actions) * arrays["alive"][:-1, :, None]}
@@ -144,7 +146,7 @@ def _outcomes(episode: Any, agents: int, is_teams_limit: bool) -> dict[str, np.n
         np.broadcast_to(np.reshape(getattr(episode, name), (steps, -1)), (steps, agents)) for name in BY_AGENT
     )
     ended, cut = ended != 0, cut != 0
-    if is_teams_limit and not cut[-1].any():
+    if is_teams_limit and not cut[-1].any():  # as in FromGymnasium
         ended[-1] = False
     leaves = (ended | cut) & ~(ended | cut).all(1, keepdims=True)
     leaves[-1] = True

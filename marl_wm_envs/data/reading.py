@@ -9,7 +9,7 @@ import numpy as np
 from marl_wm_envs.core.errors import DataError
 from marl_wm_envs.core.files import PathLike
 from marl_wm_envs.core.scaling import needs_double
-from marl_wm_envs.core.spec import TaskSpec, check_shapes
+from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, check_shapes
 from marl_wm_envs.data.precision import MERGED, MERGED_CURE, in_double_precision, merged_integers
 
 PEAK_WHILE_READING = 1.5  # times the arrays' size
@@ -57,6 +57,13 @@ def dtype_for(path: PathLike, arrays: Iterable[tuple[str, Iterable[np.ndarray]]]
             if found is np.float32 and needs_double(values):
                 found = np.float64
     return found
+
+
+def piled_up_length(lengths: np.ndarray) -> int:
+    """The length at which flagged episodes pile up because none can be longer, or else one that none reaches."""
+    longest = int(lengths.max(initial=0))
+    piled_up = longest > 1 and (lengths == longest).sum() > max(1, (lengths == longest - 1).sum())
+    return longest if piled_up else MAX_EPISODE_STEPS + 1
 
 
 def really_ended(flagged: np.ndarray, rewards: np.ndarray, lengths: np.ndarray, horizon: int) -> np.ndarray:

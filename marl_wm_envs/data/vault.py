@@ -10,7 +10,7 @@ import numpy as np
 from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import check_fits_memory, read_json
-from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec
+from marl_wm_envs.core.spec import TaskSpec
 from marl_wm_envs.data import cutting, reading, resets
 from marl_wm_envs.data.action_bounds import with_tame_bounds
 from marl_wm_envs.data.episodes import MARKS
@@ -155,7 +155,11 @@ def _fields(
     # OG-MARL sets both flags at a time limit.
     died = (terminals & ~truncations)[last_steps]
     ended = (died | ~acting[last_steps]).all(1)
-    limit = max(spec.horizon, int(lengths.max())) if knows_limit else _time_limit(lengths[done[last_steps].any(1)])
+    limit = (
+        max(spec.horizon, int(lengths.max()))
+        if knows_limit
+        else reading.piled_up_length(lengths[done[last_steps].any(1)])
+    )
     if not is_ours and not truncations[last_steps[lengths == limit]].any():  # time-outs may be flagged as endings
         died[ended & ~reading.really_ended(ended, rewards.mean(1), lengths, limit)] = False
     alive[last_frames] = alive[last_frames - 1] & ~died
@@ -193,13 +197,6 @@ def _absent_agents_go_on(observations: np.ndarray, frames: np.ndarray, acting: n
     return bool(own_rewards(rewards, acting).any()) or any(
         first_real_observation(observations[frames, agent], acts, everything) for agent, acts in enumerate(acting.T)
     )
-
-
-def _time_limit(lengths: np.ndarray) -> int:
-    """The length at which flagged episodes pile up because none can be longer, or else one that none reaches."""
-    longest = int(lengths.max(initial=0))
-    piled_up = longest > 1 and (lengths == longest).sum() > max(1, (lengths == longest - 1).sum())
-    return longest if piled_up else MAX_EPISODE_STEPS + 1
 
 
 def _check_fits(folder: Path, stores: Stores, dtype: type) -> None:

@@ -146,7 +146,7 @@ def test_masks_reach_the_model_and_its_agents():
 
 
 def test_a_mask_that_scores_cannot_keep_is_refused_but_can_be_shaped():
-    with pytest.raises(SpaceError, match="masked.*256 combinations"):
+    with pytest.raises(SpaceError, match=r"masked.*256 combinations"):
         record(MaskedPanel(ACTIONS["many"]))
     (env := SolarShaping(MaskedPanel(ACTIONS["many"]))).reset(seed=0)
     assert env.step(dict.fromkeys("ab", np.array([3, 3, 3])))[1] == {"a": 0.5, "b": 0.5}

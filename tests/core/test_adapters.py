@@ -74,7 +74,7 @@ def test_an_aec_environment_gives_the_logs_of_its_parallel_form():
     [record, partial(evaluate, policy=always()), SolarShaping, lambda env: TaskStream([lambda: env]), MAPPO().learn],
 )
 def test_a_turn_based_game_is_refused(use):
-    with pytest.raises(ConfigError, match="turn-based.*at the same time"):
+    with pytest.raises(ConfigError, match=r"turn-based.*at the same time"):
         use(generated_agents_env_v0.env())
 
 

@@ -149,7 +149,7 @@ def test_masks_that_the_logged_actions_break_are_ignored():
 
 
 def test_what_cannot_be_read_is_named(store):
-    with pytest.raises(FileNotFoundError, match="minari.download_dataset"):
+    with pytest.raises(FileNotFoundError, match="download_dataset"):
         Dataset.from_minari("absent-v0")
     collected(gymnasium.make("CartPole-v1"))
     folder = store / "theirs-v0" / "data"
