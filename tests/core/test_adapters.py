@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
-from pettingzoo.sisl import multiwalker_v10, pursuit_v6
+from pettingzoo.sisl.multiwalker import multiwalker
+from pettingzoo.sisl.pursuit import pursuit
 from pettingzoo.test.example_envs import generated_agents_env_v0
 from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
@@ -40,7 +41,7 @@ def vmas_team():
 
 THEIRS = {
     "aec": (partial(simple_spread_v4.env, max_cycles=5), 3),
-    "grid": (partial(pursuit_v6.env, max_cycles=5, n_pursuers=2), 2),
+    "grid": (partial(pursuit.env, max_cycles=5, n_pursuers=2), 2),
     "single": (partial(gymnasium.make, "Pendulum-v1", max_episode_steps=5), 1),
     "tuple observation": (partial(gymnasium.make, "Blackjack-v1"), 1),
     "warehouse": (partial(gymnasium.make, "rware:rware-tiny-2ag-v2", max_steps=5), 2),
@@ -179,5 +180,5 @@ def test_a_running_environment_holds_its_last_state():
 
 def test_walkers_that_fall_are_recorded():
     with pytest.warns(StateWarning):
-        data = record(multiwalker_v10.env(), episodes=2)
+        data = record(multiwalker.env(), episodes=2)
     assert data.team_ended.sum() == 2 and data.spec.horizon == 500
