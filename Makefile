@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := mujoco,smax,vault,minari,parquet,onnx,sb3,ray,tensorboard,dev
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP := $(BIN)/pip install --quiet --constraint tested-versions.txt
 
-.PHONY: install demo test lint docs benchmarks gpu-check
+.PHONY: install demo test test-lowest lint docs wheel benchmarks gpu-check
 
 install: .venv/with-extras
 
@@ -14,14 +16,25 @@ install: .venv/with-extras
 	touch $@
 
 .venv/with-extras: .venv/core
-	$(PIP) --editable '.[mujoco,smax,vault,minari,parquet,onnx,sb3,ray,tensorboard,dev,docs]'
+	$(PIP) --editable '.[$(EXTRAS),docs]'
 	touch $@
 
 demo: .venv/core
 	$(BIN)/marl-wm demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+# At the lowest versions that pyproject.toml declares. Packages named in KEEP have their tested version instead.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) tools/lowest_versions.py $(KEEP) > .venv-lowest/versions.txt
+	.venv-lowest/bin/pip install --quiet $$(grep '^torch==' .venv-lowest/versions.txt)
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/versions.txt --editable '.[$(EXTRAS)]'
+	.venv-lowest/bin/$(PYTEST)
+
+wheel:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 lint: install
 	$(BIN)/ruff check .
@@ -58,5 +71,6 @@ benchmarks: install
 	$(BIN)/python benchmarks/skills.py
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/foreign.py
+	$(BIN)/python benchmarks/classic_control.py
 	$(BIN)/python benchmarks/endurance.py
 	$(BIN)/python benchmarks/installing.py

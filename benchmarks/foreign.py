@@ -12,7 +12,17 @@ import tyro
 
 from foreign_tasks import TASKS, tag_layout
 from marl_wm_agents import MAPPO
-from marl_wm_envs import Dataset, SolarShaping, StepsPotential, WorldModel, WorldModelEnv, evaluate, record, report
+from marl_wm_envs import (
+    Dataset,
+    SolarShaping,
+    StepsPotential,
+    WorldModel,
+    WorldModelConfig,
+    WorldModelEnv,
+    evaluate,
+    record,
+    report,
+)
 from resumable import Results, complete
 from simulated import EVALUATION_SEED, Figures
 
@@ -20,6 +30,7 @@ PLAIN, DECLARED = "None", "Declared"
 ROWS = [*((task, PLAIN) for task in TASKS), ("simple_tag_v4", DECLARED)]
 LOGGED_STEPS, EVALUATED_STEPS, FEWEST_EPISODES = 25_000, 5000, 10
 IMAGINED_STEPS, REAL_STEPS = 50_000, 1024
+WIDE, SHORT_FIT = 150, 1000  # with more features, the default updates take too long on one thread
 CHECKED_HORIZON = 8  # the suite needs random play to reach the time limit
 SUITE = Path(__file__).parents[1] / "tests" / "conformance.py"
 
@@ -33,7 +44,8 @@ def measure(task: str, row: str, seed: int) -> Figures:
             logs := Path(folder, "data.h5")
         )
         data, began = Dataset.load(logs), time.process_time()
-        WorldModel.fit(data, seed=seed, device="cpu").save(checkpoint := Path(folder, "model.safetensors"))
+        config = WorldModelConfig(**({"updates": SHORT_FIT} if data.spec.state_size > WIDE else {}))
+        WorldModel.fit(data, config, seed=seed, device="cpu").save(checkpoint := Path(folder, "model.safetensors"))
         seconds, model = time.process_time() - began, WorldModel.load(checkpoint, "cpu")
     runpy.run_path(str(SUITE))["check_conformance"](partial(WorldModelEnv, model, horizon=CHECKED_HORIZON))
 
@@ -53,6 +65,7 @@ def measure(task: str, row: str, seed: int) -> Figures:
     return {
         **{name: float(np.sqrt(np.mean(np.square(own)))) for name, own in errors.items()},
         "kind": model.dynamics.description,
+        "updates": config.updates,
         "steps": data.n_transitions,
         "seconds": round(seconds),
         "r2": trust.measures["reward"]["r2"],

@@ -1,9 +1,10 @@
-"""Installs the last commit as a wheel and from its git URL, each in a new environment elsewhere, and runs the demo.
+"""Installs the last commit as a wheel and from its git URL, each in a new environment elsewhere.
 
-Flags are passed on to `marl-wm demo`.
+There it runs the demo, and goes from a table to a verdict. Flags are passed on to `marl-wm demo`.
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,10 @@ def check(requirement: str, folder: Path) -> None:
     run("marl-wm", "record", "cn/3", "--quality", "medium", "--episodes", "1")  # needs a bundled network
     run("marl-wm", "demo", "--out", "demo", *sys.argv[1:])
     summary = json.loads((folder / "demo" / "summary.json").read_bytes())
+    run("python", shutil.copy(ROOT / "examples" / "table_to_verdict.py", folder), "--out", "verdict")
+    policies = json.loads((folder / "verdict" / "comparison.json").read_bytes())["policies"]
     print(f"{requirement}: {len(names)} packages, and the demo's real return is {summary['real_return']:.3f}")
+    print(*(f"  {name}: {found['verdict']}" for name, found in policies.items()), sep="\n")
 
 
 def main() -> None:

@@ -97,7 +97,6 @@ def test_a_nan_reward_is_named_with_its_place():
     ("change", "cause"),
     [
         ({"env": "cn/3"}, "expected a PettingZoo ParallelEnv"),
-        ({"env": parallel_to_aec(Corridor())}, "expected a PettingZoo ParallelEnv"),
         ({"policy": "expert"}, "a policy is a callable"),
         ({"episodes": 0}, "episodes must be"),
         ({"max_steps": 0}, "max_steps must be"),

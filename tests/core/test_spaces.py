@@ -7,6 +7,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from marl_wm_envs import SpaceError
 from marl_wm_envs.core import spaces as flat
+from marl_wm_envs.core.action_codes import check_action_space
 
 NESTED = spaces.Dict(
     [
@@ -65,12 +66,12 @@ def test_each_bound_is_widened_by_its_own_size():
 @pytest.mark.parametrize(
     ("space", "cause"),
     [
-        (spaces.Box(0, 255, (8, 8, 3), np.uint8), "images"),
-        (spaces.Box(0, 255, (8, 8), np.uint8), "images"),
-        (spaces.Dict({"camera": spaces.Box(0, 1, (3, 8, 8))}), "images"),
+        (spaces.Box(0, 255, (16, 16, 3), np.uint8), "images"),
+        (spaces.Box(0, 255, (16, 16), np.uint8), "images"),
+        (spaces.Dict({"camera": spaces.Box(0, 1, (3, 16, 16))}), "images"),
         (spaces.Box(0, 1, (4097,)), "4097 features"),
         (spaces.Text(5), "unsupported space"),
-        (spaces.Tuple([spaces.Discrete(2)]), "unsupported space"),
+        (spaces.Tuple([spaces.Text(5)]), "unsupported space"),
         (spaces.Dict({"action_mask": spaces.MultiBinary(2)}), "no features"),
     ],
 )
@@ -79,7 +80,14 @@ def test_an_unsupported_observation_space_is_named(space, cause):
         flat.check_observation_space(space, "the sensor")
 
 
-@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 2]), spaces.Box(0, 3, (2,), np.int64), NESTED])
-def test_actions_are_discrete_or_floats(space):
-    with pytest.raises(SpaceError, match="must be Discrete or a Box of floats"):
-        flat.check_action_space(space, "the motor")
+@pytest.mark.parametrize(
+    ("space", "cause"),
+    [
+        (spaces.Box(0, 3, (2,), np.int64), "a Box of floats"),
+        (spaces.Tuple([spaces.Discrete(2), spaces.Text(5)]), "a Box of floats"),
+        (spaces.MultiDiscrete([10**12, 2]), "more than the limit"),
+    ],
+)
+def test_an_unsupported_action_space_is_named(space, cause):
+    with pytest.raises(SpaceError, match=f"the motor .*{cause}"):
+        check_action_space(space, "the motor")

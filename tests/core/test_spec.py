@@ -63,7 +63,7 @@ def test_integer_agent_names_survive_json_with_a_layout():
         ({"agents": []}, ConfigError, "1 to 128 agents"),
         ({"agents": ["a", "a"]}, ConfigError, "distinct names"),
         ({"agents": ["a", "c"]}, SpaceError, "c lacks an observation space"),
-        ({"state_space": spaces.Box(0, 1, (4, 4, 3))}, SpaceError, "the state .* images"),
+        ({"state_space": spaces.Box(0, 1, (16, 16, 3))}, SpaceError, "the state .* images"),
         ({"state_is_observations": True}, ConfigError, "2 features cannot be the observations, which have 4"),
         ({"layout": SLOTS}, ConfigError, "must be a Layout, not dict"),
         ({"layout": Layout({"a": SLOTS["a"]})}, ConfigError, r"describes the agents \['a'\]"),

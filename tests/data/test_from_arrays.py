@@ -306,9 +306,9 @@ def test_bad_arrays_are_named(cause):
 @pytest.mark.parametrize(
     ("changes", "error", "cause"),
     [
-        ({"observations": np.zeros((5, 2, 8, 8, 3))}, SpaceError, "images"),
-        ({"observations": np.zeros((5, 2, 8, 8), np.uint8)}, SpaceError, "images"),
-        ({"states": np.zeros((5, 8, 8, 3), np.uint8)}, SpaceError, "the state .*images"),
+        ({"observations": np.zeros((5, 2, 16, 16, 3))}, SpaceError, "images"),
+        ({"observations": np.zeros((5, 2, 16, 16), np.uint8)}, SpaceError, "images"),
+        ({"states": np.zeros((5, 16, 16, 3), np.uint8)}, SpaceError, "the state .*images"),
         ({"actions": np.zeros((5, 2, 3), int)}, SpaceError, "an action is 3 integers"),
         ({"horizon": 0}, ConfigError, "horizon must be"),
         ({"task": 3}, ConfigError, "expected a task's name"),

@@ -112,6 +112,8 @@ def collected(env, episodes=3, **options):
 
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 def test_we_read_what_minari_collects(data_format, store):
+    if data_format == "arrow":
+        pytest.importorskip("pyarrow", "21", "Minari writes with an option that earlier ones lack")
     theirs = collected(gymnasium.make("CartPole-v1"), data_format=data_format)
     data = Dataset.load(store / "theirs-v0")
     assert np.array_equal(data.observations[:, 0], np.concatenate([episode.observations for episode in theirs]))
