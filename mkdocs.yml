@@ -52,6 +52,7 @@ nav:
   - Logs:
       - tables.md
       - data.md
+      - formats.md
       - scaling.md
       - own-environment.md
   - World models:
