@@ -1,6 +1,6 @@
 """Shapes Gymnasium's environments, single and vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -9,7 +9,6 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from marl_wm_envs.core.adapters import team_keys
 from marl_wm_envs.core.env import UNCERTAINTY, layers
 from marl_wm_envs.core.errors import ConfigError
 from marl_wm_envs.core.spaces import MASK_KEY
@@ -31,8 +30,6 @@ class GymShaping(RunningEpisodes, gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env, potential: Callable[[Any], Any], **options: Any) -> None:
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"expected a Gymnasium Env, not a {type(env).__name__}: see PotentialShaping")
-        if team_keys(env):
-            raise ConfigError("this environment is a team's, and GymShaping shapes one agent: use PotentialShaping")
         RecordConstructorArgs.__init__(self, potential=potential, **options, _disable_deepcopy=True)
         gymnasium.Wrapper.__init__(self, env)
         ShapingRule.__init__(self, potential, **options)
@@ -46,6 +43,8 @@ class GymShaping(RunningEpisodes, gymnasium.Wrapper, RecordConstructorArgs):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         self._require_reset()
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if isinstance(reward, Mapping) or (isinstance(reward, list | tuple | np.ndarray) and np.size(reward) > 1):
+            raise ConfigError("this reward is a team's, and GymShaping shapes one agent: use PotentialShaping")
         view, flags = (_objects([observation]), info), np.array([[[terminated]], [[truncated]]], bool)
         raw, earlier = raw_and_bonus(reward, info)
         notes = self._advance(np.ones(1, bool), view, [action], np.array([[raw]]), flags)

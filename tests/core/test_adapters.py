@@ -105,8 +105,9 @@ def test_a_team_has_its_own_rewards_and_endings_and_its_limit_is_a_truncation(na
 
 def test_one_agent_whose_spaces_are_tuples_is_no_team():
     assert as_parallel(OnePanel(ACTIONS["tuple"])).possible_agents == ["agent_0"]
+    (env := GymShaping(Counter(), lambda state: 0.0)).reset()
     with pytest.raises(ConfigError, match="a team's"):
-        GymShaping(Counter(), lambda state: 0.0)
+        env.step((0, 0))
 
 
 def test_a_fitted_potential_shapes_a_gymnasium_environment_in_either_form():
