@@ -18,6 +18,7 @@ from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, default_agents
 from marl_wm_envs.core.unshaped import unshaped
 
 AnyEnv: TypeAlias = ParallelEnv | AECEnv | gymnasium.Env
+EVERYONE = "__all__"  # RLlib's key for a flag of the whole team
 LIMIT_NAMES = ("max_cycles", "max_steps", "max_episode_steps", "_max_episode_steps")
 
 
@@ -74,8 +75,9 @@ def team_keys(env: gymnasium.Env) -> list[Any]:
     """Where its spaces keep each agent's part. None are found for one agent whose action has several parts."""
     if not (keys := paired_keys(env.observation_space, env.action_space)):
         return []
-    if isinstance(count := getattr(env.unwrapped, "n_agents", None), Integral):
-        return keys if count == len(keys) else []
+    for name in ("n_agents", "num_agents"):
+        if isinstance(count := getattr(env.unwrapped, name, None), Integral):
+            return keys if count == len(keys) else []
     unshaped(env.reset)
     reward: Any = unshaped(env.step, deepcopy(env.action_space).sample())[1]
     return keys if isinstance(reward, Mapping) or np.shape(reward)[:1] == (len(keys),) else []
@@ -111,28 +113,26 @@ class FromGymnasium(ParallelEnv):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observations, Infos]:
         observations, info = self.env.reset(seed=seed, options=options)
         self.agents, self._steps, self._actions = list(self.possible_agents), 0, dict[str, Any]()
-        return self._split(observations), self._infos(observations, info)
+        self._shown = self._split(observations)
+        return dict(self._shown), self._infos(observations, info)
 
     def step(self, actions: dict[str, Any]) -> StepResult:
         if not (acting := self.agents):
             raise ResetNeededError("no episode is running: call reset() before step()")
-        self._actions |= {agent: actions[agent] for agent in acting}  # one that has left goes on with its last
-        if not self._keys:
-            joint = self._actions[acting[0]]
-        else:
-            joint = (
-                dict(self._actions) if isinstance(self.env.action_space, spaces.Dict) else (*self._actions.values(),)
-            )
+        self._actions |= {agent: actions[agent] for agent in acting}
+        joint: Any = self._actions[acting[0]]
+        if self._keys:  # one that has left repeats its last action, for as long as the environment shows it
+            by_name = isinstance(self.env.action_space, spaces.Dict)
+            joint = {agent: self._actions[agent] for agent in self._shown} if by_name else (*self._actions.values(),)
         observations, reward, terminated, truncated, info = self.env.step(joint)
-        self._steps += 1
+        self._steps, self._shown = self._steps + 1, self._split(observations)
         rewards = self._numbers("reward", reward, float)
         ended, cut = self._numbers("terminated", terminated, bool), self._numbers("truncated", truncated, bool)
         if self._steps == self._limit and not any(cut.values()):
             ended, cut = cut, ended
-        results: Any = self._split(observations), rewards, ended, cut, self._infos(observations, info)
-        self.agents = [agent for agent in acting if not (ended[agent] or cut[agent])]
-        seen, paid, ended, cut, infos = ({agent: part[agent] for agent in acting} for part in results)
-        return seen, paid, ended, cut, infos
+        seen = {agent: self._shown[agent] for agent in acting if agent in self._shown}
+        infos, self.agents = self._infos(observations, info), [a for a in acting if not (ended[a] or cut[a])]
+        return seen, rewards, ended, cut, infos
 
     def render(self) -> Any:
         return self.env.render()
@@ -142,25 +142,29 @@ class FromGymnasium(ParallelEnv):
 
     def _split(self, value: Any) -> dict[str, Any]:
         """By agent, from what is shaped as the environment's spaces."""
-        return {agent: value[self._keys[agent]] if self._keys else value for agent in self.possible_agents}
+        if not self._keys:
+            return {self.possible_agents[0]: value}
+        shown = set(value) if isinstance(value, Mapping) else self._keys.values()
+        return {agent: value[key] for agent, key in self._keys.items() if key in shown}
 
     def _numbers(self, name: str, given: Any, kind: type) -> dict[str, Any]:
-        """By agent, from one for each or one for all."""
+        """For each agent that has acted, from one for each or one for all."""
         try:
-            values = [given[agent] for agent in self.possible_agents] if isinstance(given, Mapping) else given
-            shared: np.ndarray = np.broadcast_to(np.asarray(values, kind).ravel(), len(self.possible_agents))
+            if isinstance(given, Mapping):
+                everyone = kind is bool and bool(given.get(EVERYONE))
+                return {agent: everyone or np.asarray(given[agent], kind).item() for agent in self.agents}
+            values = np.broadcast_to(np.asarray(given, kind).ravel(), len(self.possible_agents)).tolist()
         except (ValueError, TypeError, KeyError) as error:
-            raise DataError(
-                f"{name} must be one value, or one for each of {self.possible_agents}: {given!r}"
-            ) from error
-        return dict(zip(self.possible_agents, shared.tolist(), strict=True))
+            raise DataError(f"{name} must be one value, or one for each of {self.agents}: {given!r}") from error
+        return {agent: value for agent, value in zip(self.possible_agents, values, strict=True) if agent in self.agents}
 
-    def _infos(self, observations: Any, info: Mapping[str, Any]) -> Infos:
+    def _infos(self, observations: Any, info: Any) -> Infos:
+        """Of the live agents. A team's may be shared, by name, or a list."""
         if not self._keys:
             return {self.possible_agents[0]: dict(info)}
+        info = info if isinstance(info, Mapping) else dict(zip(self.possible_agents, info, strict=False))
         shared = {key: value for key, value in info.items() if key not in self._keys and key != MASK_KEY}
-        infos = {a: shared | (dict(own) if isinstance(own := info.get(a), Mapping) else {}) for a in self._keys}
+        infos = {a: shared | (dict(own) if isinstance(own := info.get(a), Mapping) else {}) for a in self.agents}
         holder = observations if isinstance(observations, Mapping) and MASK_KEY in observations else info
-        if (masks := holder.get(MASK_KEY)) is not None:
-            return {agent: infos[agent] | {MASK_KEY: mask} for agent, mask in self._split(masks).items()}
-        return infos
+        masks = {} if holder.get(MASK_KEY) is None else self._split(holder[MASK_KEY])
+        return {agent: own | ({MASK_KEY: masks[agent]} if agent in masks else {}) for agent, own in infos.items()}

@@ -1,6 +1,7 @@
 """The TaskSpec of any ParallelEnv."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,24 +12,20 @@ from pettingzoo import ParallelEnv
 from marl_wm_envs.core.action_codes import check_action_space, is_composite
 from marl_wm_envs.core.arrays import pack_observations
 from marl_wm_envs.core.env import Observations
-from marl_wm_envs.core.errors import SpaceError
+from marl_wm_envs.core.errors import SpaceError, StateWarning
 from marl_wm_envs.core.precision import are_large
 from marl_wm_envs.core.spaces import MASK_KEY, check_observation_space, flatten, is_wide, unbounded
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, TaskSpec, joined_state_space
-from marl_wm_envs.core.state import state_or_none
+from marl_wm_envs.core.state import JOINED, state_or_none
 
 
 def is_plain(action_space: spaces.Space) -> bool:
     """Whether logs can hold its actions in only one form."""
-    return not is_composite(action_space) and _passes(check_action_space, action_space)
-
-
-def _passes(check: Callable[[spaces.Space, str], None], space: spaces.Space) -> bool:
     try:
-        check(space, "")
+        check_action_space(action_space, "")
     except SpaceError:
         return False
-    return True
+    return not is_composite(action_space)
 
 
 def describe(env: ParallelEnv, any_actions: bool = False) -> tuple[TaskSpec, bool, bool]:
@@ -70,13 +67,25 @@ def describe(env: ParallelEnv, any_actions: bool = False) -> tuple[TaskSpec, boo
 def _state_space(env: ParallelEnv) -> spaces.Space | None:
     if (state := state_or_none(env)) is None:
         return None
-    if (space := getattr(env, "state_space", None)) is None:
-        if (array := np.asarray(state)).dtype.kind not in "biuf":
-            return None
-        if array.dtype == np.uint8 and not _passes(check_observation_space, spaces.Box(0, 255, array.shape, np.uint8)):
-            return None
-        space = unbounded(*array.shape, dtype=np.result_type(array, np.float32).type)
-    return space if _passes(check_observation_space, space) else None
+    space = getattr(env, "state_space", None)
+    try:
+        check_observation_space(space := _space_of(state) if space is None else space, "the state")
+    except SpaceError as error:
+        warnings.warn(f"{JOINED}, because {error}", StateWarning, stacklevel=1)
+        return None
+    return space
+
+
+def _space_of(state: Any) -> spaces.Space:
+    if isinstance(state, Mapping):
+        return spaces.Dict([(key, _space_of(part)) for key, part in state.items()])
+    if isinstance(state, tuple) and len(set(map(np.shape, state))) > 1:
+        return spaces.Tuple(map(_space_of, state))
+    if (array := np.asarray(state)).dtype.kind not in "biuf":
+        raise SpaceError(f"the state is a {type(state).__name__} that holds other things than numbers")
+    if array.dtype == np.uint8:
+        check_observation_space(spaces.Box(0, 255, array.shape, np.uint8), "the state")
+    return unbounded(*array.shape, dtype=np.result_type(array, np.float32).type)
 
 
 def with_seen_precision(spec: TaskSpec, observations: Observations, state: Any) -> TaskSpec:

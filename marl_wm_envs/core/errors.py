@@ -46,7 +46,7 @@ class OutOfMemoryError(MarlWmError, MemoryError):
 
 
 class StateWarning(UserWarning):
-    """An environment's `state()` failed, and something else stands in for it."""
+    """An environment's `state()` failed or is unsupported, and something else stands in for it."""
 
 
 class SimulatorVersionWarning(UserWarning):

@@ -27,11 +27,16 @@ class HeldState:
 
     def __init__(self, env: ParallelEnv) -> None:
         self.env, self._last = env, None
+        self._exists: bool | None = None
 
     def begin(self) -> bool:
-        """Call it after a reset. Says whether there is a state."""
-        self._last = state_or_none(self.env)
-        return self._last is not None
+        """Call it after each reset. The first decides whether there is a state, so that its reader keeps one form."""
+        if self._exists is None:
+            self._last = state_or_none(self.env)
+            self._exists = self._last is not None
+        elif self._exists:
+            self()
+        return self._exists
 
     def __call__(self) -> Any:
         if (state := state_or_none(self.env, "the last state that it gave stands in", optional=False)) is not None:

@@ -13,7 +13,7 @@ from marl_wm_envs.core.arrays import check_can_mask
 from marl_wm_envs.core.errors import DataError, FileFormatError, MarlWmError, is_out_of_memory
 from marl_wm_envs.core.extras import require
 from marl_wm_envs.core.files import PathLike, check_fits_memory, expanded, read_json
-from marl_wm_envs.core.spaces import MASK_KEY, check_observation_space, flatten
+from marl_wm_envs.core.spaces import MASK_KEY, check_observation_space, flatten, unbounded
 from marl_wm_envs.core.spec import TaskSpec, default_agents, joined_state_space, padded
 from marl_wm_envs.data import reading
 from marl_wm_envs.data.episodes import MARKS
@@ -29,8 +29,10 @@ BY_AGENT = {"rewards": "rewards", "terminations": "terminated", "truncations": "
 
 def find(path: Path) -> Path | None:
     """The folder of a Minari dataset's files, if `path` is that or the one above it."""
-    folders = (folder for folder in (path / "data", path) if folder.name == "data" and (folder / METADATA).is_file())
-    return next(folders, None)
+    for folder in (path / "data", path):
+        if (folder / METADATA).is_file() and b'"minari_version"' in (folder / METADATA).read_bytes():
+            return folder
+    return None
 
 
 def located(source: PathLike) -> Path:
@@ -129,7 +131,7 @@ def _episode(episode: Any, spec: TaskSpec, keys: list[Any], teams_limit: int | N
         arrays |= {key: infos["agents"][key] for key in ("alive", "masks") if key in infos["agents"]}
         arrays |= {mark: infos[mark][1:] for mark in MARKS if mark in infos}
         arrays |= {"has_final": infos["logged"][-1:], "blocks": infos["block"][:1]}
-        arrays |= {"states": infos["state"].copy()} if "state" in infos and not spec.state_is_observations else {}
+        arrays |= {"states": infos["state"].copy()} if "state" in infos else {}
         for key in {"observations", "states"} & set(arrays):
             arrays[key][~infos["logged"]] = 0
     else:
@@ -166,11 +168,20 @@ def _masks(spec: TaskSpec, seen: list[Any], infos: Mapping[str, Any], frames: in
     for index, (own, code) in enumerate(zip(seen, spec.action_codes, strict=True)):
         given = (own if isinstance(own, Mapping) and MASK_KEY in own else infos).get(MASK_KEY)
         if given is not None and code is not None:
+            given = _with_tuples(given)
             given = np.array([code.joined_mask(rows_of(given, frame)) for frame in range(frames)])
             check_can_mask(code, given, spec.agents[index])
         if given is not None and (count := spec.action_counts[index]):
             masks[:, index, :count] = np.reshape(given, (frames, count)) if code is None else code.encode_masks(given)
     return masks
+
+
+def _with_tuples(value: Any) -> Any:
+    """Minari gives a tuple in the infos back as a dict."""
+    if not isinstance(value, Mapping):
+        return value
+    own = {key: _with_tuples(part) for key, part in value.items()}
+    return tuple(own[f"_index_{index}"] for index in range(len(own))) if "_index_0" in own else own
 
 
 def _without_ignored_masks(spec: TaskSpec, fields: dict[str, np.ndarray]) -> dict[str, bool]:
@@ -185,9 +196,10 @@ def _without_ignored_masks(spec: TaskSpec, fields: dict[str, np.ndarray]) -> dic
 
 def _fitted(name: PathLike, spec: TaskSpec, fields: Mapping[str, np.ndarray], limit: int | None) -> TaskSpec:
     """With the precision, the bounds and the horizon that the values call for."""
-    floats = [(key, [fields[key]]) for key in ("observations", "rewards", "actions")]
+    floats = [(key, [fields[key]]) for key in ("observations", "states", "rewards", "actions") if key in fields]
     spec = in_double_precision(spec) if reading.dtype_for(name, floats) is np.float64 else spec
     seen, taken = holding_spaces(spec, fields["observations"], fields["actions"])
+    has_state = "states" in fields
     shows_limit = fields["truncated"][fields["lengths"].cumsum() - 1].any()
     return replace(
         spec,
@@ -196,7 +208,10 @@ def _fitted(name: PathLike, spec: TaskSpec, fields: Mapping[str, np.ndarray], li
             agent: own if isinstance(own, spaces.Box) else spec.action_spaces[agent]
             for agent, own in zip(spec.agents, taken, strict=True)
         },
-        state_space=joined_state_space(seen, spec.dtype),
+        state_space=unbounded(fields["states"].shape[1], dtype=spec.dtype)
+        if has_state
+        else joined_state_space(seen, spec.dtype),
+        state_is_observations=not has_state,
         horizon=max(int(fields["lengths"].max()), 1 if shows_limit else limit or 1),
     )
 

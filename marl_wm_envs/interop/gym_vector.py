@@ -85,7 +85,16 @@ class VectorGymView(SwitchedView, VectorWrapper):
 
     def _by_agent(self, actions: Any) -> np.ndarray:
         """[envs, agents, ...], as the batch takes them."""
-        spec, sizes = self._spec, np.array(self._spec.action_sizes)
+        spec, joint = self._spec, self._joint(actions)
+        if self._replace_illegal and self._masks.size:
+            legal = made_legal(joint[..., 0], self._masks.reshape(-1, self._masks.shape[-1]), self.np_random)
+            joint[..., 0] = np.where(spec.action_counts, legal.reshape(self.num_envs, -1), joint[..., 0])
+        joint[..., 0] += spec.action_starts
+        return joint.reshape(self.num_envs, *spec.action_shape)
+
+    def _joint(self, actions: Any) -> np.ndarray:
+        """[envs, agents, widest action], with discrete actions counted from zero."""
+        sizes = np.array(self._spec.action_sizes)
         joint, used = np.zeros((self.num_envs, len(sizes), sizes.max())), np.arange(sizes.max()) < sizes[:, None]
         try:
             parts = on_host(actions)
@@ -95,11 +104,7 @@ class VectorGymView(SwitchedView, VectorWrapper):
             joint[:, used] = flat
         except (ValueError, TypeError) as error:
             raise ActionError(f"the actions do not fit a batch of {self.single_action_space}: {error}") from error
-        if self._replace_illegal and self._masks.size:
-            legal = made_legal(joint[..., 0], self._masks.reshape(-1, self._masks.shape[-1]), self.np_random)
-            joint[..., 0] = np.where(spec.action_counts, legal.reshape(self.num_envs, -1), joint[..., 0])
-        joint[..., 0] += spec.action_starts
-        return joint.reshape(self.num_envs, *spec.action_shape)
+        return joint
 
 
 def on_host(value: Any) -> Any:

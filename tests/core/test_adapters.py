@@ -103,6 +103,27 @@ def test_a_team_has_its_own_rewards_and_endings_and_its_limit_is_a_truncation(na
     assert data.terminated.tolist() == [[0, 0], [1, 0], [0, 0]] and data.truncated.tolist() == [[0, 0], [0, 0], [0, 1]]
 
 
+class Sparing(gymnasium.Wrapper):
+    """A Counter in RLlib's manner. It forgets an agent that has left, and flags its fourth step for all."""
+
+    def reset(self, **options):
+        self.gone = set()
+        return self.env.reset(**options)
+
+    def step(self, action):
+        assert not self.gone & set(action)
+        *parts, _, _ = self.env.step(dict.fromkeys("ab", 0) | action)
+        seen, paid, ended = ({a: part[a] for a in part if a not in self.gone} for part in parts)
+        self.gone |= {agent for agent in ended if ended[agent]}
+        cut = dict.fromkeys(ended, False) | {"__all__": self.unwrapped.steps == 4}
+        return {a: seen[a] for a in seen if a not in self.gone}, paid, ended, cut, [{"own": 1}, {"own": 2}]
+
+
+def test_a_team_may_leave_out_those_who_have_left_and_flag_all_at_once():
+    data = record(Sparing(Counter("ab", max_steps=9)), always(a=1, b=0), 1)
+    assert data.terminated[:, 0].tolist() == [0, 1, 0, 0] and data.truncated[:, 1].tolist() == [0, 0, 0, 1]
+
+
 def test_one_agent_whose_spaces_are_tuples_is_no_team():
     assert as_parallel(OnePanel(ACTIONS["tuple"])).possible_agents == ["agent_0"]
     (env := GymShaping(Counter(), lambda state: 0.0)).reset()
@@ -149,7 +170,24 @@ def test_a_state_that_fails_is_left_out_of_the_whole_recording():
     whole = record(Corridor(), episodes=20)
     assert data.spec.state_is_observations and np.array_equal(data.states, whole.observations.reshape(-1, 4))
     assert np.array_equal(data.actions, whole.actions)
-    assert record(Pictured(), episodes=20).spec.state_space == data.spec.state_space
+    with pytest.warns(StateWarning, match="images are unsupported"):
+        assert record(Pictured(), episodes=20).spec.state_space == data.spec.state_space
+
+
+@pytest.mark.parametrize("state", [{"place": np.ones(3), "goal": 2}, (np.ones(3), 2)])
+def test_a_state_of_several_parts_needs_no_declared_space(state):
+    env = as_parallel(gymnasium.make("CartPole-v1"))
+    env.state = lambda: state
+    assert record(env, episodes=1).states[0].tolist() == [1, 1, 1, 2]
+
+
+def test_a_potential_keeps_its_input_when_the_state_fails_at_a_reset():
+    env, given = Brittle(), []
+    (shaped := PotentialShaping(env, lambda state: given.append(state) or 0.0)).reset(seed=0)
+    env.state = lambda: 1 / 0
+    with pytest.warns(StateWarning, match="the last state"):
+        shaped.reset(seed=1)
+    assert np.array_equal(*given)
 
 
 @pytest.mark.filterwarnings("ignore::marl_wm_envs.StateWarning")

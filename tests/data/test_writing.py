@@ -93,11 +93,12 @@ def test_minari_reads_what_we_write_and_nothing_is_lost(name, store):
 
 
 def test_minaris_own_selections_and_combinations_keep_the_team():
-    data = logs("deaths")
+    data = logs("masks and a state")
     first, second = data.to_minari("first-v0"), data.to_minari("second-v0")
     assert np.array_equal(Dataset.from_minari(first.filter_episodes(lambda e: e.id > 8)).returns, data.returns[9:])
     both = Dataset.from_minari(minari.combine_datasets([first, second], "both-v0"))
     assert np.array_equal(both.rewards, np.tile(data.rewards, (2, 1)))
+    assert np.array_equal(both.states, np.tile(data.states, (2, 1)))
 
 
 def collected(env, episodes=3, **options):
@@ -148,6 +149,22 @@ def test_masks_that_the_logged_actions_break_are_ignored():
     collected(gymnasium.wrappers.TimeLimit(TaxiEnv(), 20), record_infos=True)
     data = Dataset.from_minari("theirs-v0")
     assert data.masks.all() and data.metadata["ignored_masks"]
+
+
+def test_collected_masks_of_parts_are_read():
+    env = minari.DataCollector(OnePanel(ACTIONS["multi-discrete"], MaskedPanel), record_infos=True)
+    info = env.reset(seed=0)[1]
+    for _ in range(4):
+        info = env.step(env.action_space.sample(info["action_mask"]))[4]
+    data = Dataset.from_minari(env.create_dataset("theirs-v0"))
+    assert data.masks[:, 0].sum(1).tolist() == (6 - 2 * data.observations[:, 0, 0]).tolist()
+
+
+def test_notes_of_your_own_do_not_make_a_folder_minaris(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "metadata.json").write_text("{}")
+    with pytest.raises(FileFormatError, match="a folder without"):
+        Dataset.load(folder)
 
 
 def test_what_cannot_be_read_is_named(store):

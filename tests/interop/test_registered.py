@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import gymnasium
@@ -50,13 +51,20 @@ def test_a_model_of_one_agent_has_its_spaces(name, tmp_path):
         batch.step([0] * 4)
 
 
-def test_a_batch_shows_and_enforces_the_masks_of_parts(tmp_path):
+def test_masked_actions_are_replaced_unless_they_are_to_be_refused(tmp_path):
     real = OnePanel(ACTIONS["multi-discrete"], MaskedPanel)
-    batch = gymnasium.make_vec(ID, 16, checkpoint=checkpoint_of(real, tmp_path), device="cpu")
-    (lamps, _), info = batch.reset(seed=0)
-    assert lamps.any() and info["action_mask"].tolist() == [[1 - lamp, 1, 1, 1, 1] for lamp in lamps]
-    with pytest.raises(ActionError, match="illegal"):
-        batch.step(np.tile([1, 0], (16, 1)))
+    options = {"checkpoint": checkpoint_of(real, tmp_path), "device": "cpu", "max_episode_steps": 1}
+    for replaces in (True, False):
+        batch = gymnasium.make_vec(ID, 16, replace_illegal=replaces, **options)
+        (lamps, _), info = batch.reset(seed=0)
+        assert lamps.any() and info["action_mask"].tolist() == [[1 - lamp, 1, 1, 1, 1] for lamp in lamps]
+        single = gymnasium.make(ID, replace_illegal=replaces, **options)
+        next(seed for seed in range(20) if single.reset(seed=seed)[0][0])
+        with pytest.raises(ActionError, match="out of range"):
+            single.step([9, 0])
+        for env, action in ((batch, np.tile([1, 0], (16, 1))), (single, [1, 0])):
+            with nullcontext() if replaces else pytest.raises(ActionError, match="illegal"):
+                assert np.logical_or(*env.step(action)[2:4]).all()
 
 
 def test_a_team_is_one_learner_and_the_id_needs_no_import(tmp_path):

@@ -12,7 +12,7 @@ from rich.console import Console
 from tyro.conf import OmitArgPrefixes, Positional
 
 from marl_wm_agents import load_agent
-from marl_wm_agents.cli.environments import open_task, spec_of
+from marl_wm_agents.cli.environments import is_own, open_task, spec_of
 from marl_wm_agents.cli.flags import ModelFlags, UsesModels
 from marl_wm_agents.cli.job import Job, Summary, TrainingJob
 from marl_wm_agents.cli.logs import ReadsLogs
@@ -25,11 +25,11 @@ from marl_wm_envs import (
     WorldModel,
     behaviour_policy,
     evaluate,
-    make,
     record,
     report,
     scripted_policy,
 )
+from marl_wm_envs.core.adapters import declared_limit
 from marl_wm_envs.core.errors import check_counts
 from marl_wm_envs.core.evaluation import Evaluation
 from marl_wm_envs.core.policy import BatchPolicy, NoisyPolicy, RandomPolicy
@@ -85,12 +85,12 @@ class LoadsAgent(Job):
 
 @dataclass(kw_only=True)
 class Record(LoadsAgent):
-    """Log play in a built-in task."""
+    """Log play in a built-in task, or in an environment of your own."""
 
     task: Positional[str]
-    """A name such as cn/3. See `marl-wm tasks`."""
+    """A name such as cn/3. See `marl-wm tasks`. Your own, as module:function, is played at random by default."""
     quality: Quality | None = None
-    """Plays the bundled behaviour of that quality. By default the task's scripted expert plays."""
+    """Plays the bundled behaviour of that quality. By default the scripted expert plays, if the task is built in."""
     episodes: int | None = None
     """Episodes to play. By default 2,000, or as many as could hold 100,000 steps where one may exceed 200."""
     noise: float = 0.0
@@ -101,17 +101,21 @@ class Record(LoadsAgent):
     writes = (DATA,)
 
     def compute(self, out: Path) -> Summary:
+        if self.quality and is_own(self.task):
+            raise ConfigError("--quality is for built-in tasks: yours is played by --agent, or at random")
         if self.quality and (self.agent or self.noise):
             raise ConfigError("--quality takes neither --agent nor --noise")
-        with closing(make(self.task)) as env:
-            spec = env.task_spec
+        with closing(open_task(self.task)) as env:
+            spec = spec_of(env)
             if self.quality:
                 player = behaviour_policy(self.task, self.quality)
             elif self.agent:
                 player = NoisyPolicy(self.policy_in(spec, self.agent), self.noise)
             else:
-                player = RandomPolicy(spec) if self.noise == 1 else scripted_policy(self.task, self.noise)
-            usual = 2000 if spec.horizon <= 200 else 100_000 // spec.horizon
+                at_random = self.noise == 1 or is_own(self.task)
+                player = RandomPolicy(spec) if at_random else scripted_policy(self.task, self.noise)
+            horizon = max(spec.horizon, (is_own(self.task) and declared_limit(env)) or 1)
+            usual = 2000 if horizon <= 200 else 100_000 // horizon
             episodes = usual if self.episodes is None else self.episodes
             check_counts(episodes=episodes)
             self.begin(out)
