@@ -30,7 +30,7 @@ PLAIN, DECLARED = "None", "Declared"
 ROWS = [*((task, PLAIN) for task in TASKS), ("simple_tag_v4", DECLARED)]
 LOGGED_STEPS, EVALUATED_STEPS, FEWEST_EPISODES = 25_000, 5000, 10
 IMAGINED_STEPS, REAL_STEPS = 50_000, 1024
-WIDE, SHORT_FIT = 150, 1000  # with more features, the default updates take too long on one thread
+SHORT_FITS = {"collect_treasure_v1": 1000, "simple_world_comm_v3": 1000}  # updates, since these are the slowest
 CHECKED_HORIZON = 8  # the suite needs random play to reach the time limit
 SUITE = Path(__file__).parents[1] / "tests" / "conformance.py"
 
@@ -44,7 +44,7 @@ def measure(task: str, row: str, seed: int) -> Figures:
             logs := Path(folder, "data.h5")
         )
         data, began = Dataset.load(logs), time.process_time()
-        config = WorldModelConfig(**({"updates": SHORT_FIT} if data.spec.state_size > WIDE else {}))
+        config = WorldModelConfig(updates=SHORT_FITS.get(task, WorldModelConfig.updates))
         WorldModel.fit(data, config, seed=seed, device="cpu").save(checkpoint := Path(folder, "model.safetensors"))
         seconds, model = time.process_time() - began, WorldModel.load(checkpoint, "cpu")
     runpy.run_path(str(SUITE))["check_conformance"](partial(WorldModelEnv, model, horizon=CHECKED_HORIZON))

@@ -14,14 +14,19 @@ from marl_wm_envs.interop import UniformTeam
 GAMMA, ROUND = 0.95, 1000
 
 
-class UnmaskedIPPO(IPPO):
-    """AgileRL 2.58's IPPO raises on any action mask, so the environment replaces its illegal actions instead."""
+class SeparateIPPO(IPPO):
+    """Avoids two faults of AgileRL 2.58."""
+
+    def get_group_id(self, agent_id: str) -> str:
+        """A network for each agent. A shared one pairs its agents' observations with the wrong advantages."""
+        return agent_id
 
     def extract_action_masks(self, infos: dict) -> dict:
+        """It raises on any mask, so the environment replaces its illegal actions instead."""
         return dict.fromkeys(self.observation_space)
 
 
-def main(run: Path = Path("runs/demo"), steps: int = 100_000, episodes: int = 500, seed: int = 0) -> None:
+def main(run: Path = Path("runs/demo"), steps: int = 40_000, episodes: int = 500, seed: int = 0) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     model = WorldModelEnv.from_checkpoint(run / "model.safetensors")
@@ -33,7 +38,7 @@ def main(run: Path = Path("runs/demo"), steps: int = 100_000, episodes: int = 50
     agents = env.possible_agents
     spaces = [env.observation_space(agent) for agent in agents], [env.action_space(agent) for agent in agents]
     settings = {"learn_step": min(steps, ROUND), "batch_size": 250, "lr": 1e-3, "gamma": GAMMA, "gae_lambda": 0.9}
-    learner = UnmaskedIPPO(*spaces, agents, update_epochs=8, **settings)
+    learner = SeparateIPPO(*spaces, agents, update_epochs=8, **settings)
     train_multi_agent_on_policy(env, "model", "IPPO", [learner], max_steps=steps, evo_steps=steps, verbose=False)
 
     def policy(observations: dict, infos: dict) -> dict:

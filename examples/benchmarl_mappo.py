@@ -35,7 +35,7 @@ class ModelTask(PettingZooClass):
         return True
 
 
-def main(run: Path = Path("runs/demo"), steps: int = 100_000, episodes: int = 500, seed: int = 0) -> None:
+def main(run: Path = Path("runs/demo"), steps: int = 40_000, episodes: int = 500, seed: int = 0) -> None:
     model = WorldModelEnv.from_checkpoint(run / "model.safetensors")
     env = SolarShaping(model, GAMMA, data=Dataset.load(run / "data.h5"), central_critic=True)
 
