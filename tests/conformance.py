@@ -19,6 +19,8 @@ from marl_wm_envs.core.action_codes import ActionCode
 from marl_wm_envs.core.spaces import flat_bounds, leaves, unflatten
 
 SEEDS = range(2)
+# Earlier releases of PettingZoo's test ignore a mask in the infos, and so play illegal actions.
+READS_INFO_MASKS = "infos" in inspect.signature(parallel_test.sample_action).parameters
 
 
 class Moment(NamedTuple):
@@ -335,9 +337,8 @@ def check_rendering(make_env):
 
 def check_pettingzoo(make_env):
     env = make_env()
-    reads_infos = "infos" in inspect.signature(parallel_test.sample_action).parameters
-    if not reads_infos and any("action_mask" in info for info in env.reset()[1].values()):
-        return  # earlier releases of this test ignore a mask in the infos, and play illegal actions
+    if not READS_INFO_MASKS and any("action_mask" in info for info in env.reset()[1].values()):
+        return
     env = make_env()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="pettingzoo")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from marl_wm_envs.core.errors import ConfigError
+from marl_wm_envs.core.errors import ConfigError, DivergenceError
 from marl_wm_envs.core.scaling import ENOUGH_ROWS, few_values
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
@@ -80,7 +80,12 @@ class Chooser:
             self.reasons.append(reason)
             return self.fit(Ensemble, self._with_history(config), self.trainer)
 
-        latent, trial = self._scored(Latent, config, self.trainer), self._trial(config, config.history or 1)
+        try:
+            latent = self._scored(Latent, config, self.trainer)
+        except (torch.linalg.LinAlgError, DivergenceError):
+            self.reasons.append("The latent model diverged on these logs.")
+            return self.fit(Ensemble, self._with_history(config), self.trainer)
+        trial = self._trial(config, config.history or 1)
         if latent.score.loss < trial.score.loss - CLEAR_LEAD:
             self.reasons.append("The latent model forecast held-out episodes far better than a trial of Transformers.")
             return latent.dynamics

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import supersuit
 from pettingzoo.test import parallel_api_test
-from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_aec
-from pettingzoo.utils.wrappers import BlackDeathParallelV4, MultiEpisodeParallelEnv, OrderEnforcingWrapper
+from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_aec, wrappers
+from pettingzoo.utils.wrappers import MultiEpisodeParallelEnv, OrderEnforcingWrapper
 
-from conformance import shortened
+from conformance import READS_INFO_MASKS, shortened
 from fitted import barely_fitted
 from marl_wm_envs import PotentialShaping, ResetNeededError, SolarShaping, TaskStream, WorldModelEnv, record
 from stacks import stacked
@@ -27,10 +27,11 @@ WRAPPERS = {
     "frame_skip": partial(supersuit.frame_skip_v0, num_frames=2),
     "black_death": supersuit.black_death_v3,
     "BaseParallelWrapper": BaseParallelWrapper,
-    "BlackDeathParallelV4": BlackDeathParallelV4,
     "MultiEpisodeParallelEnv": partial(MultiEpisodeParallelEnv, num_episodes=2),
     "to AEC and back": lambda env: aec_to_parallel(OrderEnforcingWrapper(parallel_to_aec(env))),
 }
+if hasattr(wrappers, "BlackDeathParallelV4"):  # which the lowest PettingZoo lacks
+    WRAPPERS["BlackDeathParallelV4"] = wrappers.BlackDeathParallelV4
 every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
 
 
@@ -50,7 +51,8 @@ def bonuses_of_an_episode(env, seed=0):
 @every_wrapper
 def test_outside_all_of_ours(name):
     env = WRAPPERS[name](SolarShaping(TaskStream([imagined, shortened("cn/3", 6)], 20), gate=None))
-    parallel_api_test(env, 20)
+    if READS_INFO_MASKS:
+        parallel_api_test(env, 20)
     data = record(env, episodes=3)
     assert data.spec.observation_spaces["agent_0"] == env.observation_space("agent_0")
     assert data.truncated.any() or name == "black_death"  # which makes an ending of every time limit
@@ -88,7 +90,9 @@ def test_only_one_empty_step_may_follow_the_end():
         env.step({})
 
 
-@pytest.mark.parametrize("name", ["BlackDeathParallelV4", "pad_observations", "frame_stack", "to AEC and back"])
+@pytest.mark.parametrize(
+    "name", sorted({"BlackDeathParallelV4", "pad_observations", "frame_stack", "to AEC and back"} & {*WRAPPERS})
+)
 def test_deaths_pass_through(name):
     env = WRAPPERS[name](stacked())
     env.reset(seed=0)

@@ -70,6 +70,13 @@ def test_a_rollout_knows_the_hidden_speed_from_the_episodes_past(noise, dropped)
         assert played[played != -999].mean() == pytest.approx(true[episode, 12, 0] + coasted, abs=0.01 + 3 * noise)
 
 
+def test_transformers_take_over_from_a_latent_fit_that_diverges(monkeypatch):
+    data = cart_model(0.05, 0.0)[1]
+    monkeypatch.setattr(StateSpace, "predict", lambda self, mean, *_: (mean, -self.process_noise[None]))
+    model = WorldModel.fit(data, WorldModelConfig(updates=3), device="cpu")
+    assert model.dynamics.description.startswith("Ensemble") and "diverged" in model._choice["reasons"][0]
+
+
 def test_missing_readings_go_missing_as_often_in_the_model():
     states = cart_model(0.05, 0.2)[0].rollout(None, None, 10, 400).states[:, 1:]
     assert (states == -999).mean() == pytest.approx(0.2, abs=0.03) and abs(states[states != -999]).max() < 20
