@@ -82,7 +82,7 @@ class Chooser:
 
         try:
             latent = self._scored(Latent, config, self.trainer)
-        except (torch.linalg.LinAlgError, DivergenceError):
+        except DivergenceError:
             self.reasons.append("The latent model diverged on these logs.")
             return self.fit(Ensemble, self._with_history(config), self.trainer)
         trial = self._trial(config, config.history or 1)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from latent_logs import PUSH, Holding, fit, logged
-from marl_wm_envs import ConfigError, Dataset, WorldModel, WorldModelConfig, WorldModelEnv, report
+from marl_wm_envs import ConfigError, Dataset, DivergenceError, WorldModel, WorldModelConfig, WorldModelEnv, report
 from marl_wm_envs.world_model.dynamics.latent.kalman import Gaussian, StateSpace, smooth
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.starts import start_moves
@@ -75,6 +75,8 @@ def test_transformers_take_over_from_a_latent_fit_that_diverges(monkeypatch):
     monkeypatch.setattr(StateSpace, "predict", lambda self, mean, *_: (mean, -self.process_noise[None]))
     model = WorldModel.fit(data, WorldModelConfig(updates=3), device="cpu")
     assert model.dynamics.description.startswith("Ensemble") and "diverged" in model._choice["reasons"][0]
+    with pytest.raises(DivergenceError, match="filter diverged"):
+        WorldModel.fit(data, WorldModelConfig(updates=3), dynamics="latent", device="cpu")
 
 
 def test_missing_readings_go_missing_as_often_in_the_model():

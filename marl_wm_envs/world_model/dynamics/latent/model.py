@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl_wm_envs.core.errors import DivergenceError
 from marl_wm_envs.data.dataset import Dataset
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.dynamics.base import Dynamics, GivenOutcomes, Prediction
@@ -50,7 +51,13 @@ class Latent(Dynamics[WorldModelConfig]):
 
     def fit(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
         checked = held_out if len(held_out) else training
-        self.system, self.outcome, self.recall = fit_parts(self, data, training, checked, trainer.within("latent"))
+        try:
+            self.system, self.outcome, self.recall = fit_parts(self, data, training, checked, trainer.within("latent"))
+        except torch.linalg.LinAlgError as error:
+            raise DivergenceError(
+                "the latent model's filter diverged, as it can where many readings are missing most of the time: "
+                "leave those features out, or pass dynamics='ensemble'"
+            ) from error
         calibrate(self, self.system, data, checked)
 
     def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:

@@ -207,9 +207,6 @@ class Transition(nn.Module):
         return torch.cat(means), states.float()
 
     def _offsets(self, state: Tensor, inputs: Tensor) -> Tensor:
-        # The filter feeds this its own outputs. Where readings are missing, nothing else would stop a runaway.
-        low, high = torch.cat([block.reach for block in self.parts], 1)
-        state = state.clamp(2 * low - high, 2 * high - low)
         outputs = self.network(self.features(torch.cat([state, inputs], 1))).mean(0)
         mean = self.gain * outputs[:, : self.surprises] * (outputs[:, -1:].sigmoid() if self.gated else 1)
         return joined([part @ block.colour for part, block in zip(_split(mean, self.widths), self.parts, strict=True)])
