@@ -185,7 +185,7 @@ def test_faults_are_named():
         (imagined(), total, {"throttle": lambda u: np.nan}, DataError, "throttle is nan"),
         (Corridor(), total, {"mode": "fast"}, ConfigError, "mode"),
         (Corridor(), total, {"gamma": 1.5}, ConfigError, "gamma"),
-        (gymnasium.make("CartPole-v1"), total, {}, ConfigError, "GymShaping"),
+        (gymnasium.make_vec("CartPole-v1"), total, {}, ConfigError, "VectorShaping"),
     ]:
         with pytest.raises(error, match=words):
             evaluate(AsLearner(PotentialShaping(env, potential, **options)), always(**STAY, agent_0=0, agent_1=0), 1)
