@@ -26,7 +26,7 @@ class SeparateIPPO(IPPO):
         return dict.fromkeys(self.observation_space)
 
 
-def main(run: Path = Path("runs/demo"), steps: int = 40_000, episodes: int = 500, seed: int = 0) -> None:
+def main(run: Path = Path("runs/demo"), steps: int = 100_000, episodes: int = 500, seed: int = 0) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     model = WorldModelEnv.from_checkpoint(run / "model.safetensors")
