@@ -74,10 +74,14 @@ def _core(examples: np.ndarray) -> tuple[float, float]:
         (max(ordered[trimmed], inner[0]), min(ordered[-1 - trimmed], inner[-1]))
         for trimmed in (min(max(5, int(TRIMMED * len(ordered))), len(ordered) // 10), int(CLUSTER * len(ordered)))
     )
-    if rounding < inner_high - inner_low < (high - low) / APART:
+    # Where a column mostly rests on one value, as a range finder does, trimming may leave only a sliver of the others.
+    others = inner[abs(inner - middle) > rounding]
+    held = ((others >= inner_low) & (others <= inner_high)).sum()
+    if rounding < inner_high - inner_low < (high - low) / APART and held >= CLUSTER * len(others):
         return inner_low, inner_high
     if high - low > rounding:
-        return low, high
+        quartiles = others[[len(others) // 4, -1 - len(others) // 4]] if len(others) else (low, high)
+        return min(low, quartiles[0]), max(high, quartiles[1])
     # Nearly all is one value, as in a sparse reward. The others then say what a usual distance from it is.
     distances = abs(ordered - middle)
     usual = np.median(distances[distances > rounding]) if (distances > rounding).any() else 0

@@ -104,3 +104,18 @@ def test_other_units_are_noticed(factor, offset, same):
 def test_jumps_to_and_from_a_code_are_no_part_of_the_scale():
     readings = np.where(RNG.random(3000) < 0.05, -999, COLUMNS["normal"])
     assert scale_of(np.diff(readings)).std == pytest.approx(2**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("readings", [150, 204, 225, 400, 2002, 4001])  # around the shares at which a core is trimmed
+@pytest.mark.parametrize("low", [0, -1])
+def test_a_column_that_mostly_rests_keeps_the_scale_of_its_readings(readings, low):
+    column = np.append(np.random.default_rng(0).uniform(low, 1, readings), np.zeros(10_000 - readings))
+    assert scale_of(column).std == pytest.approx(column.std())
+    assert scale_of(np.append(column, -999)).std == pytest.approx(column.std())
+
+
+@pytest.mark.parametrize("missing", [0.6, 0.97])
+def test_a_code_that_fills_most_of_a_column_is_no_part_of_the_scale(missing):
+    rng = np.random.default_rng(0)
+    column = np.where(rng.random(10_000) < missing, -999, rng.normal(20, 1, 10_000))
+    assert scale_of(column).std == pytest.approx(column[column > 0].std())
