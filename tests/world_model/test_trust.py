@@ -290,3 +290,14 @@ def test_bad_arguments_are_named():
         report(barely_fitted("drift"), logs("coin", 30))
     with pytest.raises(ConfigError, match="takes a Dataset"):
         report(barely_fitted("drift"), "logs.h5")
+
+
+def test_a_linear_fit_is_charged_in_full_for_jumps_that_nothing_foretells():
+    rng = np.random.default_rng(0)
+    spikes = (rng.random((8000, 1, 1)) < 0.003).astype(float)  # each is some 18 standard deviations high
+    data = Dataset.from_arrays(
+        observations=spikes, actions=rng.integers(2, size=(8000, 1)), rewards=rng.random(8000), horizon=50
+    )
+    [row] = report(WorldModel.fit(data, tiny(updates=2, held_out=0.4), device="cpu"), data).measures["features"]
+    # It sees each spike fall and none rise, so it has half the squared error of predicting no change, or a bit more.
+    assert 0.68 < row["linear"] / row["no_change"] < 0.85

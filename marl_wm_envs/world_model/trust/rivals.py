@@ -24,7 +24,7 @@ class Errors(NamedTuple):
     """Mean squares [columns] in standard scores, of the features, each agent's reward, the ending, and each death."""
 
     model: np.ndarray
-    linear: np.ndarray
+    linear: np.ndarray  # the others are cut off at LIMIT, but this one is shown beside the model's whole error
     noise: np.ndarray
     luck: np.ndarray  # the standard error of `model`, if it were all noise
     plain: np.ndarray  # of no change for a feature, and else of the mean
@@ -76,7 +76,8 @@ def one_step_errors(
 
     everything = np.append(rows, fitted)
     values, plain, counted = logged(everything)
-    changes = torch.from_numpy(((values - plain) / std * counted).clip(-LIMIT, LIMIT)).float()
+    whole = (values - plain) / std * counted
+    changes = torch.from_numpy(whole.clip(-LIMIT, LIMIT)).float()
     inputs, judged = _inputs(data, everything, features), np.arange(len(everything)) < len(rows)
     halves = judged & (np.arange(len(everything)) < len(rows) // 2)
     guesses = torch.zeros(2, *changes.shape)
@@ -99,7 +100,8 @@ def one_step_errors(
         own = squares_of_model(fitted[:MOST_JUDGED])
         floors.append(np.where(np.isnan(own).all(0), model, mean(own)))
     noise = np.min(floors, 0)
-    return Errors(model, linear, noise, np.sqrt(variance) * noise / model.clip(min=1e-300), of_plain)
+    uncut = mean(np.where(counted, np.square(guesses[0].numpy() - whole), np.nan)[judged])
+    return Errors(model, uncut, noise, np.sqrt(variance) * noise / model.clip(min=1e-300), of_plain)
 
 
 def _inputs(data: Dataset, steps: np.ndarray, features: LoggedFeatures) -> Tensor:
