@@ -11,6 +11,7 @@ from gymnasium import spaces
 from latent_logs import PUSH, Holding, fit, logged
 from marl_wm_envs import ConfigError, Dataset, DivergenceError, WorldModel, WorldModelConfig, WorldModelEnv, report
 from marl_wm_envs.world_model.dynamics.latent.kalman import Gaussian, StateSpace, smooth
+from marl_wm_envs.world_model.dynamics.latent.readings import Readings
 from marl_wm_envs.world_model.dynamics.latent.runs import Runs, Series
 from marl_wm_envs.world_model.dynamics.latent.starts import start_moves
 
@@ -82,6 +83,17 @@ def test_transformers_take_over_from_a_latent_fit_that_diverges(monkeypatch):
 def test_missing_readings_go_missing_as_often_in_the_model():
     states = cart_model(0.05, 0.2)[0].rollout(None, None, 10, 400).states[:, 1:]
     assert (states == -999).mean() == pytest.approx(0.2, abs=0.03) and abs(states[states != -999]).max() < 20
+
+
+@pytest.mark.parametrize("drops_out", [False, True])
+def test_zero_is_a_missing_reading_only_if_it_is_reached_by_jumps(drops_out):
+    rng, speeds = np.random.default_rng(0), np.zeros((100, 21))
+    for t in range(20):  # from rest, the first push changes the speed far more than any later one
+        speeds[:, t + 1] = 0.5 * speeds[:, t] + rng.uniform(0.45, 0.55, 100)
+    speeds[drops_out & (rng.random(speeds.shape) < 0.1)] = 0
+    frames, rows = speeds.reshape(-1, 1), np.arange(speeds.size)
+    readings = Readings.fit(frames, frames > -1, rows - (rows % 21 > 0), np.array([0]), {}, np.zeros((0, 1), int))
+    assert readings(torch.zeros(1, 1).double(), torch.tensor([[True]]))[1].item() != drops_out
 
 
 def test_a_linear_constraint_holds_within_the_noise():

@@ -12,7 +12,7 @@ from marl_wm_envs.nn.scaler import Scaler
 from marl_wm_envs.nn.tables import Tables
 
 AT_LIMIT = 0.005  # a feature that sits on its extreme in this share of the frames cannot pass it
-JUMP = 3.0  # usual changes. A feature that comes to a common value, or leaves it, by more was not being read.
+JUMP = 3.0  # usual changes. A feature that comes to a common value by more is no longer being read.
 
 
 class Readings(Tables):
@@ -136,6 +136,7 @@ def _code(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> float | 
     if (common := sentinel(values)) is None or not np.ptp(values[values != common]):
         return None
     low, high = fences(values)
-    jumps, moves = (before == common) != (after == common), (before != common) & (after != common)
+    # Leaving it says nothing, since whatever starts at rest is then pushed away at once.
+    jumps, moves = (before != common) & (after == common), (before != common) & (after != common)
     sudden = usual_change((after - before)[jumps]) > JUMP * usual_change((after - before)[moves])
     return common if sudden or not low <= common <= high else None
