@@ -18,8 +18,8 @@ def write_logs(path: Path, days: int) -> None:
             heats = rng.random() < 0.5 if rng.random() < 0.2 else degrees < 18
             indoor[room] += 0.05 * (outdoor - degrees) + 1.5 * heats + rng.normal(0, 0.1)
             cost = abs(indoor[room] - 21) + 0.5 * heats
-            rows.append([time, room, round(degrees, 1), round(outdoor, 1), "on" if heats else "off", round(cost, 2)])
-    pd.DataFrame(rows, columns=["time", "room", "indoor", "outdoor", "heater", "cost"]).to_csv(path, index=False)
+            rows.append([time, room, round(degrees, 1), round(outdoor, 1), "on" if heats else "off", round(-cost, 2)])
+    pd.DataFrame(rows, columns=["time", "room", "indoor", "outdoor", "heater", "reward"]).to_csv(path, index=False)
 
 
 def thermostat(spec: TaskSpec, below: float):
@@ -34,13 +34,7 @@ def main(out: Path = Path("runs/verdict"), days: int = 100, updates: int = 4000,
     write_logs(out / "logs.csv", days)
 
     data = Dataset.from_table(
-        out / "logs.csv",
-        agent="room",
-        time="time",
-        action="heater",
-        reward=lambda table: -table["cost"],
-        observations=["indoor", "outdoor"],
-        exogenous="outdoor",
+        out / "logs.csv", agent="room", time="time", action="heater", reward="reward", exogenous="outdoor"
     )
     model = WorldModel.fit(data, WorldModelConfig(updates=updates), progress=True)
     policies = {f"heat below {below} °C": thermostat(data.spec, below) for below in (17, 19, 21)}

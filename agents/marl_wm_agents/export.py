@@ -23,6 +23,7 @@ from marl_wm_envs.core.onnx_policy import HEADER, VERSION, OnnxPolicy
 from marl_wm_envs.nn.settings import own_settings
 
 CHECKED_STEPS = 12
+GREEDY = "export agent.policy(greedy=True), or pass --greedy to the command"
 
 
 @own_settings()
@@ -77,7 +78,7 @@ class PolicyStep(nn.Module):
             skills = choice.prior.shape[2] if isinstance(choice, SkillMixture) else 0
             inputs["noise"] = torch.zeros(spec.n_agents, self.codec.box.shape[1] + skills)
         elif not isinstance(choice, Tensor) and not (isinstance(choice, Distribution) and self.agent.greedy):
-            raise ConfigError(f"ONNX cannot draw from a {type(choice).__name__}: export agent.policy(greedy=True)")
+            raise ConfigError(f"ONNX cannot draw from a {type(choice).__name__}: {GREEDY}")
         if memory is not None and memory.size:
             inputs |= {"memory": torch.tensor(0 * memory[0]), "first": torch.tensor([True])}
         return inputs
@@ -136,7 +137,7 @@ def _check_acts_alike(exported: OnnxPolicy, agent: Agent[Any]) -> None:
     if differing > 1:  # rounding may break one tie the other way
         raise ConfigError(
             f"the exported {agent.algorithm} acts otherwise than the agent, so it was not written. "
-            "If its act draws at random, export agent.policy(greedy=True)"
+            f"If its act draws at random, {GREEDY}"
         )
 
 

@@ -12,7 +12,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import aec_to_parallel
 
 from marl_wm_envs.core.env import Infos, Observations, StepResult, layers
-from marl_wm_envs.core.errors import ConfigError, DataError, ResetNeededError
+from marl_wm_envs.core.errors import ActionError, ConfigError, DataError, ResetNeededError
 from marl_wm_envs.core.spaces import CONTAINERS, MASK_KEY, parts
 from marl_wm_envs.core.spec import MAX_EPISODE_STEPS, default_agents
 from marl_wm_envs.core.unshaped import unshaped
@@ -119,6 +119,11 @@ class FromGymnasium(ParallelEnv):
     def step(self, actions: dict[str, Any]) -> StepResult:
         if not (acting := self.agents):
             raise ResetNeededError("no episode is running: call reset() before step()")
+        if not isinstance(actions, Mapping):
+            raise ActionError(
+                f"this is now a ParallelEnv, which takes a dict with an action for each of {acting}: "
+                "for a Gymnasium trainer, wrap it in marl_wm_envs.interop.SingleAgentView, or GymView for a team"
+            )
         self._actions |= {agent: actions[agent] for agent in acting}
         joint: Any = self._actions[acting[0]]
         if self._keys:  # one that has left repeats its last action, for as long as the environment shows it

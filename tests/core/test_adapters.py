@@ -13,6 +13,7 @@ from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 from fitted import always, tiny
 from marl_wm_agents import MAPPO, MAPPOConfig
 from marl_wm_envs import (
+    ActionError,
     ConfigError,
     GymShaping,
     LearnedPotential,
@@ -221,3 +222,10 @@ def test_walkers_that_fall_are_recorded():
     with pytest.warns(StateWarning):
         data = record(multiwalker.env(), episodes=2)
     assert data.team_ended.sum() == 2 and data.spec.horizon == 500
+
+
+def test_a_shaped_gymnasium_environment_that_is_stepped_as_one_names_the_view():
+    env = SolarShaping(gymnasium.make("CartPole-v1"))
+    env.reset(seed=0)
+    with pytest.raises(ActionError, match="SingleAgentView"):
+        env.step(0)

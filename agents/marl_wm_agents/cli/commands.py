@@ -141,7 +141,7 @@ class Fit(ReadsLogs, UsesModels, TrainingJob):
     """Fit a world model to logs."""
 
     data: Positional[Path]
-    """A table, or a dataset: ours, PyMARL's or a Vault."""
+    """A table, or a dataset: ours, Minari's, PyMARL's or a Vault."""
     task: str | None = None
     """Supplies the spec and Layout that other people's files lack, such as smac/3m."""
     preset: str = "default"
@@ -196,7 +196,7 @@ class Evaluate(UsesModels, LoadsAgent):
     agent: Positional[Path]
     """A saved agent."""
     task: str | None = None
-    """The real task: a built-in one, or module:function for a ParallelEnv. By default that of the agent's logs."""
+    """The real task: a built-in one, or module:function for your own. By default that of the agent's logs."""
     model: Path | None = None
     """A world model's checkpoint, to play in instead."""
     episodes: int = 200

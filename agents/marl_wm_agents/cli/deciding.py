@@ -30,7 +30,8 @@ class Compare(ReadsLogs, UsesModels, LoadsAgent):
     data: Positional[Path]
     """The logs that it was fitted on."""
     policies: tuple[str, ...] = ()
-    """Each is a saved or exported agent, a function as module:name, or the word random. NAME= before it names it."""
+    """Each is a saved or exported agent, the word random, or module:name for a function or for a class that takes the
+    task's spec. NAME= before it names it."""
     agent: Path | None = None
     """A saved agent, which joins the policies under the name agent."""
     keep_refits: Path | None = None
@@ -47,7 +48,7 @@ class Compare(ReadsLogs, UsesModels, LoadsAgent):
 
     def compute(self, out: Path) -> Summary:
         if not (texts := [*self.policies, *[f"agent={self.agent}"] * bool(self.agent)]):
-            raise ConfigError("name the --policies to compare, such as agent.safetensors or rules:thermostat")
+            raise ConfigError("name the --policies to compare, such as agent.safetensors or rules:Thermostat")
         model, policies = self.load_model(self.model), dict[str, Policy | None]()
         for text in texts:
             name, source = text.split("=", 1) if "=" in text and not expanded(Path(text)).exists() else (text, text)

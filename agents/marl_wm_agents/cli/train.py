@@ -26,7 +26,7 @@ class Train(RunsOneMethod, ReadsLogs, UsesModels, TrainingJob):
     """Train an agent. MAPPO plays in a task or a model. The others learn from logs and never see the real task."""
 
     data: Positional[Path | None] = None
-    """A table, or a dataset: ours, PyMARL's or a Vault."""
+    """A table, or a dataset: ours, Minari's, PyMARL's or a Vault."""
     method: Annotated[str, method_help("The agent", METHODS.names)] = "cql"
     agent: Path | None = None
     """A saved offline agent that goes on, with its own method and settings. OMIGA's and COMAD's take any new task."""

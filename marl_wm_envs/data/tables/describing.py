@@ -26,7 +26,8 @@ def read_column(cells: Cells, name: str, exogenous: bool = False, is_text: bool 
     if len(levels) > MOST_CATEGORIES:
         raise DataError(
             f"{cells.source}, column {name!r}: it has {len(levels):,} different texts, such as {levels[0]!r}, and the "
-            f"limit for categories is {MOST_CATEGORIES}. Leave it out, by listing the observations"
+            f"limit for categories is {MOST_CATEGORIES}. Name it as the time or the episode if it is one, "
+            "or leave it out by listing the observations"
         )
     return Column(name, "text", tuple(levels), exogenous=exogenous), codes
 

@@ -32,7 +32,9 @@ def _about_data(data: Measures) -> Iterator[Caution]:
     if not data["held_out_episodes"]:
         yield Caution("not-held-out", "The model was fitted on all of these steps, so the figures flatter it.")
     elif data["held_out_episodes"] < FEWEST_EPISODES and data["held_out_actions"] < FEWEST_ACTIONS:
-        yield Caution("few-held-out", f"Only {data['held_out_episodes']} episodes are held out: the figures are rough.")
+        yield Caution(
+            "few-held-out", f"Few episodes are held out ({data['held_out_episodes']}): the figures are rough."
+        )
     if not data["held_out_verified"]:
         yield Caution(
             "unverified-held-out",

@@ -36,7 +36,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
     """Train every method on every task or stream and seed, and tabulate the final agents. Run again, it goes on."""
 
     tasks: tuple[str, ...] = ()
-    """Built-in tasks, or module:function for a ParallelEnv of your own. With --data alone, `compare` scores."""
+    """Built-in tasks, or module:function for an environment of your own. With --data alone, `compare` scores."""
     streams: tuple[str, ...] = ()
     """Named streams, in place of tasks. A task's name is a stream of that one task."""
     methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--method"])] = ()
@@ -159,7 +159,7 @@ class Sweep(ReadsLogs, UsesModels, Command):
         """Take the folder over, and give the trials that are not finished."""
         taken = [name for name in OWN_FILES if (out / name).exists()]
         if taken and latest_command(out) != self.name and not (out / f"{self.name}.{FLAGS}").exists():
-            raise ConfigError(f"{out} holds {', '.join(taken)} of no sweep: choose another --out, or --overwrite")
+            raise ConfigError(f"{out} holds another command's {', '.join(taken)}: choose another --out, or --overwrite")
         todo, hashes = [], dict[object, list[str]]()
         for trial in trials:
             try:
