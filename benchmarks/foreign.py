@@ -79,7 +79,8 @@ def measure(task: str, row: str, seed: int) -> Figures:
 
 def table(results: Results) -> str:
     columns = {"Model": "model", "Linear fit": "linear", "No change": "no_change", "Reward R²": "r2"}
-    columns |= {"Logs' return": "logged", "Imagined": "imagined", "Real": "real", "Its error": "real_standard_error"}
+    columns |= {"Logs' return": "logged", "Imagined": "imagined", "Real": "real"}
+    columns["Standard error"] = "real_standard_error"
     lines = [["Task", *columns, "Warnings"], ["---"] * (len(columns) + 2)]
     for task, row in ROWS:
         if runs := list(results.get(task, {}).get(row, {}).values()):
