@@ -277,9 +277,12 @@ class TaskSpec:
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "TaskSpec":
         restored = dict(plain)
-        for key in ("observation_spaces", "action_spaces"):
-            restored[key] = dict(zip(plain["agents"], map(flat.from_plain, plain[key]), strict=True))
-        restored["state_space"] = flat.from_plain(plain["state_space"])
+        try:
+            for key in ("observation_spaces", "action_spaces"):
+                restored[key] = dict(zip(plain["agents"], map(flat.from_plain, plain[key]), strict=True))
+            restored["state_space"] = flat.from_plain(plain["state_space"])
+        except AssertionError as error:  # which is how Gymnasium 1.2 refuses a space
+            raise ValueError(error) from error
         restored["layout"] = plain["layout"] and Layout.from_dict(plain["layout"])
         restored["table"] = TableFormat.from_dict(plain["table"]) if "table" in plain else None
         return cls(**restored)

@@ -75,6 +75,7 @@ def test_a_missing_extra_says_how_to_get_it(name, module, extra, monkeypatch):
         make(name)
 
 
+@pytest.mark.skipif(not hasattr(pettingzoo, "make"), reason="PettingZoo has a registry from 1.27 on")
 def test_pettingzoos_registry_makes_our_tasks():
     env = pettingzoo.make("parallel", "marl_wm/lbf-bottom-left-v0", sight=2, render_mode="rgb_array")
     assert (env.task_spec.name, env.render_mode) == ("lbf/bottom-left-sight2", "rgb_array")

@@ -5,8 +5,8 @@ from math import log
 import numpy as np
 import pytest
 import torch
-from pettingzoo.test import parallel_api_test
 
+from conformance import check_pettingzoo
 from marl_wm_envs import WorldModel, WorldModelEnv, record, report
 from marl_wm_envs.nn.causal import CausalTransformer
 from marl_wm_envs.world_model.dynamics.sequences import LoggedSequences
@@ -47,7 +47,7 @@ def test_it_learns_a_task_and_is_served_and_judged_as_any_model(tmp_path):
     data = record(Corridor(), None, 400, seed=0)
     fit(data, updates=300).save(tmp_path / "model")
     model = WorldModel.load(tmp_path / "model", "cpu")
-    parallel_api_test(WorldModelEnv(model), 20)
+    check_pettingzoo(lambda: WorldModelEnv(model))
     assert report(model, data).measures["exact_observations"] > 0.9
     assert model.rollout(None, walk_right, None, 50).returns.mean() == pytest.approx(1, abs=0.2)
     assert model.rollout(None, None, None, 300).returns.mean() == pytest.approx(data.returns.mean(), abs=0.1)
