@@ -54,10 +54,7 @@ class Latent(Dynamics[WorldModelConfig]):
         try:
             self.system, self.outcome, self.recall = fit_parts(self, data, training, checked, trainer.within("latent"))
         except torch.linalg.LinAlgError as error:
-            raise DivergenceError(
-                "the latent model's filter diverged, as it can where many readings are missing most of the time: "
-                "leave those features out, or pass dynamics='ensemble'"
-            ) from error
+            raise DivergenceError("the latent model's filter diverged: pass dynamics='ensemble'") from error
         calibrate(self, self.system, data, checked)
 
     def adapt(self, data: Dataset, training: np.ndarray, held_out: np.ndarray, trainer: Trainer) -> None:
