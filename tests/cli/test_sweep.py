@@ -232,7 +232,7 @@ def test_with_no_environment_compare_scores_and_the_table_says_so(capsys):
     row = summary()["rows"][1]
     assert (row["measure"], row["mean"], row["verdicts"]) == ("estimated gain", compared["gain"], [compared["verdict"]])
     assert all("No real task was played" in Path(f"out/table.{kind}").read_text() for kind in ("md", "tex"))
-    assert len(list(Path("out/refits/tanks/seed-0").glob("*.safetensors"))) == 4  # both methods share them
+    assert len(list(Path("out/refits/tanks/seed-0").glob("*.safetensors"))) == 5  # both methods share them
     assert run(line) == 0 and "of which 2 are finished" in capsys.readouterr().out
 
 

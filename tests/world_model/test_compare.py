@@ -1,18 +1,33 @@
 """From a table to a verdict, on tanks whose true returns are known."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
+from torch import nn
 
 import tanks
-from marl_wm_envs import ActionError, ConfigError, DataError, Dataset, WorldModel, WorldModelConfig, compare, report
+from marl_wm_envs import (
+    ActionError,
+    ConfigError,
+    DataError,
+    Dataset,
+    Dynamics,
+    DynamicsConfig,
+    Prediction,
+    WorldModel,
+    WorldModelConfig,
+    compare,
+    report,
+)
 from marl_wm_envs.world_model.comparison.evidence import Evidence
 from marl_wm_envs.world_model.comparison.fitted_q import Opinion
 from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
+from marl_wm_envs.world_model.comparison.refits import Refitter
 from marl_wm_envs.world_model.comparison.reruns import Reruns, chains
 
 LIMITS = {"early": 0.2, "as logged": 1.0, "late": 1.8}
@@ -131,6 +146,49 @@ def test_a_doubt_withholds_the_verdict_and_says_why(doubt):
 def test_a_gain_beyond_the_logs_is_neither_promised_nor_ruled_out():
     result = judge(evidence([0, 0, 0])._replace(faded=8.0))
     assert (result.low, result.gain, result.high, result.verdict) == (0, 4, 8, "cannot tell")
+
+
+def test_the_interval_covers_a_rival_and_names_one_that_differs_much():
+    width = 2 - judge(evidence([2, 2, 2])).low
+    near, far = (judge(evidence([2, 2, 2])._replace(rival=rival)) for rival in (2.1, -1.0))
+    assert (near.low, near.high, near.notes) == (pytest.approx(2 - width), pytest.approx(2.1 + width), ())
+    assert (far.low, far.gain, far.high) == pytest.approx((-1 - width, 2, 2 + width))
+    assert far.verdict == "cannot tell" and "a gain of -1." in far.notes[0]
+
+
+class Straight(Dynamics):
+    """Pays in proportion to the action, as every refit of it does."""
+
+    def build(self):
+        self.line = nn.Linear(1, 1)
+
+    def loss(self, batch):
+        return (self.line(batch.actions)[..., 0] - batch.rewards).square().mean()
+
+    def initial(self, frame):
+        return frame[:, :0]
+
+    def step(self, state, actions, generator):
+        return Prediction(state.frame, self.line(actions)[..., 0], state.alive, state.memory, 0 * state.frame[:, 0])
+
+
+def test_an_error_that_all_refits_share_is_found_by_the_rival():
+    """A dose a pays a - 2a², which is -2/3 on average in the logs. A straight line promises a gain for a high one."""
+    rng = np.random.default_rng(0)
+    doses = rng.uniform(-1, 1, (300, 10, 1, 1))
+    paid = (doses - 2 * doses**2)[..., 0]
+    data = Dataset.from_arrays(observations=rng.normal(size=doses.shape), actions=doses, rewards=paid)
+    model = WorldModel.fit(data, DynamicsConfig(updates=300, learning_rate=0.03), dynamics=Straight)
+    found = compare(model, data, {"high": lambda *_: {"agent_0": np.float32([0.95])}}, **QUICK)["high"]
+    truth = 10 * (0.95 - 2 * 0.95**2 + 2 / 3)
+    assert found.gain > 5 and found.low < truth < 0
+    (said,) = re.findall(r"another kind .* gain of (\S+)\.", " ".join(found.notes))
+    assert float(said) == pytest.approx(truth, abs=1)
+
+
+def test_a_rival_that_forecasts_worse_has_no_say():
+    refitter = Refitter(*tanks.fitted(), 0, False, None)
+    assert refitter.rival(refitter.halves(2)) is None
 
 
 def test_a_model_that_flatters_the_logged_controller_is_corrected():

@@ -14,7 +14,7 @@ from marl_wm_envs.nn.settings import own_settings
 from marl_wm_envs.training.trainer import Trainer
 from marl_wm_envs.world_model.comparison.evidence import Study
 from marl_wm_envs.world_model.comparison.judgement import Baseline, judged
-from marl_wm_envs.world_model.comparison.refits import refitted
+from marl_wm_envs.world_model.comparison.refits import Refitter
 from marl_wm_envs.world_model.comparison.result import Comparison
 from marl_wm_envs.world_model.model import WorldModel, logs_for
 from marl_wm_envs.world_model.trust.cautions import Caution
@@ -57,9 +57,11 @@ def compare(
         raise ConfigError("policies must be a dict of at least one, by name, such as {'rule': my_rule}")
     players = {name: _player(name, policy, model) for name, policy in policies.items()}
     warnings = list(report(model, data, seed=seed).warnings)
-    others = refitted(model, data, refits, seed, progress, None if keep_refits is None else expanded(keep_refits))
+    refitter = Refitter(model, data, seed, progress, None if keep_refits is None else expanded(keep_refits))
+    halves = refitter.halves(refits)
+    rival = refitter.rival(halves)
     with Trainer(seed=seed, device="cpu") as trainer:
-        study = Study(model, data, others, episodes, trainer)
+        study = Study(model, data, halves, rival, episodes, trainer)
         baseline, names = Baseline.of(study.logged, *study.stand_ins()), list(players)
         found = {names[i]: study.evidence(players[names[i]]) for i in counted(len(names), "Comparing", progress)}
     randomised = model.dynamics.uses_hints and data.randomised is not None and bool(data.randomised.any())

@@ -1,5 +1,6 @@
 """Gathers what the model, its refits and the logs themselves say of each policy."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +36,21 @@ class Evidence(NamedTuple):
     far: float  # the share of its imagined steps that are far from any logged state
     departure: float  # from the usual action, in the logged actions' own deviations from that
     faded: float = 0.0  # what the model withholds of its return, for being earned beyond the logs
+    rival: float | None = None  # its gain in a model of another kind, if that forecasts as well
 
 
 class Study:
     """It plays at most MOST_STEPS of the logs again, in at least `episodes` episodes for each model."""
 
-    def __init__(self, model: WorldModel, logs: Dataset, refits: list[Refit], episodes: int, trainer: Trainer) -> None:
+    def __init__(
+        self,
+        model: WorldModel,
+        logs: Dataset,
+        refits: list[Refit],
+        rival: WorldModel | None,
+        episodes: int,
+        trainer: Trainer,
+    ) -> None:
         seed, numbers = trainer.seed, chains(logs)
         order = np.random.default_rng(seed).permutation(numbers[-1] + 1)[numbers].argsort(kind="stable")
         most = min(MOST_STEPS, MOST_CELLS // int(max(logs.lengths.max(), model.dynamics.frame_size)))
@@ -61,6 +71,7 @@ class Study:
         found = logged_hints(data, model.config.updates, trainer) if model.dynamics.uses_hints else None
         hints = torch.zeros(data.n_transitions, 0) if found is None else found.columns
         self.fitted_q = FittedQ(data, self.usable, allowed_steps(data, model.spec.horizon), self.clone, hints, trainer)
+        self.rival = None if rival is None else Reruns(rival, data, repeats, seed)
         self.imagined, self.paid = self._one_step_ahead([refit.unseen[kept] for refit in refits[:2]])
 
     def stand_ins(self) -> tuple[Evidence, np.ndarray, np.ndarray]:
@@ -86,8 +97,16 @@ class Study:
             float(unsupported.float().mean()),
             share_far(visited, self.references, self.others, self.seed),
             float(departure),
-            float((self.unfaded.returns(self.unfaded.play(policy)) - returns[0]).mean()),
+            self.unfaded.mean_return(policy) - float(returns[0].mean()),
+            None if self.rival is None else self.rival.mean_return(policy) - self._logged_in_rival,
         )
+
+    @cached_property
+    def _logged_in_rival(self) -> float:
+        """No stand-in can beat the logged controller, so what one gains on it is the rival's bias."""
+        assert self.rival is not None
+        stand_ins = self.clone, LoggedActions(self.data, self.clone)
+        return max(float(self.logged.mean()), *map(self.rival.mean_return, stand_ins))
 
     def _returns(self, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
         """[models, episodes], and the states [rows, features] that the policy visits in the first model."""

@@ -75,6 +75,9 @@ class Reruns:
         episodes = self.episodes[self.places.argsort(kind="stable")]
         return np.bincount(episodes, np.concatenate([rollout.returns for rollout in played])) / self.repeats
 
+    def mean_return(self, policy: Policy) -> float:
+        return float(self.returns(self.play(policy)).mean())
+
     def after(self, state: ModelState, actions: Tensor, rows: np.ndarray, is_logged: np.ndarray) -> Step:
         """A step in which the exogenous features move as in the steps `rows` [batch], where that `is_logged`."""
         given = torch.from_numpy(is_logged).to(actions.device)
