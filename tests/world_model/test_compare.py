@@ -154,6 +154,9 @@ def test_the_interval_covers_a_rival_and_names_one_that_differs_much():
     assert (near.low, near.high, near.notes) == (pytest.approx(2 - width), pytest.approx(2.1 + width), ())
     assert (far.low, far.gain, far.high) == pytest.approx((-1 - width, 2, 2 + width))
     assert far.verdict == "cannot tell" and "a gain of -1." in far.notes[0]
+    narrow = evidence([2, 1.4, 2.6])
+    undone = judge(narrow._replace(rival=1.4))  # near, but it costs the verdict
+    assert judge(narrow).verdict == "better" and undone.verdict == "cannot tell" and undone.notes
 
 
 class Straight(Dynamics):

@@ -87,12 +87,11 @@ def judged(evidence: Evidence, baseline: Baseline, logged: np.ndarray, steps: fl
     if evidence.faded > width:
         note = "Much of its gain lies beyond what the logs show. The interval runs from none of that to all of it."
         widen(ends[1] + evidence.faded, note)
-    if evidence.rival is not None:
-        ends += [evidence.rival - width, evidence.rival + width]
-        if abs(evidence.rival - gain) > width / 2:
-            notes.append(
-                f"A model of another kind forecasts the logs as well, and gives a gain of {evidence.rival:+.3g}."
-            )
+    if (rival := evidence.rival) is not None:
+        ends += [rival - width, rival + width]
+        undoes_verdict = abs(gain) > width >= np.sign(gain) * rival
+        if undoes_verdict or abs(rival - gain) > width / 2:
+            notes.append(f"A model of another kind forecasts the logs as well, and gives a gain of {rival:+.3g}.")
     if opinion is not None:
         second, errors = opinion.value - float(logged.mean()), opinion.model_error - baseline.model_error
         if abs(error := float(errors.sum())) > CLEAR * _standard_error(errors):
