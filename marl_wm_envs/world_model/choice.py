@@ -32,6 +32,11 @@ LAGS_HELP, MOST_PROBED = 0.05, 128
 Fit = Callable[[type[Dynamics], DynamicsConfig, Trainer], Dynamics]
 
 
+def scored_stretches(data: Dataset, rows: np.ndarray, frame_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths, among the steps `rows`, on which models are held against each other."""
+    return stretches(data, rows, min(STARTS, MOST_CELLS // frame_size + 2), STEPS, 0)
+
+
 class Candidate(NamedTuple):
     dynamics: Dynamics
     score: Score
@@ -51,7 +56,7 @@ class Chooser:
     def __init__(self, fit: Fit, data: Dataset, trainer: Trainer, training: np.ndarray, held_out: np.ndarray) -> None:
         self.fit, self.data, self.training, self.trainer = fit, data, training, trainer
         self.held_out, self.format = held_out if len(held_out) else training, FrameFormat(data.spec)
-        self.stretches = stretches(data, self.held_out, min(STARTS, MOST_CELLS // self.format.size + 2), STEPS, 0)
+        self.stretches = scored_stretches(data, self.held_out, self.format.size)
         self.candidates, self.reasons = list[Candidate](), list[str]()
 
     @property

@@ -13,11 +13,11 @@ from marl_wm_envs.data.splitting import split_episodes
 from marl_wm_envs.training.identity import digest, fingerprint
 from marl_wm_envs.training.run import locked
 from marl_wm_envs.training.source import source_hash
-from marl_wm_envs.world_model.choice import MOST_CELLS, PATHS, STARTS, STEPS
+from marl_wm_envs.world_model.choice import PATHS, scored_stretches
 from marl_wm_envs.world_model.dynamics.autoregressive import Autoregressive, AutoregressiveConfig
 from marl_wm_envs.world_model.dynamics.base import Dynamics
 from marl_wm_envs.world_model.dynamics.config import DynamicsConfig
-from marl_wm_envs.world_model.dynamics.forecasts import Forecasts, stretches
+from marl_wm_envs.world_model.dynamics.forecasts import Forecasts
 from marl_wm_envs.world_model.dynamics.sequences import usable_steps
 from marl_wm_envs.world_model.model import WorldModel, identity_of
 
@@ -65,7 +65,7 @@ class Refitter(NamedTuple):
         usable, lead = usable_steps(data, rival.dynamics.history), []
         for refit in halves[:2]:
             rows = np.flatnonzero(usable & (held_out & refit.unseen)[data.step_episodes])
-            starts = stretches(data, rows, min(STARTS, MOST_CELLS // model.dynamics.frame_size + 2), STEPS, 0)
+            starts = scored_stretches(data, rows, model.dynamics.frame_size)
             if len(starts[0]):
                 ours, its = (Forecasts.of(m.dynamics, data, *starts, PATHS).score() for m in (refit.model, rival))
                 lead.append(ours.loss - its.loss)
